@@ -1,0 +1,3 @@
+from attn_qa.cli import main
+
+raise SystemExit(main())

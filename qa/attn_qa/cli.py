@@ -1,0 +1,56 @@
+"""The `attn-qa` command: find the subcommand's module and report its errors."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from attn_qa.errors import Interrupted, QaError
+from attn_qa.process import interruptible
+
+COMMANDS = {
+    "init": "write a matrix, environments, a noxfile and a workflow into a repository",
+    "check": "check the matrix, and that every test file has a suite",
+    "lock": "pin each environment's packages, with hashes",
+    "wheelhouse": "gather the wheels that a machine with no network needs",
+    "plan": "list the CI jobs",
+    "table": "write the suite ownership table",
+    "workflow": "write the GitHub Actions workflow",
+    "gate": "judge a folder of results against the plan",
+    "hardware": "write which suite last passed on which hardware",
+    "canary": "run a suite on the newest packages, and find the one that breaks it",
+    "schema": "write the JSON Schema of matrix.yaml, for editors",
+}
+
+
+def _parser(arguments: Sequence[str]) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="attn-qa", description="Test attention code from one matrix.")
+    _add_matrix_option(parser, default=Path("matrix.yaml"))
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        _add_matrix_option(command, default=argparse.SUPPRESS)
+        if name in arguments:  # Only the command that runs pays for its imports.
+            module = importlib.import_module(f"attn_qa.commands.{name}")
+            module.configure(command)
+            command.set_defaults(run=module.run)
+    return parser
+
+
+def _add_matrix_option(parser: argparse.ArgumentParser, default: object) -> None:
+    parser.add_argument("--matrix", type=Path, default=default, metavar="FILE", help="default: ./matrix.yaml")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = sys.argv[1:] if argv is None else argv
+    try:
+        with interruptible():
+            args = _parser(arguments).parse_args(arguments)
+            return int(args.run(args))
+    except (QaError, OSError) as error:
+        print(f"attn-qa: {error}", file=sys.stderr)
+        return 1
+    except Interrupted as interruption:
+        print(f"attn-qa: {interruption}", file=sys.stderr)
+        return interruption.exit_code

@@ -1,0 +1,121 @@
+"""Read matrix.yaml once, and word each problem with its file, line and field."""
+
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from attn_qa.matrix import document, ownership, rules
+from attn_qa.matrix.document import Location, MatrixError, Node
+from attn_qa.matrix.records import FORMAT_VERSION, Matrix
+
+MAX_BYTES = 1_000_000
+_SHOWN_PROBLEMS = 20
+_EXPECTED = {
+    "string_type": "text; put it in quotes",
+    "int_type": "a whole number, without quotes",
+    "bool_type": "true or false",
+    "tuple_type": "a list, such as [a, b]",
+    "dict_type": "a mapping of names to values",
+    "model_type": "a mapping of fields to values",
+    "too_short": "at least one entry",
+}
+
+
+def load(path: str | Path = "matrix.yaml", *, check_tests: bool = False) -> Matrix:
+    """With `check_tests`, also compare the suites with the test files on disk."""
+    try:
+        with open(path, "rb") as file:
+            text = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        advice = "Name the matrix with --matrix, or write one with `attn-qa init`"
+        raise MatrixError(f"{path}: {error.strerror}. {advice}") from None
+    return loads(text, path, check_tests=check_tests)
+
+
+def loads(text: str | bytes, path: str | Path = "matrix.yaml", *, check_tests: bool = False) -> Matrix:
+    """Read a matrix that is not on disk, such as a base branch's, as though it were at `path`."""
+    source = str(path)
+    if len(text) > MAX_BYTES:
+        raise MatrixError(f"{source}: larger than the limit of 1 MB")
+    root = document.parse(text, source)
+    data = root.plain()
+    _refuse(source, root, _outline(data))
+    # Top-level `x-` entries hold anchors, as they do in Compose files.
+    data = {key: value for key, value in data.items() if not key.startswith("x-")}
+    try:
+        matrix = Matrix.model_validate(data, context={"path": Path(path).absolute()})
+    except ValidationError as error:
+        _refuse(source, root, _violations(error.errors()))
+        raise
+    _refuse(source, root, rules.violations(matrix))
+    if check_tests:
+        _refuse(source, root, ownership.violations(matrix))
+    return matrix
+
+
+def _refuse(source: str, root: Node, violations: Iterable[rules.Violation]) -> None:
+    found = itertools.islice(violations, _SHOWN_PROBLEMS + 1)
+    lines = [document.problem(source, root.line_of(field), field, message) for field, message in found]
+    if len(lines) > _SHOWN_PROBLEMS:
+        lines[-1] = f"{source}: and more problems after these"
+    if lines:
+        raise MatrixError("\n".join(lines))
+
+
+def _outline(data: Any) -> Iterator[rules.Violation]:
+    """What has to hold before the records are tried."""
+    if not isinstance(data, dict):
+        yield (), "expected a mapping with version, architectures, environments and suites"
+        return
+    version = data.get("version", FORMAT_VERSION)
+    if type(version) is not int or version != FORMAT_VERSION:
+        yield ("version",), f"found {version!r}; this attn-qa reads version {FORMAT_VERSION}"
+    # The loader fills these two fields in, so pydantic would not refuse them.
+    if "path" in data:
+        yield _unknown_field(("path",))
+    for section in ("architectures", "environments", "levels", "suites"):
+        if isinstance(records := data.get(section), dict):
+            for name, record in records.items():
+                if isinstance(record, dict) and "name" in record:
+                    yield _unknown_field((section, name, "name"))
+
+
+def _violations(errors: list[ErrorDetails]) -> Iterator[rules.Violation]:
+    for error in errors:
+        # pydantic also calls a list too short when it has refused all of its entries.
+        if not (error["type"] == "too_short" and error["input"]):
+            yield _violation(error)
+
+
+def _violation(error: ErrorDetails) -> rules.Violation:
+    location = tuple(part for part in error["loc"] if part != "[key]")
+    kind, found = error["type"], error["input"]
+    if kind == "extra_forbidden":
+        return _unknown_field(location)
+    if kind == "missing":
+        return location, "missing; this field is required"
+    if kind == "literal_error":
+        expected = rules.choices(found, re.findall(r"'(\w+)'", error["ctx"]["expected"]))
+    elif kind in _EXPECTED:
+        expected = f"expected {_EXPECTED[kind]}"
+    else:
+        expected = error["msg"].removeprefix("Value error, ").replace("Input should be", "expected a value")
+    return location, f"found {found!r:.80}; {expected}"
+
+
+def _unknown_field(location: Location) -> rules.Violation:
+    record: type[BaseModel] = Matrix
+    parts = iter(location[:-1])
+    for part in parts:
+        annotation: Any = record.model_fields[str(part)].annotation
+        if arguments := get_args(annotation):  # A mapping or a list: skip the name or the index.
+            annotation = next(a for a in arguments if isinstance(a, type) and issubclass(a, BaseModel))
+            next(parts)
+        record = annotation
+    known = [name for name, field in record.model_fields.items() if not field.exclude]
+    return location, f"unknown field; {rules.choices(location[-1], known)}"

@@ -1,0 +1,1 @@
+"""Check the hardware, launch a suite and judge it."""
