@@ -64,6 +64,7 @@ class External(Record):
     index: f.Url | None = Field(None, description="The index that has its wheel. Default: build the sdist.")
     sdist: f.Line | None = Field(None, description="The sdist's URL or path. Default: the published one.")
     build_variables: f.Variables = Field({}, description="Set while the sdist builds.")
+    requires: f.Distinct[f.PackageRequirement] = Field((), description="Its dependencies, for the lock.")
 
 
 class Environment(Named):
@@ -81,6 +82,7 @@ class Environment(Named):
     uv_lock: f.RepositoryPath | None = Field(None, description="A uv.lock to use in place of envs/NAME.in.")
     extras: f.Distinct[f.Line] = Field((), description="The extras to take from that uv.lock.")
     groups: tuple[f.Some[f.Package], ...] = Field((), description="Packages that the canary moves together.")
+    hold: f.Distinct[f.Package] = Field((), description="Packages whose pins the canary keeps.")
     overrides: f.Distinct[f.PackageRequirement] = Field(
         (), description="Pins that win over what packages require, for an install that is broken on purpose."
     )
@@ -165,6 +167,7 @@ class Ci(Record):
         ("attn-qa",), description="What a job installs to get attn-qa and nox: paths, wheels or git URLs."
     )
     python: f.PythonVersion = Field("3.12", description="The Python that runs nox.")
+    checks: f.Distinct[f.Name] = Field((), description="Other nox targets that the gate requires: lint, say.")
     nightly: f.Cron = Field("17 3 * * *", description="When the nightly run starts, in UTC.")
 
 
