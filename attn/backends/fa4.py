@@ -1,0 +1,146 @@
+"""FlashAttention 4, which compiles its kernels on first use with the CUTLASS DSL."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import importlib
+import importlib.metadata
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attn.backends import fa4_rules
+from attn.backends.base import (
+    Backend,
+    Forward,
+    Gradients,
+    Status,
+    Unusable,
+    describe_error,
+    distribution_version,
+    tensor_core_limits,
+)
+from attn.backends.binding import PACKED_PARAMETERS, Entry, packed_arguments
+from attn.call import Call, Offsets
+from attn.errors import BackendError
+
+_STACK = ("flash-attn-4", "nvidia-cutlass-dsl", "quack-kernels")
+_INTERFACE = "flash_attn/cute/interface.py"
+_SHARED = ("q", "k", "v", "softmax_scale", "softcap", *PACKED_PARAMETERS)
+# How FA4 refuses one configuration, as against a stack that can compile nothing.
+_REFUSALS = (AssertionError, ValueError, NotImplementedError)
+
+
+class FlashAttention4(Backend):
+    name = "fa4"
+    _has_run = False
+
+    def installed_version(self) -> str | None:
+        # Not by import: flash-attn 2 ships a flash_attn.cute of its own.
+        return distribution_version("flash-attn-4")
+
+    def describe_stack(self, version: str) -> str:
+        return ", ".join(f"{name} {distribution_version(name) or '(absent)'}" for name in _STACK)
+
+    def load(self, version: str) -> None:
+        if problem := fa4_rules.problem({name: distribution_version(name) for name in _STACK}):
+            raise Unusable(problem)
+        if (fa2 := distribution_version("flash-attn")) and _is_overwritten():
+            raise Unusable(
+                f"flash-attn {fa2} has overwritten the files of flash-attn-4 {version}; "
+                "keep each in an environment of its own"
+            )
+        module = importlib.import_module("flash_attn.cute.interface")
+        self._forward = Entry(module, "_flash_attn_fwd", (*_SHARED, "return_lse"))
+        self._backward = Entry(module, "_flash_attn_bwd", (*_SHARED, "out", "dout", "lse", "deterministic"))
+
+    def limits(self, call: Call) -> Iterator[str]:
+        yield from tensor_core_limits(call)
+        if call.dropout_p:
+            yield "has no dropout"
+        if call.gpu is None:
+            return
+        major, dims = call.gpu.capability[0], (call.dim_qk, call.dim_v)
+        if major > 12:
+            yield f"runs on SM80 to SM12x, got SM{call.gpu.sm}"
+        if major == 9 and max(dims) > 256:
+            yield f"takes head dimensions up to 256 on SM90, got {dims}"
+        if major in (10, 11) and max(dims) > 128 and dims not in ((192, 128), (256, 256)):
+            yield f"takes head dimensions up to 128, (192, 128) or (256, 256) on SM{call.gpu.sm}, got {dims}"
+        if major in (8, 12) and max(dims) > 128:
+            yield f"takes head dimensions up to 128 on SM{call.gpu.sm}, got {dims}"
+        if call.num_splits is not None and call.num_splits > (256 if major in (10, 11) else 1):
+            yield f"cannot split {call.num_splits} ways on SM{call.gpu.sm}"
+        if call.needs_grad:
+            yield from _backward_limits(call, major)
+
+    def installed_limits(self, call: Call) -> Iterator[str]:
+        if call.num_splits is not None and "num_splits" not in self._forward.parameters:
+            yield "this release takes no num_splits"
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, offsets: Offsets | None) -> Forward:
+        arguments = _arguments(self._forward, call, offsets)
+        if call.num_splits is not None:
+            arguments["num_splits"] = call.num_splits
+        result = self._forward.items(self._run(self._forward, q=q, k=k, v=v, return_lse=True, **arguments))
+        return result[0], result[1], None
+
+    def backward(
+        self,
+        dout: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        saved: Forward,
+        call: Call,
+        offsets: Offsets | None,
+    ) -> Gradients:
+        arguments = _arguments(self._backward, call, offsets)
+        arguments.update(out=saved[0], lse=saved[1], deterministic=call.deterministic)
+        dq, dk, dv = self._run(self._backward, q=q, k=k, v=v, dout=dout, **arguments)
+        return dq, dk, dv
+
+    def _run(self, entry: Entry, **arguments: Any) -> Any:
+        try:
+            result = entry.run(**arguments)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            version = self.status.version or ""
+            reason = (
+                f"{self.describe_stack(version)} imports but cannot compile or run: {describe_error(error)}"
+            )
+            if not self._has_run and not isinstance(error, _REFUSALS):
+                self.status = Status(False, version, reason, error)
+            raise BackendError(f"fa4: {reason}") from error
+        self._has_run = True
+        return result
+
+
+def _backward_limits(call: Call, major: int) -> Iterator[str]:
+    if major == 8:
+        yield "has no backward on SM8x"
+    if major == 9 and call.heads_q != call.heads_kv and call.dim_qk != call.dim_v:
+        yield "has no backward on SM90 for grouped heads with unequal key and value dimensions"
+    if major == 12 and call.deterministic:
+        yield "has no deterministic backward on SM12x"
+    if major == 12 and call.softcap:
+        yield "has no backward with softcap on SM12x"
+
+
+def _arguments(entry: Entry, call: Call, offsets: Offsets | None) -> dict[str, Any]:
+    # An open side must be None: before b43, a single -1 is taken as a bound or drops the mask.
+    arguments = entry.mask(True, None, None) if call.causal else entry.mask(False, call.left, call.right)
+    arguments.update(packed_arguments(offsets), softmax_scale=call.scale, softcap=call.softcap)
+    return arguments
+
+
+def _is_overwritten() -> bool:
+    for file in importlib.metadata.files("flash-attn-4") or ():
+        if str(file) == _INTERFACE and file.hash is not None:
+            digest = hashlib.new(file.hash.mode, file.read_binary()).digest()
+            return base64.urlsafe_b64encode(digest).rstrip(b"=").decode() != file.hash.value
+    return False

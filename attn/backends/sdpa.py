@@ -1,0 +1,215 @@
+"""PyTorch's own kernels: its bundled flash and its efficient kernel on a GPU, its flash kernel on a CPU."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from attn.backends import fa2_kernel
+from attn.backends.base import Backend, Forward, Gradients
+from attn.backends.binding import signed_window
+from attn.backends.tiles import Tile, TiledKernel
+from attn.call import Call, Offsets
+
+aten = torch.ops.aten
+
+
+class Sdpa(Backend):
+    name = "sdpa"
+
+    def installed_version(self) -> str:
+        return str(torch.__version__)
+
+    def limits(self, call: Call) -> Iterator[str]:
+        if call.softcap:
+            yield "has no softcap"
+        if call.num_splits is not None:
+            yield "takes no num_splits"
+        if call.scale <= 0:
+            yield f"needs a positive softmax_scale, got {call.scale}"
+        if call.gpu is None:
+            yield from _cpu_limits(call)
+        elif not _suits_flash(call):
+            yield from _efficient_limits(call)
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, offsets: Offsets | None) -> Forward:
+        return _kernel(call).forward(q, k, v, call, offsets)
+
+    def backward(
+        self,
+        dout: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        saved: Forward,
+        call: Call,
+        offsets: Offsets | None,
+    ) -> Gradients:
+        return _kernel(call).backward(dout, q, k, v, saved, call, offsets)
+
+
+def _kernel(call: Call) -> _GpuFlash | TiledKernel:
+    if call.gpu is None:
+        return _CpuFlash()
+    return _GpuFlash() if _suits_flash(call) else _Efficient()
+
+
+def _suits_flash(call: Call) -> bool:
+    # Its backward is deterministic only under PyTorch's global switch, which is not ours to set.
+    return not (call.deterministic and call.needs_grad) and next(fa2_kernel.limits(call), None) is None
+
+
+def _cpu_limits(call: Call) -> Iterator[str]:
+    if call.device.type != "cpu":
+        yield f"needs a CPU or a CUDA device, got {call.device.type}"
+    if call.dropout_p:
+        yield "has no dropout on a CPU"
+    if call.dim_v != call.dim_qk:
+        yield f"needs equal key and value dimensions on a CPU, got {call.dim_qk} and {call.dim_v}"
+
+
+def _efficient_limits(call: Call) -> Iterator[str]:
+    if call.dtype == torch.float64:
+        yield "has no float64 kernel on a GPU"
+    if call.dtype == torch.bfloat16 and call.gpu is not None and call.gpu.sm < 80:
+        yield "has no bfloat16 kernel before SM80"
+    if call.dim_qk % 8 or call.dim_v % 8:
+        yield f"needs head dimensions that are multiples of 8 on a GPU, got {call.dim_qk} and {call.dim_v}"
+    if call.dropout_p:
+        yield "has dropout only in its flash kernel, which cannot serve this call"
+    if not call.extent.known:
+        yield "takes unread offsets only in its flash kernel, which cannot serve this call"
+
+
+class _GpuFlash:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, offsets: Offsets | None) -> Forward:
+        out, lse, rng_state, _, _ = aten._flash_attention_forward.default(
+            q, k, v, *self._sequences(call, offsets), False, **self._keywords(call)
+        )
+        return (
+            out,
+            fa2_kernel.lse_from_kernel(lse, call),
+            rng_state.view(torch.int64) if call.dropout_p else None,
+        )
+
+    def backward(
+        self,
+        dout: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        saved: Forward,
+        call: Call,
+        offsets: Offsets | None,
+    ) -> Gradients:
+        out, lse, seeds = saved
+        rng_state = q.new_empty(2, dtype=torch.uint64) if seeds is None else seeds.view(torch.uint64)
+        lse = fa2_kernel.lse_for_kernel(lse, call)
+        dq, dk, dv = aten._flash_attention_backward.default(
+            dout,
+            q,
+            k,
+            v,
+            out,
+            lse,
+            *self._sequences(call, offsets),
+            rng_state,
+            rng_state,
+            **self._keywords(call),
+        )
+        return dq, dk, dv
+
+    @staticmethod
+    def _sequences(call: Call, offsets: Offsets | None) -> tuple[Any, ...]:
+        if offsets is None:
+            return None, None, call.extent.max_q, call.extent.max_kv, call.dropout_p, call.causal
+        return offsets.cu_q, offsets.cu_kv, *fa2_kernel.packed_bounds(call), call.dropout_p, call.causal
+
+    @staticmethod
+    def _keywords(call: Call) -> dict[str, Any]:
+        left, right = signed_window(call)
+        return {"scale": call.scale, "window_size_left": left, "window_size_right": right}
+
+
+class _CpuFlash(TiledKernel):
+    fused = True
+
+    def forward_tile(self, q: Tensor, k: Tensor, v: Tensor, tile: Tile, call: Call) -> tuple[Tensor, Tensor]:
+        out, lse = aten._scaled_dot_product_flash_attention_for_cpu.default(
+            *map(_dense_rows, (q, k, v)), 0.0, tile.causal, attn_mask=_bias(tile, call), scale=call.scale
+        )
+        return out, lse
+
+    def backward_tile(
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, tile: Tile, call: Call
+    ) -> Gradients:
+        tensors = map(_dense_rows, (dout, q, k, v, out))
+        dq, dk, dv = aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
+            *tensors, lse, 0.0, tile.causal, attn_mask=_bias(tile, call), scale=call.scale
+        )
+        return dq, dk, dv
+
+
+class _Efficient(TiledKernel):
+    """Takes (batch, length, heads, dim), as many key heads as query heads, and an LSE padded to 32 rows."""
+
+    fused = True
+
+    def forward_tile(self, q: Tensor, k: Tensor, v: Tensor, tile: Tile, call: Call) -> tuple[Tensor, Tensor]:
+        out, lse, *_ = aten._efficient_attention_forward.default(
+            *self._inputs(q, k, v, tile, call),
+            None,
+            None,
+            None,
+            None,
+            0.0,
+            int(tile.causal),
+            True,
+            scale=call.scale,
+        )
+        return out.transpose(1, 2), lse[..., : q.shape[2]]
+
+    def backward_tile(
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, tile: Tile, call: Call
+    ) -> Gradients:
+        rows, no_seed = q.shape[2], torch.zeros((), dtype=torch.int64, device="cpu")
+        dq, dk, dv, _ = aten._efficient_attention_backward.default(
+            dout.transpose(1, 2).contiguous(),
+            *self._inputs(q, k, v, tile, call),
+            out.transpose(1, 2).contiguous(),
+            *(None, None, rows, k.shape[2]),
+            pad(lse, (0, -rows % 32), value=math.inf).contiguous(),
+            *(0.0, no_seed, no_seed, int(tile.causal), False),
+            scale=call.scale,
+            num_splits_key=1 if call.deterministic else None,
+        )
+        dk, dv = (x.unflatten(2, (call.heads_kv, -1)).sum(3, dtype=torch.float32) for x in (dk, dv))
+        return dq.transpose(1, 2), dk.transpose(1, 2), dv.transpose(1, 2)
+
+    @staticmethod
+    def _inputs(q: Tensor, k: Tensor, v: Tensor, tile: Tile, call: Call) -> tuple[Tensor | None, ...]:
+        group = call.heads_q // call.heads_kv
+        if group > 1:
+            k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
+        bias = _bias(tile, call)
+        if bias is not None:
+            keys = bias.shape[-1]
+            bias = pad(bias, (0, -keys % 16))[:, :keys].expand(*q.shape[:2], -1, -1)  # rows must be aligned
+        return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), bias
+
+
+def _bias(tile: Tile, call: Call) -> Tensor | None:
+    if tile.visible is None:
+        return None
+    return torch.zeros_like(tile.visible, dtype=call.dtype).masked_fill_(~tile.visible, -math.inf)
+
+
+def _dense_rows(x: Tensor) -> Tensor:
+    """The CPU kernel hands its inputs to BLAS, which needs rows that are dense and do not overlap."""
+    dense = x.stride(-1) == 1 and x.stride(-2) >= x.shape[-1]
+    return x if dense else x.clone(memory_format=torch.contiguous_format)

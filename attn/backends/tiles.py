@@ -1,0 +1,155 @@
+"""Cut a call into blocks for kernels that know neither packing nor windows.
+
+Blocks hold a bounded number of queries and only the keys that those can see, so an explicit mask never
+grows with the square of the length.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from attn.backends.base import Forward, Gradients
+from attn.call import Call, Offsets, lse_shape
+
+ROWS = 512
+
+
+class Tile(NamedTuple):
+    rows: slice
+    keys: slice
+    visible: Tensor | None = None  # (rows, keys)
+    causal: bool = False  # square, and masked above the diagonal by the kernel itself
+
+
+class TiledKernel(ABC):
+    """A kernel for one block of (batch, heads, length, dim) tensors, run over all of a call's blocks."""
+
+    # A fused kernel takes unmasked and square causal sequences whole.
+    fused: ClassVar[bool]
+
+    @abstractmethod
+    def forward_tile(
+        self, q: Tensor, k: Tensor, v: Tensor, tile: Tile, call: Call
+    ) -> tuple[Tensor, Tensor]: ...
+
+    @abstractmethod
+    def backward_tile(
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, tile: Tile, call: Call
+    ) -> Gradients: ...
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, offsets: Offsets | None) -> Forward:
+        if whole := self._whole(call):
+            out, lse = self.forward_tile(_heads_first(q), _heads_first(k), _heads_first(v), whole, call)
+            return out.transpose(1, 2), lse, None
+        out = q.new_zeros(*q.shape[:-1], call.dim_v)
+        lse = q.new_full(lse_shape(q), -math.inf, dtype=call.lse_dtype)
+        for tile in self._tiles(call, offsets, q.shape[-3], k.shape[-3]):
+            part, part_lse = self.forward_tile(
+                _heads_first(q, tile.rows), _heads_first(k, tile.keys), _heads_first(v, tile.keys), tile, call
+            )
+            _heads_first(out, tile.rows).copy_(part)
+            _lse_rows(lse, tile.rows).copy_(part_lse)
+        return out, lse, None
+
+    def backward(
+        self,
+        dout: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        saved: Forward,
+        call: Call,
+        offsets: Offsets | None,
+    ) -> Gradients:
+        out, lse, _ = saved
+
+        def gradients(tile: Tile) -> Gradients:
+            rows_dout, rows_q, rows_out = (_heads_first(x, tile.rows) for x in (dout, q, out))
+            keys, values = _heads_first(k, tile.keys), _heads_first(v, tile.keys)
+            return self.backward_tile(
+                rows_dout, rows_q, keys, values, rows_out, _lse_rows(lse, tile.rows), tile, call
+            )
+
+        if whole := self._whole(call):
+            dq, dk, dv = (gradient.transpose(1, 2) for gradient in gradients(whole))
+        else:
+            dq = torch.zeros_like(q)
+            dk, dv = torch.zeros_like(k, dtype=call.lse_dtype), torch.zeros_like(v, dtype=call.lse_dtype)
+            for tile in self._tiles(call, offsets, q.shape[-3], k.shape[-3]):
+                part_dq, part_dk, part_dv = gradients(tile)
+                _heads_first(dq, tile.rows).copy_(part_dq)
+                _heads_first(dk, tile.keys).add_(part_dk)
+                _heads_first(dv, tile.keys).add_(part_dv)
+        return dq, dk.to(call.dtype), dv.to(call.dtype)
+
+    def _whole(self, call: Call) -> Tile | None:
+        if call.extent.packed or not self.fused or call.windowed or (call.causal and call.extent.surplus_q):
+            return None
+        return Tile(slice(None), slice(None), None, call.causal)
+
+    def _tiles(self, call: Call, offsets: Offsets | None, tokens_q: int, tokens_kv: int) -> Iterator[Tile]:
+        if offsets is None:
+            cu_q, cu_kv = (0, tokens_q), (0, tokens_kv)
+        elif offsets.host_q is None or offsets.host_kv is None:
+            yield from _unread_tiles(call, offsets, tokens_q, tokens_kv)
+            return
+        else:
+            cu_q, cu_kv = offsets.host_q, offsets.host_kv  # type: ignore[assignment]
+        for rows, keys in zip(pairwise(cu_q), pairwise(cu_kv), strict=True):
+            yield from self._sequence_tiles(call, range(*rows), range(*keys))
+
+    def _sequence_tiles(self, call: Call, rows: range, keys: range) -> Iterator[Tile]:
+        if not rows or not keys:
+            return
+        shift = keys.stop - rows.stop  # from a query to the key on its diagonal
+        first = rows.start if call.right is None else max(rows.start, keys.start - shift - call.right)
+        if self.fused and not call.windowed and (not call.causal or rows.stop - first == len(keys)):
+            yield Tile(slice(first, rows.stop), slice(keys.start, keys.stop), None, call.causal)
+            return
+        for start in range(first, rows.stop, ROWS):
+            stop = min(start + ROWS, rows.stop)
+            low = keys.start if call.left is None else max(keys.start, start + shift - call.left)
+            high = keys.stop if call.right is None else min(keys.stop, stop + shift + call.right)
+            visible = None
+            if call.windowed or call.causal:
+                diagonal = torch.arange(start + shift, stop + shift, device=call.device)
+                visible = _within_window(
+                    call, torch.arange(low, high, device=call.device) - diagonal[:, None]
+                )
+            yield Tile(slice(start, stop), slice(low, high), visible)
+
+
+def _unread_tiles(call: Call, offsets: Offsets, tokens_q: int, tokens_kv: int) -> Iterator[Tile]:
+    """Blocks over all keys, masked on the device. Unlike other blocks, these may hold blind rows."""
+    keys = torch.arange(tokens_kv, device=call.device)
+    for start in range(0, tokens_q, ROWS):
+        rows = torch.arange(start, min(start + ROWS, tokens_q), device=call.device)
+        sequence = torch.searchsorted(offsets.cu_q[1:-1].long(), rows, right=True)
+        low, high = offsets.cu_kv[sequence, None], offsets.cu_kv[sequence + 1, None]
+        diagonal = rows[:, None] + high - offsets.cu_q[sequence + 1, None]
+        visible = (keys >= low) & (keys < high) & _within_window(call, keys - diagonal)
+        yield Tile(slice(start, start + len(rows)), slice(0, tokens_kv), visible)
+
+
+def _within_window(call: Call, distance: Tensor) -> Tensor:
+    visible = torch.ones_like(distance, dtype=torch.bool)
+    if call.left is not None:
+        visible &= distance >= -call.left
+    if call.right is not None:
+        visible &= distance <= call.right
+    return visible
+
+
+def _heads_first(x: Tensor, tokens: slice = slice(None)) -> Tensor:
+    return (x[None] if x.dim() == 3 else x)[:, tokens].transpose(1, 2)
+
+
+def _lse_rows(lse: Tensor, rows: slice) -> Tensor:
+    return (lse[None] if lse.dim() == 2 else lse)[..., rows]

@@ -1,0 +1,137 @@
+"""The immutable description of one attention call."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Gpu(NamedTuple):
+    name: str
+    capability: tuple[int, int]
+
+    @property
+    def sm(self) -> int:
+        return 10 * self.capability[0] + self.capability[1]
+
+
+@functools.cache
+def gpu_of(device: torch.device) -> Gpu | None:
+    if device.type != "cuda":
+        return None
+    properties = torch.cuda.get_device_properties(device)
+    return Gpu(properties.name, (properties.major, properties.minor))
+
+
+class Extent(NamedTuple):
+    """What selection and the kernels need to know of a batch's lengths."""
+
+    packed: bool
+    batch: int
+    max_q: int
+    max_kv: int
+    surplus_q: int  # the most by which one sequence's queries outnumber its keys
+    has_empty: bool  # some sequence may have no queries or no keys
+    known: bool  # the lengths were read on the host
+
+    @staticmethod
+    def dense(batch: int, length_q: int, length_kv: int) -> Extent:
+        return Extent(
+            False, batch, length_q, length_kv, length_q - length_kv, 0 in (length_q, length_kv), True
+        )
+
+    @staticmethod
+    def of_lengths(lengths_q: Sequence[int], lengths_kv: Sequence[int]) -> Extent:
+        surplus = max((q - kv for q, kv in zip(lengths_q, lengths_kv, strict=True)), default=0)
+        has_empty = 0 in lengths_q or 0 in lengths_kv
+        longest_q, longest_kv = max(lengths_q, default=0), max(lengths_kv, default=0)
+        return Extent(True, len(lengths_q), longest_q, longest_kv, surplus, has_empty, True)
+
+    @staticmethod
+    def unread(batch: int, max_q: int, max_kv: int) -> Extent:
+        """Packed lengths that stay on the device, so anything within the bounds is possible."""
+        return Extent(True, batch, max_q, max_kv, max_q, True, False)
+
+
+class Offsets(NamedTuple):
+    """Where tightly packed sequences begin: int32 prefix sums on the device, and on the host if read."""
+
+    cu_q: Tensor
+    cu_kv: Tensor
+    host_q: tuple[int, ...] | None
+    host_kv: tuple[int, ...] | None
+    extent: Extent
+
+    @staticmethod
+    def from_host(cu_q: Sequence[int], cu_kv: Sequence[int], device: torch.device) -> Offsets:
+        lengths_q, lengths_kv = ([stop - start for start, stop in pairwise(cu)] for cu in (cu_q, cu_kv))
+        on_device = (torch.tensor(cu, dtype=torch.int32, device=device) for cu in (cu_q, cu_kv))
+        return Offsets(
+            next(on_device),
+            next(on_device),
+            tuple(cu_q),
+            tuple(cu_kv),
+            Extent.of_lengths(lengths_q, lengths_kv),
+        )
+
+
+class Call(NamedTuple):
+    """Everything about a call but its tensors' contents. Hashable, so choices can be cached by it.
+
+    Query i of a sequence sees keys from i + shift - left to i + shift + right, where shift is the
+    number of keys minus the number of queries. None leaves a side open; causal means right == 0.
+    """
+
+    device: torch.device
+    gpu: Gpu | None
+    dtype: torch.dtype
+    extent: Extent
+    heads_q: int
+    heads_kv: int
+    dim_qk: int
+    dim_v: int
+    scale: float
+    left: int | None = None
+    right: int | None = None
+    dropout_p: float = 0.0
+    softcap: float = 0.0
+    num_splits: int | None = None
+    deterministic: bool = False
+    needs_grad: bool = False
+
+    def fit(self, extent: Extent, left: int | None, right: int | None) -> Call:
+        """This call over other lengths and another window, less any side of it that hides nothing."""
+        return self._replace(
+            extent=extent,
+            left=None if left is None or left >= extent.max_kv - 1 else left,
+            right=None if right is None or right >= extent.max_q - 1 else right,
+        )
+
+    @property
+    def causal(self) -> bool:
+        return self.left is None and self.right == 0
+
+    @property
+    def windowed(self) -> bool:
+        """Masked, and not simply causal."""
+        return self.left is not None or bool(self.right)
+
+    @property
+    def has_blind_rows(self) -> bool:
+        """Some query may see no key."""
+        return self.extent.has_empty or (self.right is not None and self.extent.surplus_q > self.right)
+
+    @property
+    def lse_dtype(self) -> torch.dtype:
+        """Backward recomputes probabilities from the LSE, so float64 calls keep it in float64."""
+        return torch.promote_types(self.dtype, torch.float32)
+
+
+def lse_shape(q: Tensor) -> tuple[int, ...]:
+    """(batch, heads, length) for a dense q, (heads, tokens) for a packed one."""
+    return (*q.shape[:-3], q.shape[-2], q.shape[-3])

@@ -1,0 +1,78 @@
+"""Selection as a running program meets it: cached, logged, and loud about slow fallbacks."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import warnings
+
+from attn import switches
+from attn.backends import BACKENDS
+from attn.backends.base import Backend
+from attn.call import Call
+from attn.errors import FallbackWarning
+from attn.select import Explanation, choose
+
+logger = logging.getLogger("attn")
+_said: set[object] = set()
+
+
+def backend_for(call: Call, forced: str | None = None) -> Backend:
+    """The backend that runs `call`, or BackendError with every refusal."""
+    backend, choice = _cached_choice(call, forced, switches.snapshot())
+    if not backend.status.usable:  # it failed at its first call, after it was chosen
+        forget()
+        return backend_for(call, forced)
+    if logger.isEnabledFor(logging.INFO) and (
+        _is_new((backend.name, choice.decided_by)) or logger.isEnabledFor(logging.DEBUG)
+    ):
+        logger.info("Selected backend = %s (%s)", backend.name, backend.status.version)
+        logger.info("Decided by %s", choice.decided_by)
+        logger.debug("Rejected: %s", choice.rejected)
+    return backend
+
+
+def explanation(call: Call, forced: str | None = None) -> Explanation:
+    disabled = switches.Switches.parse(switches.snapshot(), BACKENDS).disabled
+    return choose(call, BACKENDS, disabled, forced, exhaustive=True)
+
+
+def forget() -> None:
+    """Drop cached choices, and the memory of what was logged and warned of."""
+    _cached_choice.cache_clear()
+    _said.clear()
+
+
+@functools.lru_cache(maxsize=4096)
+def _cached_choice(
+    call: Call, forced: str | None, snapshot: switches.Snapshot
+) -> tuple[Backend, Explanation]:
+    disabled, log_level = switches.Switches.parse(snapshot, BACKENDS)
+    if log_level is not None:
+        logger.setLevel(log_level)
+        if not logger.hasHandlers():
+            logger.addHandler(logging.StreamHandler())
+    choice = choose(call, BACKENDS, disabled, forced)
+    backend = choice.require(BACKENDS)
+    if forced is None and call.gpu is not None:
+        _warn_of_fallback(choice, call)
+    return backend, choice
+
+
+def _warn_of_fallback(choice: Explanation, call: Call) -> None:
+    for name, reasons in choice.rejected.items():
+        status = vars(BACKENDS[name]).get("status")
+        broken = status is not None and status.version is not None and status.reason in reasons
+        if broken and _is_new(name):
+            warnings.warn(f"{name} cannot be used: {reasons[0]}", FallbackWarning, stacklevel=5)
+    if choice.backend == "math" and _is_new(str(choice)):
+        message = (
+            f"no fused kernel serves this call on {call.device}, so it runs unfused and slowly: {choice}"
+        )
+        warnings.warn(message, FallbackWarning, stacklevel=5)
+
+
+def _is_new(key: object) -> bool:
+    new = key not in _said
+    _said.add(key)
+    return new

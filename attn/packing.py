@@ -1,0 +1,227 @@
+"""Sequence lengths and prefix sums: checked once, copied, and kept on both host and device."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from attn.call import Extent, Offsets
+
+Integers: TypeAlias = Tensor | Sequence[int]
+_INT32_MAX = 2**31 - 1
+
+
+class Side(NamedTuple):
+    """The sequences of the queries, or of the keys and values."""
+
+    argument: str  # what the caller named, for errors
+    cu: Tensor  # prefix sums of the real lengths
+    starts: Tensor | None  # each sequence's first token, when padding lies between them
+    longest: int | None
+    host_cu: tuple[int, ...] | None  # None when the values were not read
+    host_starts: tuple[int, ...] | None
+
+    @property
+    def host_lengths(self) -> list[int]:
+        assert self.host_cu is not None
+        return [stop - start for start, stop in pairwise(self.host_cu)]
+
+
+class Packing:
+    """The lengths of a batch's sequences, checked once. Passing one to `attention` costs no read.
+
+    Give each side either `seqlens_*` (B,) or `cu_seqlens_*` (B+1,), as integer tensors or lists.
+    `starts_*` (B,), beside `seqlens_*`, places packed sequences with padding between them.
+    """
+
+    __slots__ = ("device", "kv", "offsets", "q")
+
+    def __init__(
+        self,
+        *,
+        cu_seqlens_q: Integers | None = None,
+        cu_seqlens_kv: Integers | None = None,
+        seqlens_q: Integers | None = None,
+        seqlens_kv: Integers | None = None,
+        max_seqlen_q: int | None = None,
+        max_seqlen_kv: int | None = None,
+        starts_q: Integers | None = None,
+        starts_kv: Integers | None = None,
+        device: torch.device | str | int | None = None,
+    ) -> None:
+        arguments = {
+            "cu_seqlens_q": cu_seqlens_q,
+            "cu_seqlens_kv": cu_seqlens_kv,
+            "seqlens_q": seqlens_q,
+            "seqlens_kv": seqlens_kv,
+            "starts_q": starts_q,
+            "starts_kv": starts_kv,
+        }
+        given = {name: value for name, value in arguments.items() if value is not None}
+        bounds = {"q": max_seqlen_q, "kv": max_seqlen_kv}
+        _check_forms(given, bounds)
+        tensors = [value for value in given.values() if isinstance(value, Tensor)]
+        if device is None and tensors:
+            device = tensors[0].device
+        self.device: torch.device = torch.empty(0, device=device).device  # gives "cuda" its index
+
+        names = [side for side in bounds if f"seqlens_{side}" in given or f"cu_seqlens_{side}" in given]
+        if _may_read(given, self.device):
+            values = _read(given)
+            sides = {side: _checked_side(side, values, bounds[side], self.device) for side in names}
+        else:
+            sides = {side: _unread_side(side, given, bounds[side], self.device) for side in names}
+        self.q: Side | None = sides.get("q")
+        self.kv: Side | None = sides.get("kv")
+        query, key = self.packed_sides()
+        if len(query.cu) != len(key.cu):
+            raise ValueError(
+                f"{query.argument} describes {len(query.cu) - 1} sequences "
+                f"and {key.argument} describes {len(key.cu) - 1}; they must agree"
+            )
+        self.offsets: Offsets | None = None if query.host_cu is None else offsets_of(query, key, 0, 0)
+
+    def packed_sides(self) -> tuple[Side, Side]:
+        """Both sides of packed input, where a side that was left out is laid out like the other."""
+        query = self.kv if self.q is None else self.q
+        key = self.q if self.kv is None else self.kv
+        assert query is not None
+        assert key is not None
+        return query, key
+
+    def __repr__(self) -> str:
+        sides = (side for side in (self.q, self.kv) if side is not None)
+        described = ", ".join(f"{side.argument}: {len(side.cu) - 1} sequences" for side in sides)
+        return f"<Packing on {self.device}, {described}>"
+
+
+def offsets_of(query: Side, key: Side, room_q: int, room_kv: int) -> Offsets:
+    """The two sides as a kernel takes them. `room_*` stands in for a longest length that is unknown."""
+    if query.host_cu is not None and key.host_cu is not None:
+        extent = Extent.of_lengths(query.host_lengths, key.host_lengths)
+        return Offsets(query.cu, key.cu, query.host_cu, key.host_cu, extent)
+    max_q = room_q if query.longest is None else query.longest
+    max_kv = room_kv if key.longest is None else key.longest
+    return Offsets(query.cu, key.cu, None, None, Extent.unread(len(query.cu) - 1, max_q, max_kv))
+
+
+def _check_forms(given: dict[str, Integers], bounds: dict[str, int | None]) -> None:
+    if not given:
+        raise ValueError("no sequences are described: pass seqlens_q or cu_seqlens_q, or their _kv forms")
+    for side, bound in bounds.items():
+        if f"seqlens_{side}" in given and f"cu_seqlens_{side}" in given:
+            raise ValueError(
+                f"pass either seqlens_{side} (lengths) or cu_seqlens_{side} (prefix sums), not both"
+            )
+        if f"starts_{side}" in given and f"seqlens_{side}" not in given:
+            raise ValueError(f"starts_{side} needs seqlens_{side}, the real length of each sequence")
+        if bound is None:
+            continue
+        if isinstance(bound, bool) or not isinstance(bound, (int, torch.SymInt)):
+            raise TypeError(f"max_seqlen_{side} must be an int, got {type(bound).__name__}")
+        if bound < 0:
+            raise ValueError(f"max_seqlen_{side} must not be negative, got {bound}")
+    for name, value in given.items():
+        if not isinstance(value, Tensor):
+            continue
+        if value.dtype not in (torch.int32, torch.int64):
+            raise TypeError(f"{name} must hold int32 or int64, got {value.dtype}")
+        if value.dim() != 1:
+            raise ValueError(f"{name} must have one dimension, got shape {tuple(value.shape)}")
+
+
+def _may_read(given: dict[str, Integers], device: torch.device) -> bool:
+    if torch.compiler.is_compiling():
+        return False
+    if device.type != "cuda" or not torch.cuda.is_current_stream_capturing():
+        return True
+    for name, value in given.items():
+        if not isinstance(value, Tensor) or value.device != device:
+            raise ValueError(
+                f"{name} must be a tensor on {device} during CUDA graph capture; or build a Packing beforehand"
+            )
+    return False
+
+
+def _read(given: dict[str, Integers]) -> dict[str, list[int]]:
+    """Every argument's values, with a single device-to-host read."""
+    values = {}
+    remote = {}
+    for name, value in given.items():
+        if isinstance(value, Tensor) and not value.is_cpu:
+            remote[name] = value
+            continue
+        try:
+            values[name] = value.tolist() if isinstance(value, Tensor) else list(map(operator.index, value))
+        except TypeError:
+            raise TypeError(f"{name} must be an integer tensor or a list of ints, got {value!r}") from None
+    if len({tensor.device for tensor in remote.values()}) > 1:
+        places = ", ".join(f"{name} on {tensor.device}" for name, tensor in remote.items())
+        raise ValueError(f"lengths and offsets must share one device, got {places}")
+    joined = torch.cat(list(remote.values())).tolist() if remote else []
+    for name, tensor in remote.items():
+        values[name], joined = joined[: len(tensor)], joined[len(tensor) :]
+    return values
+
+
+def _checked_side(side: str, values: dict[str, list[int]], bound: int | None, device: torch.device) -> Side:
+    argument = f"cu_seqlens_{side}" if f"cu_seqlens_{side}" in values else f"seqlens_{side}"
+    lengths = _lengths(argument, values[argument])
+    cu = (0, *accumulate(lengths))
+    if cu[-1] > _INT32_MAX:
+        raise ValueError(f"{argument} describes {cu[-1]} tokens, more than int32 holds")
+    longest = max(lengths, default=0)
+    if bound is not None and bound < longest:
+        raise ValueError(f"max_seqlen_{side} is {bound}, but {argument} holds a sequence of {longest} tokens")
+    device_cu = torch.tensor(cu, dtype=torch.int32, device=device)
+    starts = values.get(f"starts_{side}")
+    if starts is None:
+        return Side(argument, device_cu, None, longest, cu, None)
+    _check_starts(side, starts, lengths)
+    return Side(
+        argument, device_cu, torch.tensor(starts, dtype=torch.int64, device=device), longest, cu, (*starts,)
+    )
+
+
+def _lengths(argument: str, values: list[int]) -> list[int]:
+    if not argument.startswith("cu_"):
+        for index, length in enumerate(values):
+            if length < 0:
+                raise ValueError(f"{argument}[{index}] is {length}; a length must not be negative")
+        return values
+    if not values or values[0] != 0:
+        raise ValueError(f"{argument} must start at 0, got {values[0] if values else 'no entries'}")
+    for index, (start, stop) in enumerate(pairwise(values), start=1):
+        if stop < start:
+            raise ValueError(
+                f"{argument} must not decrease, but falls from {start} to {stop} at index {index}"
+            )
+    return [stop - start for start, stop in pairwise(values)]
+
+
+def _check_starts(side: str, starts: list[int], lengths: list[int]) -> None:
+    if len(starts) != len(lengths):
+        raise ValueError(f"starts_{side} has {len(starts)} entries and seqlens_{side} has {len(lengths)}")
+    free = 0
+    for index, (start, length) in enumerate(zip(starts, lengths, strict=True)):
+        if start < free:
+            raise ValueError(f"starts_{side}[{index}] is {start}, but the first free token is {free}")
+        free = start + length
+
+
+def _unread_side(side: str, given: dict[str, Integers], bound: int | None, device: torch.device) -> Side:
+    argument = f"cu_seqlens_{side}" if f"cu_seqlens_{side}" in given else f"seqlens_{side}"
+    values = torch.as_tensor(given[argument], device=device)
+    if argument.startswith("cu_"):
+        cu = values.to(torch.int32).contiguous()
+    else:
+        cu = torch.nn.functional.pad(values.cumsum(0, dtype=torch.int32), (1, 0))
+    starts = given.get(f"starts_{side}")
+    return Side(
+        argument, cu, None if starts is None else torch.as_tensor(starts, device=device), bound, None, None
+    )

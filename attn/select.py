@@ -1,0 +1,96 @@
+"""Choose a backend: a pure function of the call, the GPU, the installed stack and the switches."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from attn import tuning
+from attn.backends.base import Backend
+from attn.call import Call
+from attn.errors import BackendError
+
+# By major capability, for calls that no measurement covers.
+_ORDERS = {
+    9: ("fa3", "fa4", "cudnn", "fa2", "sdpa", "math"),
+    10: ("fa4", "cudnn", "fa2", "sdpa", "fa3", "math"),
+    11: ("fa4", "cudnn", "fa2", "sdpa", "fa3", "math"),
+}
+_OTHER_ORDER = ("fa2", "fa3", "cudnn", "sdpa", "fa4", "math")
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """`backend` would run, or is None if none can. `rejected` gives the reasons against others."""
+
+    backend: str | None
+    decided_by: str
+    rejected: dict[str, list[str]]
+
+    def __str__(self) -> str:
+        lines = [f"{self.backend or 'no backend'}, by {self.decided_by}"]
+        lines += [f"  {name}: {'; '.join(reasons)}" for name, reasons in self.rejected.items()]
+        return "\n".join(lines)
+
+    def require(self, backends: Mapping[str, Backend]) -> Backend:
+        if self.backend is not None:
+            return backends[self.backend]
+        # Only a status that selection has already looked at: asking for another would import its library.
+        statuses = (vars(backends[name]).get("status") for name in self.rejected)
+        cause = next((status.cause for status in statuses if status and status.cause), None)
+        raise BackendError(f"cannot run this call: {self}") from cause
+
+
+def choose(
+    call: Call,
+    backends: Mapping[str, Backend],
+    disabled: Mapping[str, str],
+    forced: str | None = None,
+    *,
+    exhaustive: bool = False,
+) -> Explanation:
+    """Take the first backend with no refusal. Only `exhaustive` looks at, and so imports, later ones."""
+    if forced is not None:
+        reasons = backends[forced].refusals(call)
+        return Explanation(
+            None if reasons else forced, f"backend={forced!r}", {forced: reasons} if reasons else {}
+        )
+
+    def refusals(name: str) -> list[str]:
+        return [f"turned off by {disabled[name]}"] if name in disabled else backends[name].refusals(call)
+
+    order, decided_by = _order(call)
+    chosen = None
+    rejected = {}
+    settings = {}
+    for name in order:
+        if reasons := refusals(name):
+            rejected[name] = reasons
+            if chosen is None and name in disabled:
+                settings[disabled[name]] = True
+        elif chosen is None:
+            chosen = name
+            if not exhaustive:
+                break
+    if chosen == "cudnn" and _cudnn_dropout_is_slow(call) and not refusals("fa2"):
+        chosen, decided_by = (
+            "fa2",
+            "the rule that packed training with dropout prefers fa2 on SM100 and SM103",
+        )
+    return Explanation(chosen, ", after ".join([decided_by, *settings]), rejected)
+
+
+def _order(call: Call) -> tuple[tuple[str, ...], str]:
+    if call.gpu is None:
+        return _OTHER_ORDER, f"the default order for {call.device.type}"
+    default = _ORDERS.get(call.gpu.capability[0], _OTHER_ORDER)
+    ranking = tuning.ranking(call)
+    if ranking is None:
+        return default, f"the default order for SM{call.gpu.sm}"
+    return tuple(dict.fromkeys((*ranking.order, *default))), ranking.source
+
+
+def _cudnn_dropout_is_slow(call: Call) -> bool:
+    """Reported on these GPUs: 4.41 ms in cuDNN against 0.73 ms in FA2."""
+    blackwell = call.gpu is not None and call.gpu.sm in (100, 103)
+    return blackwell and call.extent.packed and call.needs_grad and call.dropout_p > 0
