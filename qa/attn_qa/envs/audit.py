@@ -1,0 +1,104 @@
+"""Does a venv hold what its lock says, and one FlashAttention generation alone?"""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+
+from attn_qa.envs.installed import GENERATIONS, Distribution, is_kernel_package
+from attn_qa.envs.lockfile import asked_for, dependencies
+from attn_qa.envs.spec import Spec
+from attn_qa.envs.stamp import Stamp
+
+
+def kernel_packages(spec: Spec, installed: Sequence[Distribution]) -> set[str]:
+    externals = {external.name for external in spec.environment.external}
+    return externals | {
+        distribution.name for distribution in installed if is_kernel_package(distribution.name)
+    }
+
+
+def wanted_pins(spec: Spec, borrowed: Mapping[str, object]) -> set[str]:
+    """The pins to install. What only a borrowed package needs is the image's affair."""
+    return dependencies(spec.pins, asked_for(spec.pins), stop_at=borrowed) if borrowed else set(spec.pins)
+
+
+def foreign_generations(spec: Spec, installed: Sequence[Distribution]) -> list[str]:
+    present = [distribution for distribution in installed if distribution.name in GENERATIONS]
+    generation = spec.environment.generation
+    if len(present) < 2 and all(GENERATIONS[distribution.name] == generation for distribution in present):
+        return []
+    found = " and ".join(f"{item} ({GENERATIONS[item.name].upper()})" for item in present)
+    allowed = (
+        "no FlashAttention" if generation == "none" else f"one {generation.upper()} and no other generation"
+    )
+    return [f"it holds {found}, and may hold {allowed}"]
+
+
+def missing_generation(spec: Spec, installed: Sequence[Distribution]) -> list[str]:
+    generation = spec.environment.generation
+    if generation == "none" or any(GENERATIONS.get(item.name) == generation for item in installed):
+        return []
+    name = next(name for name, its in GENERATIONS.items() if its == generation)
+    return [
+        f"its generation is {generation} and {name} is not installed, so no {generation.upper()} test ran. "
+        f"Add {name} to its `external` packages or to its lock"
+    ]
+
+
+def against_lock(spec: Spec, stamp: Stamp, installed: Sequence[Distribution]) -> Iterator[str]:
+    expected = {name: spec.pins[name].version for name in wanted_pins(spec, stamp.borrowed)}
+    expected |= stamp.borrowed | {manifest.name: manifest.version for manifest in stamp.manifests}
+    expected |= {stamp.project: None} if stamp.project else {}
+    for distribution in installed:
+        if distribution.name not in expected:
+            yield f"{distribution} is installed and not locked"
+        elif (version := expected.pop(distribution.name)) and not _is_version(distribution, version):
+            yield f"{distribution} is installed, and {version} is locked"
+        elif stamp.identities.get(distribution.name, distribution.identity) != distribution.identity:
+            yield f"{distribution} was swapped for another build"
+    yield from (
+        f"{name} {version or ''}".strip() + " is missing" for name, version in sorted(expected.items())
+    )
+
+
+def unmet_requirements(
+    spec: Spec, requirers: Sequence[Distribution], installed: Mapping[str, Distribution]
+) -> Iterator[tuple[Distribution, Requirement]]:
+    environment = spec.environment
+    waived = {
+        *environment.exclude,
+        *(canonicalize_name(Requirement(text).name) for text in environment.overrides),
+    }
+    for distribution in requirers:
+        for requirement in distribution.requires(spec.interpreter.markers):
+            name = canonicalize_name(requirement.name)
+            met = name in installed and requirement.specifier.contains(
+                installed[name].version, prereleases=True
+            )
+            if not met and name not in waived:
+                yield distribution, requirement
+
+
+def conflicts(spec: Spec, stamp: Stamp, installed: Sequence[Distribution]) -> Iterator[str]:
+    """Requirements that no resolver saw: the project's, an external's, or any that the image must meet."""
+    present = {distribution.name: distribution for distribution in installed}
+    unresolved = {stamp.project, *(manifest.name for manifest in stamp.manifests)}
+    requirers = [item for item in installed if item.name not in stamp.borrowed]
+    source = spec.environment.uv_lock or f"envs/{spec.environment.name}.in"
+    for distribution, requirement in unmet_requirements(spec, requirers, present):
+        name = canonicalize_name(requirement.name)
+        who = f"the project, {distribution}," if distribution.name == stamp.project else distribution
+        requirement.marker = None
+        if name in stamp.borrowed:
+            yield f"{who} requires {requirement}, and the image has {present[name].version}"
+        elif name in present and (distribution.name in unresolved or name in unresolved):
+            yield f"{who} requires {requirement}, and {source} leads to {present[name].version}"
+        elif distribution.name in unresolved:
+            yield f"{who} requires {requirement}, which the lock lacks. Add it to {source}"
+
+
+def _is_version(distribution: Distribution, version: str) -> bool:
+    found = Version(distribution.version.replace("_", "+"))
+    return Version(version) in (found, Version(found.public))

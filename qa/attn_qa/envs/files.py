@@ -1,0 +1,37 @@
+"""Reading, hashing and replacing files."""
+
+import hashlib
+import os
+from pathlib import Path
+
+from attn_qa.envs.errors import BrokenEnvironment
+
+
+def read_text(path: Path) -> str:
+    """The file's text, without the byte order mark and carriage returns that some editors add."""
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise BrokenEnvironment(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
+    except OSError as error:
+        raise BrokenEnvironment(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def replace_text(path: Path, text: str) -> None:
+    """Write the whole text or none of it, so that a killed process leaves no half file."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        partial.write_text(text, encoding="utf-8")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def file_hash(path: Path | str) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def text_hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()

@@ -1,0 +1,79 @@
+"""What is really in a site-packages folder, read from its files without running its Python."""
+
+import csv
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from importlib.metadata import PathDistribution
+from pathlib import Path
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+
+from attn_qa.envs.files import text_hash
+
+GENERATIONS = {
+    "flash-attn": "fa2",
+    "flash-attn-3": "fa3",
+    "flashattn-hopper": "fa3",
+    "flash-attn-4": "fa4",
+    "flash-attn-cute": "fa4",
+}
+KERNEL_TOOLCHAIN = ("nvidia-cutlass-dsl", "quack-kernels", "nvidia-cudnn-frontend")
+
+
+def is_kernel_package(name: str) -> bool:
+    return name in GENERATIONS or name.startswith(KERNEL_TOOLCHAIN)
+
+
+@dataclass
+class Distribution:
+    name: str
+    version: str
+    info: Path
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.version}"
+
+    @cached_property
+    def metadata(self) -> PathDistribution:
+        return PathDistribution(self.info)
+
+    @cached_property
+    def record(self) -> str:
+        return self.metadata.read_text("RECORD") or ""
+
+    @cached_property
+    def identity(self) -> str:
+        """Differs between two builds of one version."""
+        return f"{self.version} {text_hash(self.record)[:16]}"
+
+    @cached_property
+    def files(self) -> list[list[str]]:
+        """RECORD's rows: path, hash, size. Bytecode is left out, since Python rewrites it."""
+        rows = csv.reader(self.record.splitlines())
+        return [row for row in rows if len(row) == 3 and not row[0].endswith(".pyc")]
+
+    def requires(self, markers: Mapping[str, str], extras: Iterable[str] = ()) -> Iterator[Requirement]:
+        cases = [{**markers, "extra": extra} for extra in ("", *extras)]
+        for text in self.metadata.requires or ():
+            try:
+                requirement = Requirement(text)
+            except InvalidRequirement:
+                continue  # Old packages hold specifiers that installers repair and `packaging` refuses.
+            if not requirement.marker or any(requirement.marker.evaluate(case) for case in cases):
+                yield requirement
+
+
+def distributions(folder: Path) -> list[Distribution]:
+    found = []
+    for entry in sorted(os.listdir(folder)) if folder.is_dir() else ():
+        if entry.endswith(".dist-info"):
+            name, _, version = entry.removesuffix(".dist-info").rpartition("-")
+            found.append(Distribution(canonicalize_name(name), version, folder / entry))
+    return found
+
+
+def by_name(folder: Path) -> dict[str, Distribution]:
+    return {distribution.name: distribution for distribution in distributions(folder)}

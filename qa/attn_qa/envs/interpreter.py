@@ -1,0 +1,81 @@
+"""Finding a Python, and asking it about itself."""
+
+import json
+import platform
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from packaging.markers import default_environment
+
+from attn_qa.envs.errors import BrokenEnvironment
+from attn_qa.envs.installer import Installer
+
+PROBE = """
+import json, os, platform, sys
+print(json.dumps([sys.executable, os.path.realpath(sys.executable), platform.python_version(), sys.version,
+                  sys.path]))
+"""
+
+
+@dataclass(frozen=True)
+class Interpreter:
+    executable: Path
+    version: str
+    identity: str
+    """Changes when the interpreter moves or is rebuilt."""
+    path: tuple[Path, ...]
+
+    @property
+    def short_version(self) -> str:
+        return ".".join(self.version.split(".")[:2])
+
+    @property
+    def markers(self) -> dict[str, str]:
+        return markers_for(self.version)
+
+    def is_version(self, wanted: str | None) -> bool:
+        return wanted is None or f"{self.version}.".startswith(f"{wanted}.")
+
+
+def markers_for(version: str) -> dict[str, str]:
+    """This platform, under another Python."""
+    major, minor, micro, *_ = [*version.split("."), "0"]
+    full = f"{major}.{minor}.{micro}"
+    own = {name: str(value) for name, value in default_environment().items()}
+    return own | {
+        "python_version": f"{major}.{minor}",
+        "python_full_version": full,
+        "implementation_version": full,
+    }
+
+
+def probe(python: str | Path) -> Interpreter:
+    try:
+        output = subprocess.run(
+            [python, "-I", "-c", PROBE], capture_output=True, timeout=60, check=True
+        ).stdout
+        executable, real, version, build, path = json.loads(output.splitlines()[-1])
+    except (OSError, subprocess.SubprocessError, ValueError, IndexError) as error:
+        cause = error.strerror if isinstance(error, OSError) else "it does not answer as Python does"
+        raise BrokenEnvironment(f"Cannot run {python}: {cause}.") from None
+    return Interpreter(Path(executable), version, f"{real} {build}", tuple(map(Path, path)))
+
+
+def find(version: str | None, installer: Installer) -> Interpreter:
+    """The Python that runs us if it will do, or else any of that version on this machine."""
+    own = Interpreter(
+        Path(sys.executable), platform.python_version(), f"{Path(sys.executable).resolve()} {sys.version}", ()
+    )
+    if own.is_version(version):
+        return own
+    assert version is not None
+    try:
+        found = installer.uv("python", "find", "--no-project", "--system", version, title="Finding Python")
+    except BrokenEnvironment:
+        raise BrokenEnvironment(
+            f"Python {version} cannot be found; nox runs on {own.version}. "
+            f"Put python{version} on PATH, or run `uv python install {version}`."
+        ) from None
+    return probe(found.splitlines()[-1])

@@ -1,0 +1,63 @@
+"""What a project's own files say about it."""
+
+import re
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+
+from attn_qa.envs.errors import BrokenEnvironment
+from attn_qa.envs.files import read_text
+
+# Backends ask for these only once they run, too late for a wheelhouse.
+ASKED_FOR_LATER = {"hatchling": "editables", "pdm-backend": "editables", "setuptools": "wheel"}
+
+
+@dataclass(frozen=True)
+class Pyproject:
+    name: str | None
+    requires_python: str
+    dependencies: tuple[Requirement, ...]
+    extras: dict[str, tuple[Requirement, ...]]
+    build_requires: tuple[Requirement, ...]
+    builds_with_torch: bool
+    installable: bool
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise BrokenEnvironment(f"{path} is not valid TOML: {error}.") from None
+
+
+def read_pyproject(folder: Path) -> Pyproject:
+    path, script = folder / "pyproject.toml", folder / "setup.py"
+    document = read_toml(path) if path.exists() else {}
+    project = document.get("project", {})
+    try:
+        build = [
+            Requirement(text) for text in document.get("build-system", {}).get("requires", ["setuptools"])
+        ]
+        dependencies = tuple(map(Requirement, project.get("dependencies", ())))
+        extras: dict[str, tuple[Requirement, ...]] = {
+            canonicalize_name(extra): tuple(map(Requirement, texts))
+            for extra, texts in project.get("optional-dependencies", {}).items()
+        }
+    except InvalidRequirement as error:
+        raise BrokenEnvironment(f"{path} holds a requirement that cannot be read: {error}") from None
+    names = {canonicalize_name(requirement.name) for requirement in build}
+    build += [Requirement(later) for name, later in ASKED_FOR_LATER.items() if name in names]
+    script_imports_torch = script.exists() and re.search(rb"(from|import)\s+torch\b", script.read_bytes())
+    return Pyproject(
+        name=project.get("name"),
+        requires_python=project.get("requires-python", ""),
+        dependencies=dependencies,
+        extras=extras,
+        build_requires=tuple(build),
+        builds_with_torch="torch" in names or bool(script_imports_torch),
+        installable=script.exists() or "project" in document or "build-system" in document,
+    )

@@ -1,0 +1,57 @@
+"""One venv to be: everything that decides its contents."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from attn_qa.envs import interpreter, locks, settings
+from attn_qa.envs.image import Image, find_image
+from attn_qa.envs.installer import Installer
+from attn_qa.envs.interpreter import Interpreter
+from attn_qa.envs.lockfile import Lock, Pin
+from attn_qa.matrix import Environment, Matrix
+
+
+@dataclass(frozen=True)
+class Spec:
+    environment: Environment
+    lock: Lock
+    lock_hash: str
+    folder: Path
+    installer: Installer
+    interpreter: Interpreter
+    image: Image | None
+    capability: tuple[int, int] | None
+
+    @cached_property
+    def pins(self) -> dict[str, Pin]:
+        return self.lock.select(self.interpreter.markers)
+
+    @property
+    def python(self) -> Path:
+        return self.folder / "bin" / "python"
+
+    @property
+    def site_packages(self) -> Path:
+        return self.folder / "lib" / f"python{self.interpreter.short_version}" / "site-packages"
+
+
+def spec_for(
+    matrix: Matrix, name: str, capability: tuple[int, int] | None = None, python: str | None = None
+) -> Spec:
+    """`python` is the version to use if the environment names none."""
+    environment, lock = matrix.environments[name], locks.current_lock(matrix, name)
+    installer = locks.installer_for(matrix, name, lock.index_options)
+    python = environment.python or python
+    borrows = settings.torch_from_image() and any(pin.name == "torch" for pin in lock.pins)
+    image = find_image(settings.image_python(), python) if borrows else None
+    return Spec(
+        environment=environment,
+        lock=lock,
+        lock_hash=locks.lock_hash(matrix, name) if environment.uv_lock else lock.hash,
+        folder=installer.home / "venvs" / name,
+        installer=installer,
+        interpreter=image.interpreter if image else interpreter.find(python, installer),
+        image=image,
+        capability=capability,
+    )

@@ -1,0 +1,216 @@
+"""Reusing a venv or building it again, auditing it, and holding it while a suite runs."""
+
+import contextlib
+import json
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from attn_qa.envs import audit, build, external, integrity, project
+from attn_qa.envs.errors import BrokenEnvironment
+from attn_qa.envs.holding import exclusively, shared
+from attn_qa.envs.installed import distributions
+from attn_qa.envs.manifest import Manifest
+from attn_qa.envs.spec import Spec, spec_for
+from attn_qa.envs.stamp import Stamp, discard_stamp, read_stamp
+from attn_qa.matrix import Matrix
+from attn_qa.process import say
+
+ConcessionKind = Literal["cut_down_wheel", "image_torch", "unlocked"]
+
+
+@dataclass(frozen=True)
+class Venv:
+    """An environment that has passed its audit."""
+
+    name: str
+    path: Path
+    python: Path
+    python_version: str
+    site_packages: Path
+    versions: dict[str, str]
+    lock_hash: str
+    manifests: tuple[Manifest, ...]
+    borrowed: dict[str, str]
+    concessions: dict[ConcessionKind, str]
+    timings: dict[str, float]
+    reused: bool
+
+
+@contextlib.contextmanager
+def prepare(matrix: Matrix, name: str, *, capability: tuple[int, int] | None = None) -> Iterator[Venv]:
+    """Yield the environment's venv, audited. Others may use it meanwhile, and nobody can rebuild it.
+
+    `capability` is the GPU's, which an external wheel must have been built for.
+    """
+    with _as_broken(name):
+        spec = spec_for(matrix, name, capability)
+    with prepare_spec(spec) as venv:
+        yield venv
+
+
+@contextlib.contextmanager
+def prepare_spec(spec: Spec) -> Iterator[Venv]:
+    name = spec.environment.name
+    with contextlib.ExitStack() as stack:
+        # Two locks, so that a run which waited for a build need not wait for the builder's suite too.
+        with (
+            _as_broken(name),
+            exclusively(_lock_file(spec, "preparing"), f"another run that prepares {name}"),
+        ):
+            venv = _ready(spec)
+            stack.enter_context(shared(_lock_file(spec, "in-use"), f"a rebuild of {name}"))
+        yield venv
+
+
+def _lock_file(spec: Spec, purpose: str) -> Path:
+    return spec.folder.with_name(f"{spec.folder.name}.{purpose}")
+
+
+@contextlib.contextmanager
+def _as_broken(name: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise BrokenEnvironment(f"Environment {name} cannot be prepared: {error}") from error
+
+
+def _ready(spec: Spec) -> Venv:
+    name, started = spec.environment.name, time.monotonic()
+    inputs, stamp = _inputs(spec), read_stamp(spec.folder)
+    if stamp:
+        reasons, damaged = _reasons_to_rebuild(spec, stamp, inputs)
+    else:
+        reasons, damaged = ["its last build did not finish"] if spec.folder.exists() else [], set()
+    timings = {"audit": time.monotonic() - started}
+    reused = bool(stamp and not reasons)
+    if not stamp or reasons or stamp.project_fingerprint != project.fingerprint(spec):
+        with exclusively(_lock_file(spec, "in-use"), f"the suites that use {name} to end"):
+            started = time.monotonic()
+            spec.installer.log.unlink(missing_ok=True)
+            if stamp and reused:
+                say(f"Installing the project into {name} again: it has changed.")
+                discard_stamp(spec.folder)
+                build.install_project(spec, stamp)
+            else:
+                say(f"Rebuilding {name}: {'; '.join(reasons[:5])}." if reasons else f"Building {name}.")
+                if damaged:
+                    spec.installer.evict(damaged)
+                stamp = build.build(spec, inputs)
+            stamp = _seal(spec, stamp)
+            timings["build"] = time.monotonic() - started
+    return _describe(spec, stamp, timings, reused)
+
+
+def _inputs(spec: Spec) -> dict[str, str]:
+    environment = spec.environment
+    wheels = [external.offered(spec, package) for package in environment.external]
+    externals = [
+        wheel.manifest.model_dump_json() if wheel else external.recipe(spec, package)
+        for package, wheel in zip(environment.external, wheels, strict=True)
+    ]
+    settings = environment.model_dump_json(include={"generation", "exclude", "overrides", "project"})
+    return {
+        "its lock": spec.lock_hash,
+        "its Python": spec.interpreter.identity,
+        "its place": str(spec.folder),
+        "its entry in the matrix": settings,
+        "an external package": json.dumps(externals),
+        "the image": json.dumps([spec.image.identity, environment.borrow]) if spec.image else "",
+    }
+
+
+def _reasons_to_rebuild(spec: Spec, stamp: Stamp, inputs: dict[str, str]) -> tuple[list[str], set[str]]:
+    """Also returns the packages that uv's cache must forget first."""
+    installed = distributions(spec.site_packages)
+    reasons = [f"{what} has changed" for what, value in inputs.items() if stamp.inputs.get(what) != value]
+    kernels = audit.kernel_packages(spec, installed)
+    if not reasons and (foreign := audit.foreign_generations(spec, installed)):
+        # Something installs generations into this venv behind our back. A quiet repair would hide that.
+        discard_stamp(spec.folder)
+        problems = [*foreign, *integrity.collisions(installed, kernels)]
+        raise _failed_audit(spec, problems, "The next run builds it again.")
+    if not all(manifest.runs_on(spec.capability) for manifest in stamp.manifests):
+        reasons.append("an external wheel was built for another GPU")
+    if not spec.python.exists() or _configuration(spec) != stamp.configuration:
+        reasons.append("its Python or its pyvenv.cfg was changed")
+    files = integrity.check_files(spec.site_packages, installed, kernels, stamp.verified)
+    reasons += [*audit.against_lock(spec, stamp, installed), *files.problems]
+    if not reasons and files.verified != stamp.verified:
+        stamp.verified = files.verified
+        stamp.write(spec.folder)
+    return reasons, files.damaged_in_cache
+
+
+def _seal(spec: Spec, stamp: Stamp, *, evicted: bool = False) -> Stamp:
+    """Audit a new build in full, and mark it finished."""
+    installed = distributions(spec.site_packages)
+    kernels = audit.kernel_packages(spec, installed)
+    problems = [
+        *audit.foreign_generations(spec, installed),
+        *audit.missing_generation(spec, installed),
+        *integrity.collisions(installed, kernels),
+        *audit.against_lock(spec, stamp, installed),
+        *audit.conflicts(spec, stamp, installed),
+    ]
+    if problems:
+        raise _failed_audit(spec, problems)
+    files = integrity.check_files(spec.site_packages, installed, kernels, stamp.verified)
+    if files.faulty and not evicted:
+        say(f"uv's cache is damaged ({'; '.join(files.problems)}). Fetching those packages again.")
+        spec.installer.evict(files.faulty)
+        return _seal(spec, build.build(spec, stamp.inputs), evicted=True)
+    if files.problems:
+        raise _failed_audit(spec, files.problems)
+    stamp.identities = {distribution.name: distribution.identity for distribution in installed}
+    stamp.configuration, stamp.verified = _configuration(spec), files.verified
+    stamp.write(spec.folder)
+    return stamp
+
+
+def _configuration(spec: Spec) -> str:
+    file = spec.folder / "pyvenv.cfg"
+    return f"{spec.python.resolve()}\n{file.read_text(errors='replace')}" if file.exists() else ""
+
+
+def _failed_audit(spec: Spec, problems: list[str], advice: str = "") -> BrokenEnvironment:
+    lines = [
+        f"Environment {spec.environment.name} failed its audit:",
+        *(f"- {problem}" for problem in problems),
+    ]
+    return BrokenEnvironment("\n".join([*lines, advice]).strip())
+
+
+def _describe(spec: Spec, stamp: Stamp, timings: dict[str, float], reused: bool) -> Venv:
+    concessions: dict[ConcessionKind, str] = {}
+    if cut_down := [manifest for manifest in stamp.manifests if manifest.cut_down]:
+        concessions["cut_down_wheel"] = "; ".join(
+            f"{manifest.name} {manifest.version} lacks {', '.join(manifest.lacks)}" for manifest in cut_down
+        )
+    if spec.image:
+        locked = {name: pin.label for name, pin in spec.pins.items()}
+        differing = [
+            f"{name} {version} (locked: {locked.get(name, 'none')})"
+            for name, version in stamp.borrowed.items()
+            if version != locked.get(name)
+        ]
+        concessions["image_torch"] = (
+            f"torch {stamp.borrowed['torch']} from {spec.image.interpreter.executable}"
+            + (f"; unlike the lock: {', '.join(differing)}" if differing else "")
+        )
+    return Venv(
+        name=spec.environment.name,
+        path=spec.folder,
+        python=spec.python,
+        python_version=spec.interpreter.version,
+        site_packages=spec.site_packages,
+        versions={name: identity.split()[0] for name, identity in stamp.identities.items()},
+        lock_hash=spec.lock_hash,
+        manifests=tuple(stamp.manifests),
+        borrowed=stamp.borrowed,
+        concessions=concessions,
+        timings=timings,
+        reused=reused,
+    )

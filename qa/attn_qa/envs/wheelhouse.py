@@ -1,0 +1,197 @@
+"""Gathering into one folder all that a machine with no network needs."""
+
+import base64
+import hashlib
+import platform
+import zipfile
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from importlib import metadata
+from pathlib import Path
+
+from packaging.requirements import Requirement
+
+import attn_qa
+from attn_qa.envs import build, external, image, locks, manifest
+from attn_qa.envs.errors import BrokenEnvironment
+from attn_qa.envs.inputs import Inputs
+from attn_qa.envs.installer import Installer
+from attn_qa.envs.interpreter import markers_for
+from attn_qa.envs.lockfile import Lock, Pin, asked_for, dependencies
+from attn_qa.envs.pyproject import read_pyproject
+from attn_qa.envs.resolve import resolve
+from attn_qa.envs.spec import spec_for
+from attn_qa.matrix import Environment, External, Matrix
+from attn_qa.process import say
+
+
+@dataclass(frozen=True)
+class Wheelhouse:
+    matrix: Matrix
+    folder: Path
+    python: str | None = None
+    """The other machine's version, for environments that name none."""
+    for_image: bool = False
+
+    def add_environment(self, name: str, *, externals: bool = True) -> None:
+        environment, lock = self.matrix.environments[name], locks.current_lock(self.matrix, name)
+        installer = self._installer(name, lock.index_options)
+        python = environment.python or self._default_python
+        pins = lock.select(markers_for(python))
+        wanted = self._wanted(environment, pins)
+        say(f"Gathering {len(wanted)} packages for {name}.")
+        self._download(installer, [pin for pin in wanted if pin.hashes], python)
+        for pin in wanted:
+            if pin.commit:
+                self._build_commit(installer, pin)
+        tools = list(read_pyproject(self.matrix.root).build_requires) if environment.project != "none" else []
+        if any(self.folder.glob("*.tar.gz")):
+            tools += [Requirement("setuptools"), Requirement("wheel")]
+        # What builds with torch builds against the venv's own.
+        self._add_resolved(installer, tools, python, prefer=pins.values(), exclude=["torch"])
+        for package in environment.external if externals else ():
+            if not self._holds(package):
+                self._add_external(name, package, lock, python)
+
+    def add_tools(self) -> None:
+        """attn-qa with nox, uv and the rest, for `pip install --no-index`."""
+        own = metadata.distribution("attn-qa")
+        requirements = [Requirement(text) for text in own.requires or ()]
+        self._add_resolved(self._installer("wheelhouse"), requirements, self._default_python)
+        _pack_attn_qa(own, self.folder)
+
+    def adopt(
+        self,
+        wheel: Path,
+        *,
+        origin: str,
+        torch: str | None,
+        architectures: Sequence[int],
+        lacks: Sequence[str],
+        complete: bool,
+    ) -> manifest.Manifest:
+        """Take in an operator's own build, with a manifest of what they say about it."""
+        name, _ = manifest.name_and_version(wheel)
+        users = {
+            environment.name: package
+            for environment in self.matrix.environments.values()
+            for package in environment.external
+            if package.name == name
+        }
+        if not users:
+            raise BrokenEnvironment(f"No environment lists {name} under `external`, so none would use it.")
+        declared = manifest.declared_features(wheel)
+        lacking = [*lacks, *(feature for feature, present in declared.items() if not present)]
+        if complete and lacking:
+            raise BrokenEnvironment(f"{wheel.name} cannot be --complete: it lacks {', '.join(lacking)}.")
+        if not (complete or lacking or declared):
+            raise BrokenEnvironment(
+                f"{wheel.name} does not list its features. Say --complete, or --lacks with what it leaves out."
+            )
+        locked = locks.pinned_versions(self.matrix, next(iter(users))).get("torch")
+        described = manifest.describe(
+            wheel,
+            origin=origin,
+            torch=torch or (f"=={locked}" if locked else ""),
+            cut_down=bool(lacking),
+            architectures=tuple(architectures),
+            lacks=tuple(lacks),
+        )
+        if not any(described.stands_for(package.version) for package in users.values()):
+            asked = " or ".join(sorted({package.version for package in users.values()}))
+            raise BrokenEnvironment(f"{wheel.name} is {described.version}, and the matrix asks for {asked}.")
+        external.copy_into(self.folder, external.Wheel(wheel, described))
+        return described
+
+    @property
+    def _default_python(self) -> str:
+        return self.python or platform.python_version()
+
+    def _installer(self, name: str, index_options: Iterable[str] = ()) -> Installer:
+        """Another wheelhouse may feed this one, but it cannot feed itself."""
+        installer = locks.installer_for(self.matrix, name, index_options)
+        itself = installer.wheelhouse and installer.wheelhouse.samefile(self.folder)
+        return replace(installer, wheelhouse=None) if itself else installer
+
+    def _wanted(self, environment: Environment, pins: dict[str, Pin]) -> list[Pin]:
+        lent = image.borrowable(pins, environment.borrow) if self.for_image else set()
+        if not lent:
+            return list(pins.values())
+        own = dependencies(pins, asked_for(pins), stop_at=lent)
+        # What our packages share with torch travels too, in case the image's copy is too old for them.
+        shared = {name for name in lent if own.intersection(pins[name].via)} - {"torch", *environment.borrow}
+        return [pins[name] for name in sorted(own | shared)]
+
+    def _download(self, installer: Installer, pins: Sequence[Pin], python: str) -> None:
+        if not pins:
+            return
+        with installer.scratch() as scratch:
+            # pip would judge markers by the Python that runs it.
+            (scratch / "pins.txt").write_text("".join(replace(pin, marker=None).render() for pin in pins))
+            installer.pip(
+                *("download", "--no-deps", "--require-hashes", f"--python-version={python}"),
+                *(f"--dest={self.folder}", *installer.pip_sources, f"--requirement={scratch / 'pins.txt'}"),
+                title="Downloading wheels",
+            )
+
+    def _add_resolved(
+        self,
+        installer: Installer,
+        requirements: list[Requirement],
+        python: str,
+        prefer: Iterable[Pin] = (),
+        exclude: Sequence[str] = (),
+    ) -> None:
+        if requirements:
+            options = (f"--python-version={python}", "--only-binary=:all:")
+            title = "Choosing tools"
+            lock = resolve(
+                installer, Inputs(requirements), *options, title=title, prefer=prefer, exclude=exclude
+            )
+            self._download(installer, lock.pins, python)
+
+    def _build_commit(self, installer: Installer, pin: Pin) -> None:
+        folder = build.commit_folder(self.folder, pin)
+        if not any(folder.glob("*.whl")):
+            installer.pip(
+                *("wheel", "--no-deps", f"--wheel-dir={folder}", *installer.pip_sources, pin.requirement),
+                title=f"Building {pin.name} at {pin.label}",
+            )
+
+    def _holds(self, package: External) -> bool:
+        wheels = [wheel for wheel in self.folder.glob("*.whl") if manifest.manifest_path(wheel).exists()]
+        manifests = map(manifest.read_manifest, wheels)
+        return any(item.name == package.name and item.stands_for(package.version) for item in manifests)
+
+    def _add_external(self, name: str, package: External, lock: Lock, python: str) -> None:
+        installer = self._installer(name, lock.index_options)
+        if package.index and not installer.wheelhouse:
+            with installer.scratch() as scratch:
+                external.copy_into(self.folder, external.download(installer, lock, package, python, scratch))
+            return
+        # It builds against the environment's torch, under the other machine's Python.
+        environment = self.matrix.environments[name]
+        spec = spec_for(self.matrix, name, python=".".join(python.split(".")[:2]))
+        bare = environment.model_copy(update={"external": (package,), "project": "none"})
+        with installer.scratch() as scratch:
+            spec = replace(spec, installer=installer, environment=bare, folder=scratch / name)
+            build.build(spec, {})
+            external.copy_into(self.folder, external.obtain(spec, package))
+
+
+def _pack_attn_qa(own: metadata.Distribution, folder: Path) -> None:
+    """From the running code, which may have come from a checkout, a git URL or a wheel long gone."""
+    package, info = Path(attn_qa.__file__).parent, f"attn_qa-{own.version}.dist-info"
+    files = (file for file in sorted(package.rglob("*")) if file.is_file() and file.suffix != ".pyc")
+    contents = {str(file.relative_to(package.parent)): file.read_bytes() for file in files}
+    for name in ("METADATA", "WHEEL", "entry_points.txt", "licenses/LICENSE"):
+        contents[f"{info}/{name}"] = (own.read_text(name) or "").encode()
+    record = [f"{info}/RECORD,,"]
+    with zipfile.ZipFile(
+        folder / f"attn_qa-{own.version}-py3-none-any.whl", "w", zipfile.ZIP_DEFLATED
+    ) as wheel:
+        for name, data in contents.items():
+            wheel.writestr(name, data)
+            digest = base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode().rstrip("=")
+            record.append(f"{name},sha256={digest},{len(data)}")
+        wheel.writestr(f"{info}/RECORD", "\n".join(record))
