@@ -84,7 +84,7 @@ def obtain(spec: Spec, external: External) -> Wheel:
 def install(spec: Spec, wheel: Wheel) -> None:
     if (found := file_hash(wheel.path)) != wheel.manifest.sha256:
         raise BrokenEnvironment(
-            f"{wheel.path} has the hash sha256:{found}, and its manifest says sha256:{wheel.manifest.sha256}. "
+            f"{wheel.path} has the hash {found}, and its manifest says {wheel.manifest.sha256}. "
             "Copy it again, or remove it and its manifest."
         )
     # A cache of its own: two builds of one version share a file name, and uv could take one for the other.

@@ -37,7 +37,7 @@ def fingerprint(spec: Spec) -> str:
 
 def install(spec: Spec) -> str:
     """Returns the name of the project's distribution."""
-    root, mode, name = spec.installer.root, spec.environment.project, spec.environment.name
+    root, mode, name = spec.project, spec.environment.project, spec.environment.name
     project = read_pyproject(root)
     if not project.installable:
         raise BrokenEnvironment(
@@ -54,7 +54,7 @@ def install(spec: Spec) -> str:
             options.append("--no-build-isolation")
         spec.installer.uv(
             *("pip", "install", f"--python={spec.python}", "--no-deps", "--no-sources", "--reinstall"),
-            *(*options, *spec.installer.sources, *(["--editable"] if mode == "editable" else []), root),
+            *(*options, *spec.installer.sources, f"--editable={root}" if mode == "editable" else str(root)),
             title=f"Installing the project into {name}",
             variables=variables,
         )
@@ -76,7 +76,7 @@ def _origin(direct_url: str | None) -> Path | None:
 
 
 def _sources(spec: Spec) -> Iterator[str]:
-    root = spec.installer.root
+    root = spec.project
     outputs = {
         str(path) for path in (root / "build", root / "dist", spec.installer.home, spec.installer.wheelhouse)
     }

@@ -33,12 +33,13 @@ def resolve(
         output = scratch / "lock.txt"
         output.write_text("".join(pin.render() for pin in prefer), encoding="utf-8")
         arguments = []
-        for option, lines in {
+        files: dict[str, Collection[object]] = {
             "": [*inputs.requirements, *inputs.unnamed],
             "--constraints=": inputs.constraints,
             "--excludes=": exclude,
             "--overrides=": overrides,
-        }.items():
+        }
+        for option, lines in files.items():
             if lines or not option:
                 file = scratch / f"{option.strip('-=') or 'requirements'}.in"
                 file.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")

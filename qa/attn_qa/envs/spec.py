@@ -28,6 +28,10 @@ class Spec:
         return self.lock.select(self.interpreter.markers)
 
     @property
+    def project(self) -> Path:
+        return self.installer.root / self.environment.project_path
+
+    @property
     def python(self) -> Path:
         return self.folder / "bin" / "python"
 

@@ -111,7 +111,9 @@ def _inputs(spec: Spec) -> dict[str, str]:
         wheel.manifest.model_dump_json() if wheel else external.recipe(spec, package)
         for package, wheel in zip(environment.external, wheels, strict=True)
     ]
-    settings = environment.model_dump_json(include={"generation", "exclude", "overrides", "project"})
+    settings = environment.model_dump_json(
+        include={"generation", "exclude", "overrides", "project", "project_path"}
+    )
     return {
         "its lock": spec.lock_hash,
         "its Python": spec.interpreter.identity,

@@ -44,7 +44,8 @@ class Wheelhouse:
         for pin in wanted:
             if pin.commit:
                 self._build_commit(installer, pin)
-        tools = list(read_pyproject(self.matrix.root).build_requires) if environment.project != "none" else []
+        project = self.matrix.root / environment.project_path
+        tools = list(read_pyproject(project).build_requires) if environment.project != "none" else []
         if any(self.folder.glob("*.tar.gz")):
             tools += [Requirement("setuptools"), Requirement("wheel")]
         # What builds with torch builds against the venv's own.
@@ -86,7 +87,7 @@ class Wheelhouse:
             raise BrokenEnvironment(f"{wheel.name} cannot be --complete: it lacks {', '.join(lacking)}.")
         if not (complete or lacking or declared):
             raise BrokenEnvironment(
-                f"{wheel.name} does not list its features. Say --complete, or --lacks with what it leaves out."
+                f"{wheel.name} does not list its features. Say --complete, or what it --lacks."
             )
         locked = locks.pinned_versions(self.matrix, next(iter(users))).get("torch")
         described = manifest.describe(
