@@ -34,7 +34,7 @@ def attend_one(q, k, v, *, causal=False, window_size=None, softmax_scale=None, s
     blind = ~seen.any(-1, keepdim=True)
     scores = scores.masked_fill(~seen & ~blind, -math.inf)
     weights = scores.softmax(-1).masked_fill(blind, 0)
-    lse = scores.detach().to(torch.promote_types(q.dtype, torch.float32)).logsumexp(-1)
+    lse = scores.to(torch.promote_types(q.dtype, torch.float32)).logsumexp(-1)
     return torch.einsum("hqk,khd->qhd", weights, v), lse.masked_fill(blind[:, 0], -math.inf)
 
 
@@ -53,7 +53,7 @@ def attend(q, k, v, dout, dtype, spans_q=None, spans_kv=None, **options):
     for (start_q, length_q), (start_kv, length_kv) in zip(spans_q, spans_kv, strict=True):
         rows, keys = slice(start_q, start_q + length_q), slice(start_kv, start_kv + length_kv)
         out[rows], row_lse = attend_one(flat_q[rows], flat_k[keys], flat_v[keys], **options)
-        lse[rows] = row_lse.T
+        lse[rows] = row_lse.detach().T
     out = out.view(*q.shape[:-1], v.shape[-1])
     gradients = torch.autograd.grad(out, (q, k, v), dout.to(dtype))
     return Result(out.detach(), lse.view(q.shape[:-1]).mT, *gradients)
