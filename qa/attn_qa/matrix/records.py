@@ -79,6 +79,7 @@ class Environment(Named):
     project: Literal["editable", "wheel", "none"] = Field(
         "none", description="How the repository's own package is installed."
     )
+    project_path: f.RepositoryPath = Field(".", description="The folder of that package.")
     uv_lock: f.RepositoryPath | None = Field(None, description="A uv.lock to use in place of envs/NAME.in.")
     extras: f.Distinct[f.Line] = Field((), description="The extras to take from that uv.lock.")
     groups: tuple[f.Some[f.Package], ...] = Field((), description="Packages that the canary moves together.")
@@ -163,8 +164,8 @@ class Ci(Record):
 
     run_label: f.Line = Field("run-l3", description="The pull request label that starts `label` suites.")
     coverage_label: f.Line = Field("coverage-approved", description="The label that approves lost coverage.")
-    install: f.Some[f.Line] = Field(
-        ("attn-qa",), description="What a job installs to get attn-qa and nox: paths, wheels or git URLs."
+    install: f.Distinct[f.Line] = Field(
+        (), description="What a job installs, attn-qa first: paths, wheels or git URLs."
     )
     python: f.PythonVersion = Field("3.12", description="The Python that runs nox.")
     checks: f.Distinct[f.Name] = Field((), description="Other nox targets that the gate requires: lint, say.")

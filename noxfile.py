@@ -1,0 +1,50 @@
+# /// script
+# requires-python = ">=3.11"
+# dependencies = [
+#     "filelock>=3.16", "nox>=2025.5.1", "packaging>=24.2", "pip>=24", "psutil>=6",
+#     "pydantic>=2.9", "pyyaml>=6.0.2", "rich>=13", "uv>=0.9",
+# ]
+# ///
+"""One target for each suite of matrix.yaml, and this repository's own. `nox --list` shows them."""
+
+import sys
+from pathlib import Path
+
+import nox
+
+# This checkout's attn-qa, whichever one is installed. The list above is its dependencies.
+sys.path.insert(0, str(Path(__file__).parent / "qa"))
+
+import attn_qa
+from attn_qa import envs, matrix, sessions
+
+attn_qa.register()
+MATRIX = matrix.load()
+
+
+@nox.session(venv_backend="none", default=False)
+def lint(session: nox.Session) -> None:
+    """Check style, types, the workflow, and that every generated file is up to date."""
+    with (
+        sessions.reporting_errors(session),
+        envs.prepare(MATRIX, "qa") as qa,
+        envs.prepare(MATRIX, "cpu") as cpu,
+    ):
+        tool = qa.path / "bin"
+        session.run(tool / "ruff", "check")
+        session.run(tool / "ruff", "format", "--check")
+        session.run(tool / "attn-qa", "check")
+        for generator in ("lock", "schema", "table", "workflow", "hardware"):
+            output = ["qa/matrix.schema.json"] if generator == "schema" else []
+            session.run(tool / "attn-qa", generator, "--check", *output)
+        session.run(cpu.python, "-m", "attn.backends.table", "--check", "docs/backends.md")
+        session.run(tool / "zizmor", "--offline", ".github/workflows")
+        session.run(qa.python, "tools/actionlint.py")
+        session.run(tool / "mypy", "--cache-dir=.mypy_cache/qa", "qa/attn_qa", "noxfile.py", "tools")
+        session.run(tool / "mypy", "--cache-dir=.mypy_cache/attn", "--python-executable", cpu.python, "attn")
+
+
+@nox.session(venv_backend="none", default=False, requires=["lint"])
+def tests(session: nox.Session) -> None:
+    """Lint, then run every suite that needs no GPU."""
+    sessions.run_suites(session, MATRIX, [s.name for s in MATRIX.suites.values() if not MATRIX.needs_gpu(s)])

@@ -1,0 +1,138 @@
+"""Start one pytest run in a venv, with the plugin, and bring back its evidence."""
+
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from attn_qa import envs, plugin, process
+from attn_qa.matrix import Matrix, Step, Suite
+from attn_qa.plugin.events import RUN_VARIABLE, SETTINGS_FILE
+from attn_qa.render.annotations import commands_stopped
+from attn_qa.run import variables
+from attn_qa.run.evidence import Evidence
+from attn_qa.run.hardware import Placement
+
+PLUGIN = "attn_qa_plugin"
+_START_PLUGIN = f"import os; {RUN_VARIABLE!r} in os.environ and __import__({PLUGIN!r}).start()\n"
+_OPTIONS_BEFORE_A_PATH = ("--deselect", "--ignore", "--ignore-glob", "-k", "-m")
+
+
+def install_plugin(site_packages: Path) -> None:
+    files = {f"{PLUGIN}/{path.name}": path.read_bytes() for path in Path(plugin.__path__[0]).glob("*.py")}
+    (site_packages / PLUGIN).mkdir(exist_ok=True)
+    for name, content in {**files, f"{PLUGIN}.pth": _START_PLUGIN.encode()}.items():
+        target = site_packages / name
+        if not target.exists() or target.read_bytes() != content:
+            # Another suite may be running in this venv, so no file is ever half written.
+            partial = site_packages / PLUGIN / f"{os.getpid()}.partial"
+            partial.write_bytes(content)
+            partial.replace(target)
+
+
+def narrow(steps: Sequence[Step], arguments: Sequence[str], root: Path) -> list[Step]:
+    """Add the arguments after `--`. Tests that they name replace each step's own, as pytest would run both."""
+    tests, options = [], []
+    for previous, argument in zip(["", *arguments], arguments, strict=False):
+        file, separator, test = argument.partition("::")
+        is_path = bool(file) and os.path.exists(root / file) and not _takes_a_path(previous, root / file)
+        if is_path:
+            tests.append(os.path.relpath(root / file, root) + separator + test)
+        else:
+            options.append(argument)
+    narrowed = []
+    for step in steps:
+        own = step.tests or ()
+        inside = [test for test in tests if any(_contains(path, test) for path in own)]
+        around = [path for path in own if any(_contains(test, path) for test in tests)]
+        if chosen := tuple(dict.fromkeys(inside + around)) if tests else own:
+            narrowed.append(step.model_copy(update={"tests": chosen, "args": (*step.args, *options)}))
+    return narrowed
+
+
+def _takes_a_path(option: str, path: Path) -> bool:
+    is_test = path.is_dir() or path.suffix == ".py"
+    return not is_test or option in _OPTIONS_BEFORE_A_PATH
+
+
+def _contains(outer: str, inner: str) -> bool:
+    return outer in (".", inner) or inner.startswith((f"{outer}/", f"{outer}::", f"{outer}["))
+
+
+@dataclass(frozen=True)
+class Launcher:
+    matrix: Matrix
+    suite: Suite
+    placement: Placement
+    environment: str
+    venv: envs.Venv
+    log: Path
+    echo: bool
+
+    def run(self, step: Step, label: str, timeout: float) -> Evidence:
+        with tempfile.TemporaryDirectory(prefix="attn-qa-") as name, commands_stopped():
+            folder = Path(name)
+            (folder / SETTINGS_FILE).write_text(json.dumps(self._settings(step)), encoding="utf-8")
+            junit = folder / "junit.xml"
+            finished = process.run(
+                self._command(step, junit),
+                title=f"{self.suite.name} {label}".strip(),
+                env=self._variables(step) | {RUN_VARIABLE: name},
+                cwd=self.matrix.root,
+                log=self.log,
+                timeout=timeout,
+                echo=self.echo,
+                check=False,
+            )
+            evidence = Evidence(
+                self.environment, label, finished, junit.read_bytes() if junit.exists() else b""
+            )
+            evidence.read(folder)
+        return evidence
+
+    def _command(self, step: Step, junit: Path) -> list[str | Path]:
+        # -P keeps the checkout off sys.path, where its sources would hide the wheel built from them.
+        safe_path = ["-P"] if self.matrix.environments[self.environment].project == "wheel" else []
+        return [
+            *(self.venv.python, *safe_path, "-m", "pytest"),
+            *("-p", f"{PLUGIN}.outcomes", "-p", f"{PLUGIN}.markers"),
+            *(f"--rootdir={self.matrix.root}", f"--junitxml={junit}"),
+            *(["--color=yes"] if self.echo and sys.stdout.isatty() else []),
+            *(step.tests or ()),
+            *step.args,
+        ]
+
+    def _variables(self, step: Step) -> dict[str, str]:
+        environment = self.matrix.environments[self.environment]
+        # A warm cache would let a compile suite pass without compiling.
+        caches = environment.generation == "fa4" and not self.suite.launches_nothing
+        return {
+            **variables.inherited(self.matrix),
+            **variables.activated(self.venv.path),
+            **(variables.fa4_kernel_cache(envs.home(self.matrix), self.venv.versions) if caches else {}),
+            **self.placement.variables,
+            **environment.variables,
+            **step.variables,
+            "ATTN_QA_SUITE": self.suite.name,
+            "ATTN_QA_ENVIRONMENT": environment.name,
+            "ATTN_QA_GENERATION": environment.generation,
+            "ATTN_QA_GPUS": str(len(self.placement.devices)),
+        }
+
+    def _settings(self, step: Step) -> dict[str, object]:
+        root = self.matrix.root
+        tests = [Path(test.partition("::")[0]) for test in step.tests or ()]
+        # Nearest first: the tests' own folders, then those above them.
+        folders = sorted({folder for test in tests for folder in (test, *test.parents)}, reverse=True)
+        return {
+            "root": str(root),
+            "test_paths": [str(root / test) for test in tests],
+            "helper_folders": [str(root / folder) for folder in folders if (root / folder).is_dir()],
+            "generation": self.matrix.generation(self.suite),
+            "architectures": {name: each.capability for name, each in self.matrix.architectures.items()},
+            "capability": self.placement.capability,
+            "gpus": len(self.placement.devices),
+        }

@@ -1,0 +1,84 @@
+"""The nox targets. attn-qa builds the venvs itself: nox would make one for each target."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import nox
+
+from attn_qa import cli
+from attn_qa.errors import QaError
+from attn_qa.matrix import Matrix, Suite, load
+from attn_qa.process import say
+from attn_qa.run import hardware
+
+
+def register_sessions(path: Path) -> None:
+    try:
+        matrix = load(path)
+    except QaError as error:
+        raise SystemExit(f"attn-qa: {error}") from None
+    for suite in matrix.suites.values():
+        _register_suite(matrix, suite)
+
+    @nox.session(venv_backend="none")
+    def here(session: nox.Session) -> None:
+        """Run every suite that this machine can, then list the rest."""
+        machine = hardware.detect()
+        run_suites(session, matrix, hardware.runnable(matrix, machine), machine)
+
+    @nox.session(venv_backend="none", default=False)
+    def table(session: nox.Session) -> None:
+        """Write the suite ownership table."""
+        if cli.main(["table", "--matrix", str(matrix.path), *session.posargs]):
+            session.error()
+
+
+def _register_suite(matrix: Matrix, suite: Suite) -> None:
+    def target(session: nox.Session) -> None:
+        status = _status(session, matrix, suite)
+        if status != "passed":
+            session.error(status)
+
+    generation = matrix.generation(suite)
+    target.__doc__ = f"{suite.level}, generation {generation}, on {' and '.join(suite.architectures)}."
+    tags = [suite.level, generation, "gpu" if matrix.needs_gpu(suite) else "cpu"]
+    nox.session(target, name=suite.name, venv_backend="none", default=False, tags=tags)
+
+
+def run_suites(
+    session: nox.Session, matrix: Matrix, names: list[str], machine: hardware.Machine | None = None
+) -> None:
+    """Run them all, whatever fails. With `machine`, also say why it cannot run the others."""
+    lines = {name: _status(session, matrix, matrix.suites[name]) for name in names}
+    failed = [name for name, status in lines.items() if status != "passed"]
+    if machine:
+        say(f"\nThis machine has {machine}.")
+        for name, suite in matrix.suites.items():
+            if name not in lines:
+                lines[name] = (
+                    f"not run: needs {hardware.needs(suite, hardware.architectures_of(matrix, suite))}"
+                )
+    width = max(map(len, lines), default=0)
+    say("\n".join(f"{name:{width}}  {status}" for name, status in lines.items()))
+    if failed or not names:
+        session.error(f"did not pass: {', '.join(failed)}" if failed else "no suite can run here")
+
+
+def _status(session: nox.Session, matrix: Matrix, suite: Suite) -> str:
+    from attn_qa.run.suite import run_suite  # Late, so that `nox --list` does not pay for it.
+
+    # nox only warns when it is told to use another Python for a target that has no venv of nox's making.
+    if wanted := session._runner.global_config.extra_pythons:
+        session.error(f"cannot use Python {', '.join(wanted)}: set the environment's `python` in the matrix")
+    with reporting_errors(session):
+        return run_suite(matrix, suite, extra_args=session.posargs).status
+
+
+@contextlib.contextmanager
+def reporting_errors(session: nox.Session) -> Iterator[None]:
+    """Fail `session` with the message alone, where nox would print a traceback."""
+    try:
+        yield
+    except (QaError, OSError) as error:
+        session.error(str(error))

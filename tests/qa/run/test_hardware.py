@@ -1,0 +1,83 @@
+import pytest
+
+from attn_qa.run import hardware
+
+RECORD_GPUS = "def test_it(): open('visible', 'w').write(os.environ.get('CUDA_VISIBLE_DEVICES', 'all'))"
+
+
+def test_the_wrong_gpu_stops_before_any_install(project):
+    project.gpus("9.0")
+    project.suite(architectures=["b200"])
+    project.suite("hopper", architectures=["h100"])
+    project.nox(ATTN_QA_HOME=str(project.root / "home")).ended(
+        "not run", "found: Card 9.0", "needs: a GPU of capability >=10.0 (b200)", "would run here: hopper"
+    )
+    assert not (project.root / "home").exists()
+
+
+def test_no_driver(project):
+    project.suite(architectures=["h100"])
+    project.nox(PATH=str(project.root)).ended("not run", "no NVIDIA driver")
+    project.nvidia_smi("echo 'Driver/library version mismatch'; exit 18")
+    project.nox().ended("not run", "Driver/library version mismatch")
+
+
+def test_an_earlier_pass_is_replaced_when_the_gpus_are_hidden(project):
+    project.tests(RECORD_GPUS)
+    project.gpus("9.0")
+    project.suite(architectures=["b200", "h100"])
+    result = project.nox().passed()
+    assert (result.architecture, result.driver, result.gpus[0].name) == ("h100", "580.1", "Card 9.0")
+    assert (project.root / "visible").read_text() == "all"
+    run = project.nox(CUDA_VISIBLE_DEVICES="", ATTN_QA_ARCHITECTURE="h100")
+    run.ended("not run", "CUDA_VISIBLE_DEVICES is empty")
+
+
+def test_of_two_unlike_gpus_the_tests_see_only_the_one_named(project):
+    project.tests(RECORD_GPUS)
+    project.gpus("8.0", "9.0")
+    project.suite(architectures=["h100"])
+    project.nox(CUDA_VISIBLE_DEVICES="0").ended("not run", "Card 8.0", "CUDA_VISIBLE_DEVICES=0")
+    assert [gpu.capability for gpu in project.nox().passed().gpus] == ["9.0"]
+    assert (project.root / "visible").read_text() == "GPU-1abc"
+
+
+def test_too_few_gpus(project):
+    project.gpus("9.0")
+    project.suite(architectures=["h100"], gpus=2)
+    project.nox().ended("not run", "needs: 2 GPUs")
+
+
+@pytest.mark.parametrize(
+    ("selection", "visible"),
+    [
+        ("1,0", ["10.0", "8.0"]),
+        ("GPU-1a", ["10.0"]),
+        ("GPU-", []),
+        ("0,7,1", ["8.0"]),
+        ("0,0", []),
+        ("-1", []),
+        ("MIG-77", ["10.0"]),
+    ],
+)
+def test_cuda_visible_devices_is_read_as_cuda_reads_it(project, monkeypatch, selection, visible):
+    project.nvidia_smi("""
+        if [ "$1" = -L ]; then printf 'GPU 0: A\\nGPU 1: B\\n  MIG 1g Device 0: (UUID: MIG-77)\\n'
+        else printf '0, GPU-0abc, A, 8.0, 580.1\\n1, GPU-1abc, B, 10.0, 580.1\\n'; fi
+    """)
+    monkeypatch.setenv("PATH", project.variables["PATH"])
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", selection)
+    assert [device.capability for device in hardware.detect().visible] == visible
+
+
+def test_here_runs_what_it_can_and_lists_the_rest(project):
+    project.tests("def test_it(): assert os.environ['ATTN_QA_SUITE'] == 'suite'")
+    project.gpus("9.0")
+    project.suite("blackwell", architectures=["b200"])
+    run = project.nox(target="here")
+    run.passed()
+    assert "blackwell  not run: needs a GPU of capability >=10.0" in run.output
+    project.suite("hopper", architectures=["h100"])
+    run = project.nox(target="here")
+    assert (run.code, run.result.status) == (1, "passed")
+    assert "did not pass: hopper" in run.output

@@ -1,0 +1,101 @@
+import signal
+import sys
+import time
+
+import psutil
+import pytest
+
+from attn_qa import process
+
+# A child in a session of its own, whose own child it abandons.
+STRAYS = """
+import subprocess, sys, time
+def start_strays():
+    sleeper = [sys.executable, "-c", "import time; time.sleep(600)"]
+    abandon = f"import subprocess as s; print(s.Popen({sleeper}, stdout=s.DEVNULL, start_new_session=True).pid)"
+    orphan = int(subprocess.check_output([sys.executable, "-c", abandon]))
+    child = subprocess.Popen(sleeper, start_new_session=True, env={})
+    with open("partial", "w") as file:
+        print(os.getpid(), child.pid, orphan, file=file)
+    os.rename("partial", "pids")
+def test_hang():
+    start_strays()
+    time.sleep(600)
+"""
+
+
+def wait_for_pids(project, nox):
+    while not (project.root / "pids").exists():
+        assert nox.poll() is None, nox.communicate()[0]
+        time.sleep(0.02)
+    return [int(pid) for pid in (project.root / "pids").read_text().split()]
+
+
+def alive(pids):
+    processes = psutil.process_iter(["status"])
+    return [p.pid for p in processes if p.pid in pids and p.info["status"] != psutil.STATUS_ZOMBIE]
+
+
+def test_a_hung_test_times_out_and_leaves_no_process(project):
+    project.tests(STRAYS)
+    for timeout in (3, 15, 60):  # On a busy machine the first may end before the test has started.
+        project.suite(timeout=timeout)
+        run = project.nox()
+        if (project.root / "pids").exists():
+            break
+    result = run.ended("failed", "timed out in tests/test_it.py::test_hang", f"timeout is {timeout} s")
+    assert [failure.file for failure in result.failures] == ["tests/test_it.py"]
+    assert alive(wait_for_pids(project, None)) == []
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
+def test_a_signal_fails_the_suite_and_leaves_no_process(project, number):
+    project.tests(STRAYS)
+    nox = project.start("nox", "-s", "suite")
+    pids = wait_for_pids(project, nox)
+    nox.send_signal(number)
+    project.wait(nox).ended("failed", f"interrupted by {number.name}")
+    assert alive(pids) == []
+
+
+def test_an_earlier_pass_does_not_outlive_a_run_that_is_killed(project):
+    project.tests("def test_fine(): pass")
+    project.nox().passed()
+    project.tests("""
+        import time
+        def test_hang():
+            with open("partial", "w") as file:
+                print(os.getpid(), file=file)
+            os.rename("partial", "pids")
+            time.sleep(600)
+    """)
+    nox = project.start("nox", "-s", "suite")
+    pids = wait_for_pids(project, nox)
+    nox.kill()
+    assert project.wait(nox).result is None
+    assert not (project.results / "suite.cpu.xml").exists()
+    deadline = time.monotonic() + 60
+    while alive(pids) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    assert alive(pids) == []
+
+
+def test_a_command_that_succeeds_leaves_nothing_behind_either():
+    finished = process.run(["sh", "-c", "setsid sleep 600 & echo $!"], title="start")
+    assert alive([int(finished.output)]) == []
+
+
+def test_a_failure_gives_the_tail_the_command_and_the_log(tmp_path):
+    command = [sys.executable, "-c", "print(*range(100), sep='\\n'); raise SystemExit(3)"]
+    with pytest.raises(process.CommandFailed) as raised:
+        process.run(command, title="counting", log=tmp_path / "log")
+    lines = str(raised.value).splitlines()
+    assert lines[:2] == ["counting exited with status 3:", "70"]
+    assert lines[-2].startswith(f"command: {sys.executable} -c")
+    assert (tmp_path / "log").read_text().split() == [str(number) for number in range(100)]
+
+
+def test_a_long_command_shows_progress(monkeypatch, capsys):
+    monkeypatch.setattr(process, "PROGRESS_SECONDS", 0)
+    process.run(["sh", "-c", "echo object 1 of 73; sleep 0.5"], title="building")
+    assert "object 1 of 73" in capsys.readouterr().err
