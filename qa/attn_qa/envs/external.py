@@ -10,8 +10,6 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
-from packaging.tags import compatible_tags, cpython_tags
-from packaging.utils import parse_wheel_filename
 from packaging.version import Version
 
 from attn_qa.envs import manifest
@@ -21,6 +19,7 @@ from attn_qa.envs.files import file_hash, text_hash
 from attn_qa.envs.holding import exclusively
 from attn_qa.envs.installed import by_name
 from attn_qa.envs.installer import Installer
+from attn_qa.envs.interpreter import can_install
 from attn_qa.envs.lockfile import Lock
 from attn_qa.envs.manifest import Manifest
 from attn_qa.envs.spec import Spec
@@ -111,7 +110,6 @@ def download(installer: Installer, lock: Lock, external: External, python: str, 
             ),
             *(f"--index-url={external.index}", _requirement_file(lock, external, scratch)),
             title=f"Downloading {external.name} {external.version}",
-            variables={"PIP_CONFIG_FILE": os.devnull},  # That index alone: the name is another's elsewhere.
         )
     (path,) = folder.glob("*.whl")
     described = manifest.describe(path, origin=str(external.index), torch="", cut_down=False)
@@ -211,14 +209,11 @@ def _refusal(spec: Spec, external: External, wheel: Wheel) -> str | None:
         if spec.image
         else getattr(spec.pins.get("torch"), "version", None)
     )
-    python = tuple(map(int, spec.interpreter.short_version.split(".")))
-    abi = "cp" + spec.interpreter.short_version.replace(".", "")
-    tags = {*cpython_tags(python, [abi]), *compatible_tags(python, abi)}
     if (about.name, about.version) != manifest.name_and_version(wheel.path):
         return f"has a manifest for {about.name} {about.version}"
     if not about.stands_for(external.version):
         return f"is version {about.version}, and the matrix asks for {external.version}"
-    if tags.isdisjoint(parse_wheel_filename(wheel.path.name)[3]):
+    if not can_install(spec.interpreter.version, wheel.path):
         return f"is not for Python {spec.interpreter.short_version} on this platform"
     if torch and not SpecifierSet(about.torch).contains(torch, prereleases=True):
         return f"was built for torch{about.torch}, and this environment has {torch}"

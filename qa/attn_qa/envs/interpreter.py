@@ -5,9 +5,12 @@ import platform
 import subprocess
 import sys
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from packaging.markers import default_environment
+from packaging.tags import Tag, compatible_tags, cpython_tags
+from packaging.utils import parse_wheel_filename
 
 from attn_qa.envs.errors import BrokenEnvironment
 from attn_qa.envs.installer import Installer
@@ -49,6 +52,18 @@ def markers_for(version: str) -> dict[str, str]:
         "python_full_version": full,
         "implementation_version": full,
     }
+
+
+def can_install(version: str, wheel: Path) -> bool:
+    """Whether the wheel's tags suit that Python on this platform."""
+    return not _tags(version).isdisjoint(parse_wheel_filename(wheel.name)[3])
+
+
+@cache
+def _tags(version: str) -> frozenset[Tag]:
+    major, minor = map(int, version.split(".")[:2])
+    abi = f"cp{major}{minor}"
+    return frozenset([*cpython_tags((major, minor), [abi]), *compatible_tags((major, minor), abi)])
 
 
 def probe(python: str | Path) -> Interpreter:

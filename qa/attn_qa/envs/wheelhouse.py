@@ -14,9 +14,10 @@ from packaging.requirements import Requirement
 import attn_qa
 from attn_qa.envs import build, external, image, locks, manifest
 from attn_qa.envs.errors import BrokenEnvironment
+from attn_qa.envs.files import file_hash
 from attn_qa.envs.inputs import Inputs
 from attn_qa.envs.installer import Installer
-from attn_qa.envs.interpreter import markers_for
+from attn_qa.envs.interpreter import can_install, markers_for
 from attn_qa.envs.lockfile import Lock, Pin, asked_for, dependencies
 from attn_qa.envs.pyproject import read_pyproject
 from attn_qa.envs.resolve import resolve
@@ -124,6 +125,8 @@ class Wheelhouse:
         return [pins[name] for name in sorted(own | shared)]
 
     def _download(self, installer: Installer, pins: Sequence[Pin], python: str) -> None:
+        held = {f"sha256:{file_hash(wheel)}" for wheel in self._wheels_of(pins) if can_install(python, wheel)}
+        pins = [pin for pin in pins if held.isdisjoint(pin.hashes)]
         if not pins:
             return
         with installer.scratch() as scratch:
@@ -134,6 +137,10 @@ class Wheelhouse:
                 *(f"--dest={self.folder}", *installer.pip_sources, f"--requirement={scratch / 'pins.txt'}"),
                 title="Downloading wheels",
             )
+
+    def _wheels_of(self, pins: Sequence[Pin]) -> list[Path]:
+        names = {pin.name for pin in pins}
+        return [wheel for wheel in self.folder.glob("*.whl") if manifest.name_and_version(wheel)[0] in names]
 
     def _add_resolved(
         self,
