@@ -34,7 +34,7 @@ def install_plugin(site_packages: Path) -> None:
 
 
 def narrow(steps: Sequence[Step], arguments: Sequence[str], root: Path) -> list[Step]:
-    """Add the arguments after `--`. Tests that they name replace each step's own, as pytest would run both."""
+    """Add the arguments after `--`. Tests they name replace the step's own, or pytest would run both."""
     tests, options = [], []
     for previous, argument in zip(["", *arguments], arguments, strict=False):
         file, separator, test = argument.partition("::")

@@ -126,7 +126,7 @@ def laughs(form):
         (SMALL + "#" * 1_000_000, "limit of 1 MB"),
         (laughs("[{}]"), "past 200,000 values"),
         (laughs("{{k: [{}]}}"), "past 200,000 values"),
-        ("[" * 500_000, "nested more than 20"),
+        ("- " * 400_000, "nested more than 20"),
     ],
     ids=["large", "aliases", "aliases in mappings", "deep"],
 )

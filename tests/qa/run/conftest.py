@@ -8,8 +8,8 @@ import textwrap
 from dataclasses import dataclass
 
 import pytest
+import tiny_wheels
 import yaml
-from tiny_wheels import build_wheel, pytest_wheelhouse
 
 from attn_qa.run.result import Result, read_result
 
@@ -141,9 +141,9 @@ class Project:
 @pytest.fixture(scope="session")
 def shared(tmp_path_factory):
     folder = tmp_path_factory.mktemp("shared")
-    pytest_wheelhouse(folder / "wheels", "pytest-xdist")
+    tiny_wheels.pytest_wheelhouse(folder / "wheels", "pytest-xdist")
     for name, (version, files) in WHEELS.items():
-        build_wheel(folder / "wheels", name, version, files)
+        tiny_wheels.build_wheel(folder / "wheels", name, version, files)
     template = Project(folder / "template", folder)
     for name, (_, packages) in ENVIRONMENTS.items():
         template.write(f"envs/{name}.in", "\n".join(["pytest", *packages.split()]))

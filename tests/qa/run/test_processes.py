@@ -12,7 +12,7 @@ STRAYS = """
 import subprocess, sys, time
 def start_strays():
     sleeper = [sys.executable, "-c", "import time; time.sleep(600)"]
-    abandon = f"import subprocess as s; print(s.Popen({sleeper}, stdout=s.DEVNULL, start_new_session=True).pid)"
+    abandon = f"from subprocess import *; print(Popen({sleeper}, stdout=DEVNULL, start_new_session=True).pid)"
     orphan = int(subprocess.check_output([sys.executable, "-c", abandon]))
     child = subprocess.Popen(sleeper, start_new_session=True, env={})
     with open("partial", "w") as file:
