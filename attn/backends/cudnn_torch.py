@@ -1,0 +1,54 @@
+"""cuDNN through PyTorch's own op, which needs no further package."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from attn.backends.base import Forward, Gradients
+from attn.call import Call
+
+
+def forward(q: Tensor, k: Tensor, v: Tensor, call: Call) -> Forward:
+    result = torch._scaled_dot_product_cudnn_attention(
+        q.transpose(1, 2),
+        k.transpose(1, 2),
+        v.transpose(1, 2),
+        None,
+        True,
+        call.dropout_p,
+        call.right == 0,
+        scale=call.scale,
+    )
+    seeds = torch.stack((result[6], result[7])).view(2) if call.dropout_p else None
+    return result[0].transpose(1, 2), result[1].squeeze(3), seeds
+
+
+def backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, saved: Forward, call: Call) -> Gradients:
+    out, lse, seeds = saved
+    seed, offset = (q.new_empty(2, dtype=torch.int64) if seeds is None else seeds).unbind()
+    dq, dk, dv = torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default(
+        *(x.transpose(1, 2) for x in (laid_out_like(q, dout), q, k, v, laid_out_like(q, out))),
+        lse.unsqueeze(3),
+        seed,
+        offset,
+        *(None, None, None),  # no bias and no offsets
+        call.extent.max_q,
+        call.extent.max_kv,
+        call.dropout_p,
+        call.right == 0,
+        scale=call.scale,
+    )
+    return dq.transpose(1, 2), dk.transpose(1, 2), dv.transpose(1, 2)
+
+
+def laid_out_like(q: Tensor, x: Tensor) -> Tensor:
+    """`x` with no gaps, and with its axes in the order of q's.
+
+    PyTorch finds a backward plan by the strides of q, k and v alone. The plan then reads the output and its
+    gradient with the strides that they had when it was made.
+    """
+    if q.is_contiguous() and x.is_contiguous():
+        return x
+    order = sorted(range(3), key=q.stride, reverse=True)
+    return x.permute(*order, 3).contiguous().permute(*map(order.index, range(3)), 3)
