@@ -16,10 +16,9 @@ import nox
 sys.path.insert(0, str(Path(__file__).parent / "qa"))
 
 import attn_qa
-from attn_qa import envs, matrix, sessions
+from attn_qa import envs, sessions
 
-attn_qa.register()
-MATRIX = matrix.load()
+MATRIX = attn_qa.register()
 
 
 @nox.session(venv_backend="none", default=False)

@@ -13,7 +13,7 @@ from attn_qa.process import say
 from attn_qa.run import hardware
 
 
-def register_sessions(path: Path) -> None:
+def register_sessions(path: Path) -> Matrix:
     try:
         matrix = load(path)
     except QaError as error:
@@ -32,6 +32,8 @@ def register_sessions(path: Path) -> None:
         """Write the suite ownership table."""
         if cli.main(["table", "--matrix", str(matrix.path), *session.posargs]):
             session.error()
+
+    return matrix
 
 
 def _register_suite(matrix: Matrix, suite: Suite) -> None:
