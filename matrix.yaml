@@ -35,6 +35,15 @@ environments:
     exclude: [nvidia-cutlass-dsl-libs-cu12] # CUDA 13 never loads it.
     borrow: [numpy, matplotlib]
     groups: [[flash-attn-4, nvidia-cutlass-dsl, quack-kernels]]
+  # For l3_fa4_guards: a good stack with installers beside it, and three that are broken on purpose.
+  fa4_valid: *fa4
+  fa4_old_dsl:
+    <<: *fa4
+    overrides: [nvidia-cutlass-dsl==4.5.3, quack-kernels==0.5.0]
+  fa4_new_dsl: *fa4
+  fa4_no_dsl_libs:
+    <<: *fa4
+    exclude: [nvidia-cutlass-dsl-libs-cu12, nvidia-cutlass-dsl-libs-cu13]
   # attn-qa itself and the linters, with no torch.
   qa:
     generation: none
@@ -79,6 +88,7 @@ suites:
     architectures: [cpu]
     tests: [tests/qa]
     args: [-n, 2, --confcutdir=tests/qa]
+    allowed_skips: [cannot mount a small disk] # The full-disk test needs user namespaces.
   l0_fa2:
     <<: *kernels
     level: L0
@@ -136,9 +146,18 @@ suites:
     variables: {ATTN_TEST_BACKENDS: fa4, ATTN_TEST_DEVICE: cuda}
   l3_fa4_guards:
     level: L3
-    environment: [fa4]
+    environment: [fa4_valid, fa4_old_dsl, fa4_new_dsl, fa4_no_dsl_libs]
     architectures: [cpu]
-    tests: [tests/guards]
+    steps:
+      - environment: fa4_valid
+        tests:
+          - tests/guards/test_rules.py
+          - tests/guards/stacks/test_fa4_valid.py
+          - tests/guards/doctor
+        args: [-n, 2, --dist, loadfile]
+      - {environment: fa4_old_dsl, tests: [tests/guards/stacks/test_fa4_old_dsl.py]}
+      - {environment: fa4_new_dsl, tests: [tests/guards/stacks/test_fa4_new_dsl.py]}
+      - {environment: fa4_no_dsl_libs, tests: [tests/guards/stacks/test_fa4_no_dsl_libs.py]}
     variables: {CUDA_VISIBLE_DEVICES: ""}
     launches_nothing: true
   l3_fa4_compile:
@@ -146,6 +165,7 @@ suites:
     environment: fa4
     architectures: [cpu]
     tests: [tests/compile]
+    args: [-n, 2]
     variables: {CUDA_VISIBLE_DEVICES: ""}
     launches_nothing: true
     canary: true
