@@ -1,0 +1,51 @@
+"""attn-qa gate: judge a folder of results against the plan."""
+
+import argparse
+import os
+from pathlib import Path
+from typing import get_args
+
+from attn_qa import envs
+from attn_qa.gate import coverage, report, repository
+from attn_qa.gate.event import read_event
+from attn_qa.gate.evidence import read_folder
+from attn_qa.gate.judge import judge
+from attn_qa.matrix import Trigger, load
+from attn_qa.render import annotations, page, plan
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", type=Path, metavar="DIR", help="results, at any depth")
+    parser.add_argument(
+        "--event", choices=get_args(Trigger), help="the tier; default: GitHub's event, or pull_request"
+    )
+    parser.add_argument(
+        "--label", action="append", default=[], help="a label of the pull request; repeatable"
+    )
+    parser.add_argument("--base", metavar="REVISION", help="fail on coverage lost since this revision")
+    parser.add_argument("--commit", metavar="REVISION", help="the commit that was tested; default: HEAD")
+    parser.add_argument(
+        "--summary",
+        type=Path,
+        default=os.environ.get("GITHUB_STEP_SUMMARY") or None,
+        metavar="FILE",
+        help="append the view as Markdown; default: GitHub's job summary",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    matrix = load(args.matrix)
+    event = read_event(matrix, trigger=args.event, labels=args.label, base=args.base, commit=args.commit)
+    due = [job for job in plan.jobs(matrix) if job.covered and job.due(event.trigger)]
+    used = {name for job in due for name in job.suite.environment}
+    locks = {name: envs.lock_hash(matrix, name) for name in used}
+    verdict = judge(matrix, event, read_folder(args.folder), locks, coverage.since(matrix, event.base))
+    with annotations.commands_stopped():
+        page.show(report.page(verdict))
+    if annotations.in_actions():
+        _, folder = repository.locate(matrix)
+        print(*report.error_annotations(verdict, folder, matrix.path.name), sep="\n")
+    if args.summary:
+        with args.summary.open("a", encoding="utf-8") as file:
+            file.write(report.job_summary(verdict))
+    return 0 if verdict.passed else 1

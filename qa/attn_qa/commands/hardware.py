@@ -1,0 +1,32 @@
+"""attn-qa hardware: write which suite last passed on which real hardware."""
+
+import argparse
+from pathlib import Path
+
+from attn_qa import envs
+from attn_qa.errors import QaError
+from attn_qa.gate.evidence import read_folder
+from attn_qa.matrix import load
+from attn_qa.render import generated, page
+from attn_qa.render.hardware import hardware_page
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    generated.add_check_option(parser)
+    parser.add_argument("--results", type=Path, metavar="DIR", help="default: results/ beside the matrix")
+    parser.add_argument("--output", type=Path, metavar="FILE", help="default: docs/hardware.md beside it")
+
+
+def run(args: argparse.Namespace) -> int:
+    matrix = load(args.matrix)
+    if args.results and not args.results.is_dir():
+        raise QaError(f"--results is {args.results}, which is no folder")
+    evidence = read_folder(args.results or matrix.root / "results")
+    if evidence.unreadable:
+        raise QaError("\n".join(evidence.unreadable))
+    recorded = [matrix.suites[name] for name, _ in evidence.results if name in matrix.suites]
+    used = {name for suite in recorded for name in suite.environment}
+    locks = {name: envs.lock_hash(matrix, name) for name in used}
+    document = generated.Document.read(args.output or matrix.root / "docs" / "hardware.md")
+    text = generated.with_section(document, "hardware", page.markdown(hardware_page(matrix, evidence, locks)))
+    return 0 if generated.update(document, text, command="hardware", check=args.check) else 1

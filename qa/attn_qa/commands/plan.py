@@ -1,0 +1,33 @@
+"""attn-qa plan: list the CI jobs."""
+
+import argparse
+import json
+from typing import get_args
+
+from attn_qa.matrix import Trigger, load
+from attn_qa.render import page, phrases, plan
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON in place of a table")
+    parser.add_argument("--event", choices=get_args(Trigger), help="only the jobs of this tier")
+
+
+def run(args: argparse.Namespace) -> int:
+    matrix = load(args.matrix)
+    jobs = [job for job in plan.jobs(matrix) if args.event is None or job.due(args.event)]
+    if args.json:
+        print(json.dumps(plan.as_json(matrix, jobs), indent=2))
+        return 0
+    rows = [
+        (
+            job.command,
+            job.architecture.name,
+            matrix.generation(job.suite),
+            ", ".join(job.architecture.labels) if job.covered else "not covered",
+            phrases.tiers(job.when),
+        )
+        for job in jobs
+    ]
+    page.show([page.Table(("Command", "Architecture", "Generation", "Runner", "Runs"), rows)])
+    return 0

@@ -1,0 +1,25 @@
+"""attn-qa table: write the suite ownership table into the README."""
+
+import argparse
+from pathlib import Path
+
+from attn_qa.envs.locks import lock_path, pinned_versions
+from attn_qa.matrix import load
+from attn_qa.render import generated, page
+from attn_qa.render.table import ownership_table
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    generated.add_check_option(parser)
+    parser.add_argument("--output", type=Path, metavar="FILE", help="default: README.md beside the matrix")
+
+
+def run(args: argparse.Namespace) -> int:
+    matrix = load(args.matrix)
+    pins = {
+        name: pinned_versions(matrix, name) if lock_path(matrix, name).exists() else None
+        for name in {name for suite in matrix.suites.values() for name in suite.environment}
+    }
+    document = generated.Document.read(args.output or matrix.root / "README.md")
+    text = generated.with_section(document, "table", page.markdown([ownership_table(matrix, pins)]))
+    return 0 if generated.update(document, text, command="table", check=args.check) else 1

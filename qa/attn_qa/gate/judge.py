@@ -1,0 +1,135 @@
+"""Decide the gate. Nothing here reads a file or prints."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from attn_qa.gate.coverage import Coverage
+from attn_qa.gate.event import Event
+from attn_qa.gate.evidence import Evidence, wrong_hardware
+from attn_qa.matrix import Matrix
+from attn_qa.render.plan import Job, jobs
+from attn_qa.render.workflow import check_id
+from attn_qa.run.result import Result
+
+
+@dataclass(frozen=True)
+class Outcome:
+    job: Job
+    # A result's own status, or `missing`, `refused` (it passed, but does not count),
+    # `not covered` (no runner) or `not due` (another event's).
+    status: str
+    result: Result | None = None
+    problems: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Verdict:
+    event: Event
+    outcomes: tuple[Outcome, ...]
+    problems: tuple[str, ...]  # Those that belong to no one suite.
+    coverage: Coverage
+
+    @property
+    def unapproved_losses(self) -> tuple[str, ...]:
+        return () if self.event.has_label(self.coverage.label) else self.coverage.losses
+
+    @property
+    def passed(self) -> bool:
+        return not (self.problems or self.unapproved_losses or any(o.problems for o in self.outcomes))
+
+
+def judge(
+    matrix: Matrix,
+    event: Event,
+    evidence: Evidence,
+    lock_hashes: Mapping[str, str],
+    coverage: Coverage,
+) -> Verdict:
+    planned = jobs(matrix)
+    outcomes = tuple(_outcome(matrix, job, event, evidence, lock_hashes) for job in planned)
+    problems = [f"unreadable result: {cause}" for cause in evidence.unreadable]
+    problems += _other_jobs(matrix, planned, event)
+    due = [job for job in planned if job.due(event.trigger)]
+    if due and not any(job.covered for job in due):
+        problems.append("nothing was tested: no suite that is due has a runner; set one in the matrix")
+    return Verdict(event, outcomes, tuple(problems), coverage)
+
+
+def _outcome(matrix: Matrix, job: Job, event: Event, evidence: Evidence, locks: Mapping[str, str]) -> Outcome:
+    if not job.covered:
+        return Outcome(job, "not covered")
+    if not job.due(event.trigger):
+        return Outcome(job, "not due")
+    problems = list(_ending(job.id, event))
+    if job.self_hosted and event.from_fork and (event.job_results or {}).get(job.id) == "skipped":
+        problems.append(
+            "a fork's code reaches a self-hosted runner only when a maintainer adds the label "
+            f"{matrix.ci.run_label}; after a push or another label, remove it and add it again"
+        )
+    if job.key not in evidence.results:
+        found = [name for name in matrix.architectures if (job.suite.name, name) in evidence.results]
+        others = f"; there is one from another architecture: {', '.join(found)}" if found else ""
+        return Outcome(job, "missing", None, (*problems, f"its result is missing{others}"))
+    result = evidence.results[job.key][-1]
+    if result.status != "passed":
+        reasons = [f"{result.status}: {reason}" for reason in result.reasons] or [result.status]
+        return Outcome(job, result.status, result, (*problems, *reasons, *_origin(matrix, result, event)))
+    problems += _origin(matrix, result, event)
+    problems += _locks(job, result, locks)
+    problems += wrong_hardware(result, job.architecture)
+    problems += _shortfalls(matrix, job, result)
+    return Outcome(job, "refused" if problems else "passed", result, tuple(problems))
+
+
+def _ending(job_id: str, event: Event) -> Iterator[str]:
+    """A job can fail or be cancelled after it has uploaded a good result."""
+    if event.job_results is None:
+        return
+    if job_id not in event.job_results:
+        yield f"the workflow's gate does not wait for the job {job_id}; run `attn-qa workflow`"
+    elif (ending := event.job_results[job_id]) != "success":
+        yield f"the job {job_id} ended as {ending or 'unknown'}; expected success"
+
+
+def _other_jobs(matrix: Matrix, planned: list[Job], event: Event) -> Iterator[str]:
+    """Every job that the gate waits for must succeed. Only one that is not due may be skipped."""
+    by_id = {job.id: job for job in planned if job.covered}
+    endings = event.job_results or {}
+    for job_id in dict.fromkeys([*map(check_id, matrix.ci.checks), *endings]):
+        job = by_id.get(job_id)
+        if job is None or (not job.due(event.trigger) and endings[job_id] != "skipped"):
+            yield from _ending(job_id, event)
+
+
+def _origin(matrix: Matrix, result: Result, event: Event) -> Iterator[str]:
+    if result.commit != event.commit:
+        yield f"from another commit: {result.commit or 'none is recorded'}; expected {event.commit}"
+    if result.matrix_hash != matrix.hash:
+        yield f"from another matrix: {result.matrix_hash[:12]}; expected {matrix.hash[:12]}"
+
+
+def _locks(job: Job, result: Result, locks: Mapping[str, str]) -> Iterator[str]:
+    used = {environment.name: environment.lock_hash for environment in result.environments}
+    for name in job.suite.environment:
+        if name not in used:
+            yield f"it records no lock of the environment {name}"
+        elif used[name] != locks[name]:
+            yield f"from another lock of {name}: {used[name][:12]}; expected {locks[name][:12]}"
+
+
+def _shortfalls(matrix: Matrix, job: Job, result: Result) -> Iterator[str]:
+    """The word `passed` is not taken on trust: the figures beside it must bear it out."""
+    suite = job.suite
+    for concession in result.concessions:
+        if concession.kind not in matrix.permitted_concessions(suite):
+            yield f"the matrix does not permit the concession {concession.kind}: {concession.detail}"
+    if result.generation != matrix.generation(suite):
+        yield f"it tested the generation {result.generation}; expected {matrix.generation(suite)}"
+    if result.counts.failed or result.failures:
+        yield "it says passed, but records failed tests"
+    if result.counts.passed < suite.min_passed:
+        yield f"{result.counts.passed} tests passed; min_passed is {suite.min_passed}"
+    for kernel in matrix.witnessed_kernels(suite):
+        for direction in suite.directions:
+            if not result.calls(kernel, direction):
+                yield f"it records no {kernel} {direction} call"

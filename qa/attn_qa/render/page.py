@@ -1,0 +1,140 @@
+"""A page of headings, text and tables that prints as Markdown or in a terminal.
+
+Nothing on a page is markup: each printer escapes all of it, so names and messages stay text.
+"""
+
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import rich.box
+import rich.console
+import rich.padding
+import rich.table
+import rich.text
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+# An underscore inside a word is no emphasis, and names are full of them.
+_MARKUP = re.compile(r"[\\`*\[\]<>&~$#]|(?<![^\W_])_|_(?![^\W_])")
+_UNWRAPPED = 100_000
+
+
+class Code(str):
+    """Text from outside. Only a code span keeps GitHub from making links, mentions and emoji of it."""
+
+
+class Good(str):
+    pass
+
+
+class Bad(str):
+    pass
+
+
+Line = str | tuple[str, ...]  # A tuple is parts side by side.
+Cell = Line | list[Line]  # A list is lines under each other.
+
+
+@dataclass(frozen=True)
+class Heading:
+    text: str
+    level: int = 2
+
+
+@dataclass(frozen=True)
+class Paragraph:
+    text: Line
+
+
+@dataclass(frozen=True)
+class Verbatim:
+    text: str
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: Sequence[str]
+    rows: Sequence[Sequence[Cell]]
+
+
+Block = Heading | Paragraph | Verbatim | Table
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, which could repaint a terminal or reorder a line."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def markdown(blocks: Iterable[Block]) -> str:
+    return "\n\n".join(map(_markdown_block, blocks)) + "\n"
+
+
+def _markdown_block(block: Block) -> str:
+    match block:
+        case Heading(text, level):
+            return f"{'#' * level} {_markdown_line(text)}"
+        case Paragraph(line):
+            return _markdown_line(line)
+        case Verbatim(text):
+            fence = _fence(text, shortest=3)
+            return f"{fence}text\n{printable(text)}\n{fence}"
+        case Table(columns, rows):
+            return "\n".join(map(_markdown_row, [columns, ["---"] * len(columns), *rows]))
+
+
+def _markdown_row(cells: Sequence[Cell]) -> str:
+    texts = ("<br>".join(map(_markdown_line, _lines(cell))).replace("|", r"\|") for cell in cells)
+    return f"| {' | '.join(texts)} |"
+
+
+def _markdown_line(line: Line) -> str:
+    return "".join(map(_markdown_part, _parts(line)))
+
+
+def _markdown_part(part: str) -> str:
+    text = printable(part).replace("\n", " ")
+    if isinstance(part, Code) and text.strip():
+        fence, pad = _fence(text, shortest=1), " " if "`" in text else ""
+        return f"{fence}{pad}{text}{pad}{fence}"
+    escaped = _MARKUP.sub(r"\\\g<0>", text)
+    return f"**{escaped}**" if isinstance(part, Bad) else escaped
+
+
+def _fence(text: str, shortest: int) -> str:
+    return "`" * max([shortest, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
+def show(blocks: Iterable[Block]) -> None:
+    """Print to stdout. Only a terminal gets wrapped lines: a log is searched."""
+    console = rich.console.Console(width=None if sys.stdout.isatty() else _UNWRAPPED)
+    for block in blocks:
+        match block:
+            case Heading(text):
+                console.print(rich.text.Text(f"\n{printable(text)}", style="bold"))
+            case Paragraph(line):
+                console.print(_rich_text(line))
+            case Verbatim(text):
+                console.print(rich.padding.Padding.indent(_rich_text(text), 4))
+            case Table(columns, rows):
+                headers = (rich.table.Column(_rich_text(name), overflow="fold") for name in columns)
+                table = rich.table.Table(*headers, box=rich.box.SIMPLE_HEAD)
+                for row in rows:
+                    table.add_row(*map(_rich_text, row))
+                console.print(table)
+
+
+def _rich_text(cell: Cell) -> rich.text.Text:
+    styles: dict[type, str] = {Good: "green", Bad: "bold red"}
+    return rich.text.Text("\n").join(
+        rich.text.Text.assemble(*((printable(part), styles.get(type(part), "")) for part in _parts(line)))
+        for line in _lines(cell)
+    )
+
+
+def _lines(cell: Cell) -> list[Line]:
+    return cell if isinstance(cell, list) else [cell]
+
+
+def _parts(line: Line) -> tuple[str, ...]:
+    return line if isinstance(line, tuple) else (line,)

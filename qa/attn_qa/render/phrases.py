@@ -1,0 +1,66 @@
+"""How versions, tiers, hardware and counts are worded, the same on every page."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+from attn_qa.matrix import Architecture, Trigger
+from attn_qa.render.page import Code, Line
+from attn_qa.run.result import Result
+
+# Those that decide which kernel runs. A lock has dozens more.
+_SHOWN_PACKAGES = (
+    "flash-attn",
+    "flash-attn-3",
+    "flash-attn-4",
+    "nvidia-cutlass-dsl",
+    "quack-kernels",
+    "nvidia-cudnn-frontend",
+    "torch",
+)
+
+
+def versions(installed: Mapping[str, str]) -> list[str]:
+    return [f"{name} {installed[name]}" for name in _SHOWN_PACKAGES if name in installed]
+
+
+def tiers(when: Iterable[Trigger]) -> str:
+    return ", ".join(trigger.replace("_", " ") for trigger in when)
+
+
+def architecture(record: Architecture) -> Line:
+    if record.capability is None:
+        return record.name
+    return f"{record.name} ", Code(record.capability)
+
+
+def hardware(result: Result) -> list[Line]:
+    kinds = Counter(f"{gpu.name} ({gpu.capability})" for gpu in result.gpus)
+    lines: list[Line] = [f"{count} x {kind}" for kind, count in kinds.items()]
+    if lines and result.driver:
+        lines.append(f"driver {result.driver}")
+    return lines or ["no GPU"]
+
+
+def stack(result: Result) -> list[Line]:
+    lines: list[Line] = []
+    for environment in result.environments:
+        found = [*versions(environment.versions), f"Python {environment.python}"]
+        lines += [f"{environment.name}: {', '.join(found)}"] if len(result.environments) > 1 else found
+    return lines
+
+
+def counts(result: Result) -> str:
+    outcomes = result.counts.model_dump(exclude={"collected"})
+    return ", ".join(f"{count} {name}" for name, count in outcomes.items() if count or name == "passed")
+
+
+def kernel_calls(result: Result) -> list[Line]:
+    seen = dict.fromkeys((entry.kernel, entry.direction) for entry in result.kernel_calls if entry.calls)
+    lines: list[Line] = [f"{kernel} {way}: {result.calls(kernel, way)}" for kernel, way in seen]
+    if sizes := sorted({entry.world_size for entry in result.kernel_calls if entry.world_size}):
+        lines.append(f"ranks: {', '.join(map(str, sizes))}")
+    return lines or ["launches nothing" if result.launches_nothing else "none"]
+
+
+def concessions(result: Result) -> list[Line]:
+    return [(f"{entry.kind}: ", Code(entry.detail)) for entry in result.concessions]
