@@ -1,0 +1,96 @@
+"""One whole examination, from probes to a report."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from attn.doctor import files, generations
+from attn.doctor.probing import Failure, Inventory, Prober
+from attn.doctor.repairs import Repairs
+from attn.doctor.report import GENERATIONS, Component, Finding, Gpu, Report
+from attn.doctor.rules import fa4_rules
+
+
+def examine(prober: Prober, required: list[str]) -> Report:
+    inventory, driver, answer = prober.inventory(), prober.driver(), prober.ask("torch_facts")
+    torch = _torch(answer, inventory)
+    facts = {} if isinstance(answer, Failure) else answer
+    gpus = [Gpu.model_validate(gpu) for gpu in facts.get("gpus", ())]
+    repairs = Repairs(prober.python, inventory, facts.get("cuda"))
+
+    about_packages = [
+        *files.shared_files(inventory, repairs, required),
+        *files.damaged_files(inventory, repairs),
+        *(([fa4_rules.FA4], finding) for finding in generations.stack_findings(inventory, repairs)),
+    ]
+    findings = [*_machine_findings(driver, torch, facts, repairs), *(item for _, item in about_packages)]
+    components = {}
+    for generation, names in GENERATIONS.items():
+        item = next(
+            (inventory.distributions[name] for name in names if name in inventory.distributions), None
+        )
+        if item is None:
+            components[generation] = Component(state="absent")
+        elif torch.state != "usable":
+            cause = f"torch is {torch.state}"
+            components[generation] = Component(state="broken", version=item.version, cause=cause)
+        else:
+            needs = (fa4_rules.DSL, fa4_rules.QUACK) if generation == "fa4" else ()
+            known = [
+                finding
+                for subjects, finding in about_packages
+                if any(name == item.name or name.startswith(needs) for name in subjects)
+            ]
+            components[generation], more = generations.judge(generation, item, known, prober, repairs, gpus)
+            findings += more
+    findings += files.shadowed_utils(prober, inventory, repairs)
+    return Report(
+        python=prober.python,
+        python_version=inventory.python_version,
+        driver=None if isinstance(driver, Failure) else driver,
+        gpus=gpus,
+        cuda=facts.get("cuda"),
+        torch=torch,
+        generations=components,
+        packages=inventory.versions,
+        findings=findings,
+        required=required,
+    )
+
+
+def _torch(answer: dict[str, Any] | Failure, inventory: Inventory) -> Component:
+    if not isinstance(answer, Failure):
+        return Component(state="usable", version=answer["version"])
+    installed = inventory.distributions.get("torch")
+    if installed is None and answer.cause == "ModuleNotFoundError: No module named 'torch'":
+        return Component(state="absent")
+    return Component(state="broken", version=installed.version if installed else None, cause=answer.cause)
+
+
+def _machine_findings(
+    driver: str | Failure | None, torch: Component, facts: dict[str, Any], repairs: Repairs
+) -> Iterator[Finding]:
+    if isinstance(driver, Failure):
+        # Images are built, and often examined, on machines that have the program and no GPU.
+        yield Finding(kind="driver", severity="warning", message=f"nvidia-smi failed: {driver.cause}")
+    if torch.state == "absent":
+        yield Finding(kind="torch", message="torch is not installed", repair=repairs.torch())
+    elif torch.state == "broken":
+        yield Finding(kind="torch", message=f"torch does not import: {torch.cause}", repair=repairs.torch())
+    elif isinstance(driver, str) and not facts["gpus"]:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        if facts["cuda"] is None:
+            message = f"this machine has driver {driver}, and torch {torch.version} was built without CUDA"
+            yield Finding(kind="torch-without-cuda", message=message, repair=repairs.torch())
+        elif visible is not None and "driver" not in (facts["cuda_error"] or ""):
+            message = f"CUDA_VISIBLE_DEVICES={visible!r} hides every GPU"
+            yield Finding(
+                kind="hidden-gpu", severity="warning", message=message, repair=["unset CUDA_VISIBLE_DEVICES"]
+            )
+        else:
+            message = (
+                f"torch {torch.version} needs a driver for CUDA {facts['cuda']}, and cannot use {driver}"
+            )
+            yield Finding(kind="driver", message=f"{message}: {facts['cuda_error']}")

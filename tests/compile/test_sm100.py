@@ -1,0 +1,119 @@
+"""The kernels that l3_fa4 needs on a B200 compile, for the arguments that the adapter passes. None runs."""
+
+import importlib
+import os
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from attn.backends import BACKENDS
+from attn.call import Gpu, Offsets, lse_shape
+from support.cases import CASES
+
+pytestmark = pytest.mark.filterwarnings("ignore:.* is deprecated")
+
+FA4 = BACKENDS["fa4"]
+CALLS = {case.name: case.call("cuda:0", Gpu("NVIDIA B200", (10, 0))) for case in CASES}
+TOKENS = {case.name: tuple(map(sum, case.sides)) for case in CASES}
+
+
+def kinds(call):
+    """What makes FA4 generate other code."""
+    mask = "causal" if call.causal else "window" if call.windowed else "full"
+    grouping = "mha" if call.heads_q == call.heads_kv else "mqa" if call.heads_kv == 1 else "gqa"
+    return {
+        ("mask", mask, call.extent.packed),
+        ("bounded sides", call.left is not None, call.right is not None),
+        ("heads", grouping, call.extent.packed),
+        ("decode", call.extent.max_q == 1),
+        ("dims", call.dim_qk, call.dim_v),
+        ("dtype", call.dtype),
+        ("softcap", bool(call.softcap)),
+        ("deterministic", call.deterministic),
+        ("split", (call.num_splits or 1) > 1),
+    }
+
+
+def covering_cases():
+    """Few cases that hold every kind between them, since each takes about ten seconds to compile."""
+    wanted = set().union(*map(kinds, CALLS.values()))
+    while wanted:
+        name = max(CALLS, key=lambda name: len(kinds(CALLS[name]) & wanted))
+        wanted -= kinds(CALLS[name])
+        yield name
+
+
+@pytest.fixture
+def interface(monkeypatch):
+    """FA4, with the two things answered that it asks of the driver while compiling."""
+    assert FA4.status.usable, FA4.status.reason
+    monkeypatch.setattr(FA4, "status", FA4.status)  # one failure must not disable it for the other tests
+    # A persistent kernel's grid is sized by the number of SMs.
+    sms = int(os.environ["FLASH_ATTENTION_NUM_SMS"])
+    monkeypatch.setattr("cutlass.utils.HardwareInfo.__init__", lambda *_: None)
+    monkeypatch.setattr("cutlass.utils.HardwareInfo.get_device_multiprocessor_count", lambda _: sms)
+    # The deterministic backward exports semaphores by DLPack, which would wait on the current stream.
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    export = torch.Tensor.__dlpack__
+    monkeypatch.setattr(
+        torch.Tensor, "__dlpack__", lambda x, **options: export(x, **options | {"stream": -1})
+    )
+    return importlib.import_module("flash_attn.cute.interface")
+
+
+def watch_compiles(monkeypatch, functions, compiler):
+    """Empty the functions' kernel caches, and list each kernel that then goes through `compiler`."""
+    kernels = []
+
+    def compile_and_note(kernel, *arguments, **options):
+        compiled = compiler(kernel, *arguments, **options)
+        kernels.append(type(kernel).__name__)
+        return compiled
+
+    for function in functions:
+        assert type(function.compile_cache).__name__ != "JITPersistentCache", "the disk cache is on"
+        monkeypatch.setattr(function, "compile_cache", type(function.compile_cache)())
+    monkeypatch.setattr("cutlass.cute.compile", compile_and_note)
+    return kernels
+
+
+def forward_and_backward(name, kernels):
+    call = CALLS[name]
+    extent = call.extent
+    assert FA4.refusals(call) == []
+
+    def empty(*shape, dtype=call.dtype):
+        return torch.empty(shape, dtype=dtype, device=call.device)
+
+    with FakeTensorMode():
+        if extent.packed:
+            queries, keys = ((tokens,) for tokens in TOKENS[name])
+            cu_q, cu_kv = (empty(extent.batch + 1, dtype=torch.int32) for _ in range(2))
+            offsets = Offsets(cu_q, cu_kv, None, None, extent)
+        else:
+            queries, keys, offsets = (extent.batch, extent.max_q), (extent.batch, extent.max_kv), None
+        q = empty(*queries, call.heads_q, call.dim_qk)
+        k, v = empty(*keys, call.heads_kv, call.dim_qk), empty(*keys, call.heads_kv, call.dim_v)
+
+        out, lse, _ = saved = FA4.forward(q, k, v, call, offsets)
+        assert any("Forward" in kernel and "Sm100" in kernel for kernel in kernels), kernels
+        assert (out.shape, out.dtype) == ((*queries, call.heads_q, call.dim_v), call.dtype)
+        assert (lse.shape, lse.dtype) == (lse_shape(q), torch.float32)
+
+        gradients = FA4.backward(empty(*out.shape), q, k, v, saved, call, offsets)
+        assert any("Backward" in kernel and "Sm100" in kernel for kernel in kernels), kernels
+        assert [(x.shape, x.dtype) for x in gradients] == [(x.shape, x.dtype) for x in (q, k, v)]
+
+
+@pytest.mark.parametrize("name", list(covering_cases()))
+def test_kernels_compile(name, interface, monkeypatch):
+    main_kernels = (interface._flash_attn_fwd, interface._flash_attn_bwd)
+    forward_and_backward(name, watch_compiles(monkeypatch, main_kernels, interface.cute.compile))
+
+
+def test_every_case_passes_the_checks_that_come_before_compiling(interface, monkeypatch):
+    cached = [value for value in vars(interface).values() if hasattr(value, "compile_cache")]
+    for name in CALLS:
+        with monkeypatch.context() as patch:
+            forward_and_backward(name, watch_compiles(patch, cached, lambda *_, **__: object()))
