@@ -136,7 +136,7 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **arguments: Any) -> Explanation:
     options = tuple(given[name] for name in _OPTIONS)
     if given["cp"] is not None:
         call = _call(q, k, v, options, None, fit=False)
-        return _checked_cp(given["cp"]).explain(call, packing, given["backend"])
+        return _checked_cp(given["cp"]).explain(call, packing, given["backend"], q.dim() == 3)
     offsets = None if packing is None else place(packing, q, k).offsets
     return dispatch.explanation(
         _call(q, k, v, options, None if offsets is None else offsets.extent), given["backend"]

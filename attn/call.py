@@ -38,11 +38,13 @@ class Extent(NamedTuple):
     surplus_q: int  # the most by which one sequence's queries outnumber its keys
     has_empty: bool  # some sequence may have no queries or no keys
     known: bool  # the lengths were read on the host
+    square: bool = False  # every sequence is known to have as many queries as keys
 
     @staticmethod
     def dense(batch: int, length_q: int, length_kv: int) -> Extent:
+        surplus = length_q - length_kv
         return Extent(
-            False, batch, length_q, length_kv, length_q - length_kv, 0 in (length_q, length_kv), True
+            False, batch, length_q, length_kv, surplus, 0 in (length_q, length_kv), True, not surplus
         )
 
     @staticmethod
@@ -50,7 +52,8 @@ class Extent(NamedTuple):
         surplus = max((q - kv for q, kv in zip(lengths_q, lengths_kv, strict=True)), default=0)
         has_empty = 0 in lengths_q or 0 in lengths_kv
         longest_q, longest_kv = max(lengths_q, default=0), max(lengths_kv, default=0)
-        return Extent(True, len(lengths_q), longest_q, longest_kv, surplus, has_empty, True)
+        square = list(lengths_q) == list(lengths_kv)
+        return Extent(True, len(lengths_q), longest_q, longest_kv, surplus, has_empty, True, square)
 
     @staticmethod
     def unread(batch: int, max_q: int, max_kv: int) -> Extent:

@@ -73,7 +73,7 @@ class Packing:
         names = [side for side in bounds if f"seqlens_{side}" in given or f"cu_seqlens_{side}" in given]
         if _may_read(given, self.device):
             values = _read(given)
-            sides = {side: _checked_side(side, values, bounds[side], self.device) for side in names}
+            sides = {side: _checked_side(side, values, self.device) for side in names}
         else:
             sides = {side: _unread_side(side, given, bounds[side], self.device) for side in names}
         self.q: Side | None = sides.get("q")
@@ -84,6 +84,13 @@ class Packing:
                 f"{query.argument} describes {len(query.cu) - 1} sequences "
                 f"and {key.argument} describes {len(key.cu) - 1}; they must agree"
             )
+        for side, laid_out in (("q", query), ("kv", key)):
+            bound = bounds[side]
+            if bound is not None and laid_out.host_cu is not None and bound < (laid_out.longest or 0):
+                raise ValueError(
+                    f"max_seqlen_{side} is {bound}, "
+                    f"but {laid_out.argument} holds a sequence of {laid_out.longest} tokens"
+                )
         self.offsets: Offsets | None = None if query.host_cu is None else offsets_of(query, key, 0, 0)
 
     def packed_sides(self) -> tuple[Side, Side]:
@@ -169,15 +176,13 @@ def _read(given: dict[str, Integers]) -> dict[str, list[int]]:
     return values
 
 
-def _checked_side(side: str, values: dict[str, list[int]], bound: int | None, device: torch.device) -> Side:
+def _checked_side(side: str, values: dict[str, list[int]], device: torch.device) -> Side:
     argument = f"cu_seqlens_{side}" if f"cu_seqlens_{side}" in values else f"seqlens_{side}"
     lengths = _lengths(argument, values[argument])
     cu = (0, *accumulate(lengths))
     if cu[-1] > _INT32_MAX:
         raise ValueError(f"{argument} describes {cu[-1]} tokens, more than int32 holds")
     longest = max(lengths, default=0)
-    if bound is not None and bound < longest:
-        raise ValueError(f"max_seqlen_{side} is {bound}, but {argument} holds a sequence of {longest} tokens")
     device_cu = torch.tensor(cu, dtype=torch.int32, device=device)
     starts = values.get(f"starts_{side}")
     if starts is None:

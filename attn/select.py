@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from attn import tuning
 from attn.backends.base import Backend
+from attn.backends.cudnn_routes import is_decode_step
 from attn.call import Call
 from attn.errors import BackendError
 
@@ -85,6 +86,8 @@ def _order(call: Call) -> tuple[tuple[str, ...], str]:
         return _OTHER_ORDER, f"the default order for {call.device.type}"
     default = _ORDERS.get(call.gpu.capability[0], _OTHER_ORDER)
     ranking = tuning.ranking(call)
+    if ranking is None and is_decode_step(call):  # cuDNN would run it without its decode kernel
+        default = tuple(sorted(default, key=lambda name: (name == "math", name == "cudnn")))
     if ranking is None:
         return default, f"the default order for SM{call.gpu.sm}"
     return tuple(dict.fromkeys((*ranking.order, *default))), ranking.source

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from packaging.version import Version
 from torch import Tensor
 
 from attn.backends import fa4_rules
@@ -27,7 +28,6 @@ from attn.backends.binding import PACKED_PARAMETERS, Entry, packed_arguments
 from attn.call import Call, Offsets
 from attn.errors import BackendError
 
-_STACK = ("flash-attn-4", "nvidia-cutlass-dsl", "quack-kernels")
 _INTERFACE = "flash_attn/cute/interface.py"
 _SHARED = ("q", "k", "v", "softmax_scale", "softcap", *PACKED_PARAMETERS)
 # How FA4 refuses one configuration, as against a stack that can compile nothing.
@@ -43,16 +43,17 @@ class FlashAttention4(Backend):
         return distribution_version("flash-attn-4")
 
     def describe_stack(self, version: str) -> str:
-        return ", ".join(f"{name} {distribution_version(name) or '(absent)'}" for name in _STACK)
+        return ", ".join(f"{name} {distribution_version(name) or '(absent)'}" for name in fa4_rules.STACK)
 
     def load(self, version: str) -> None:
-        if problem := fa4_rules.problem({name: distribution_version(name) for name in _STACK}):
+        if problem := fa4_rules.problem({name: distribution_version(name) for name in fa4_rules.STACK}):
             raise Unusable(problem)
         if (fa2 := distribution_version("flash-attn")) and _is_overwritten():
             raise Unusable(
                 f"flash-attn {fa2} has overwritten the files of flash-attn-4 {version}; "
                 "keep each in an environment of its own"
             )
+        self._release = Version(version)
         module = importlib.import_module("flash_attn.cute.interface")
         self._forward = Entry(module, "_flash_attn_fwd", (*_SHARED, "return_lse"))
         self._backward = Entry(module, "_flash_attn_bwd", (*_SHARED, "out", "dout", "lse", "deterministic"))
@@ -74,12 +75,17 @@ class FlashAttention4(Backend):
             yield f"takes head dimensions up to 128 on SM{call.gpu.sm}, got {dims}"
         if call.num_splits is not None and call.num_splits > (256 if major in (10, 11) else 1):
             yield f"cannot split {call.num_splits} ways on SM{call.gpu.sm}"
+        elif (call.num_splits or 1) > 1 and call.dim_qk != call.dim_v:
+            yield "overrides num_splits when key and value dimensions differ"
         if call.needs_grad:
             yield from _backward_limits(call, major)
 
     def installed_limits(self, call: Call) -> Iterator[str]:
         if call.num_splits is not None and "num_splits" not in self._forward.parameters:
             yield "this release takes no num_splits"
+        blackwell = call.gpu is not None and call.gpu.capability[0] in (10, 11)
+        if blackwell and call.dim_qk == 256 and call.softcap and self._release < Version("4.0.0b43"):
+            yield "this release has no softcap at head dimension 256 on Blackwell"
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, offsets: Offsets | None) -> Forward:
         arguments = _arguments(self._forward, call, offsets)
@@ -125,6 +131,8 @@ def _backward_limits(call: Call, major: int) -> Iterator[str]:
         yield "has no backward on SM8x"
     if major == 9 and call.heads_q != call.heads_kv and call.dim_qk != call.dim_v:
         yield "has no backward on SM90 for grouped heads with unequal key and value dimensions"
+    if major == 9 and (call.dim_v > call.dim_qk or call.dim_v < call.dim_qk > 192):
+        yield f"has no backward on SM90 for key and value dimensions {call.dim_qk} and {call.dim_v}"
     if major == 12 and call.deterministic:
         yield "has no deterministic backward on SM12x"
     if major == 12 and call.softcap:

@@ -14,12 +14,18 @@ class Result(NamedTuple):
     dv: torch.Tensor
 
 
+def product(equation, a, b):
+    """Sums in float32 and rounds once, as PyTorch's 16-bit products do, without their slow CPU loops."""
+    wide = torch.promote_types(a.dtype, torch.float32)
+    return torch.einsum(equation, a.to(wide), b.to(wide)).to(a.dtype)
+
+
 def attend_one(q, k, v, *, causal=False, window_size=None, softmax_scale=None, softcap=None):
     """One sequence of (length, heads, dim) tensors, wholly in their own dtype."""
     group = q.shape[1] // k.shape[1]
     k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
     scale = 1 / math.sqrt(q.shape[-1]) if softmax_scale is None else softmax_scale
-    scores = torch.einsum("qhd,khd->hqk", q, k) * scale
+    scores = product("qhd,khd->hqk", q, k) * scale
     if softcap:
         scores = softcap * torch.tanh(scores / softcap)
     left, right = window_size or (None, None)
@@ -35,7 +41,7 @@ def attend_one(q, k, v, *, causal=False, window_size=None, softmax_scale=None, s
     scores = scores.masked_fill(~seen & ~blind, -math.inf)
     weights = scores.softmax(-1).masked_fill(blind, 0)
     lse = scores.to(torch.promote_types(q.dtype, torch.float32)).logsumexp(-1)
-    return torch.einsum("hqk,khd->qhd", weights, v), lse.masked_fill(blind[:, 0], -math.inf)
+    return product("hqk,khd->qhd", weights, v), lse.masked_fill(blind[:, 0], -math.inf)
 
 
 def attend(q, k, v, dout, dtype, spans_q=None, spans_kv=None, **options):

@@ -1,0 +1,158 @@
+"""Formats, offsets, strides and training features, on every backend."""
+
+import dataclasses
+
+import pytest
+import torch
+from support.cases import BY_NAME, Case
+from support.serving import run_or_refuse, serves
+from support.target import DEVICE
+from torch.utils.checkpoint import checkpoint
+
+import attn
+import attn.compat
+
+EIGHT_TOKENS = Case("eight", (3, 5), layout="packed", causal=True)
+
+
+@pytest.mark.parametrize(("qkv_format", "axes"), [("sbhd", (0, 1)), ("bhsd", (1, 2))])
+@pytest.mark.parametrize("name", ["causal", "padded"])
+def test_formats(backend, name, qkv_format, axes):
+    problem = BY_NAME[name].build(DEVICE)
+    inputs = (x.transpose(*axes).contiguous() for x in problem.inputs)
+    out, lse = attn.attention(
+        *inputs, **problem.arguments, qkv_format=qkv_format, return_lse=True, backend=backend
+    )
+    problem.check(problem.result(out.transpose(*axes), lse))
+
+
+@pytest.mark.parametrize("name", ["causal", "packed-causal", "padded"])
+def test_token_major_lse(backend, name):
+    problem = BY_NAME[name].build(DEVICE)
+    result = problem.run(backend=backend, lse_layout="token_major")
+    assert not result.lse.requires_grad
+    problem.check(result._replace(lse=result.lse.mT))
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64, list], ids=str)
+def test_c3_offsets_of_any_integer_type(backend, dtype):
+    problem = EIGHT_TOKENS.build(DEVICE)
+    cu = [0, 3, 8] if dtype is list else torch.tensor([0, 3, 8], dtype=dtype, device=DEVICE)
+    problem.check(problem.run(backend=backend, seqlens_q=None, cu_seqlens_q=cu))
+
+
+def test_c7_a_larger_max_seqlen_changes_nothing(backend):
+    problem = EIGHT_TOKENS.build(DEVICE)
+    exact, generous = (problem.run(backend=backend, max_seqlen_q=n, max_seqlen_kv=n) for n in (5, 16))
+    problem.check(generous)
+    assert torch.equal(exact.out, generous.out)
+
+
+def test_fused_projection_and_a_summed_loss(backend):
+    """Slices of one tensor, and a gradient whose strides are all zero."""
+    problem = BY_NAME["causal"].build(DEVICE)
+    problem.dout = problem.dout.new_ones(()).expand_as(problem.dout)
+    out = attn.attention(*torch.stack(problem.inputs, 2).unbind(2), causal=True, backend=backend)
+    problem.check(problem.result(out))
+
+
+def test_no_grad_gives_the_same_output(backend):
+    problem = BY_NAME["causal"].build(DEVICE)
+    with torch.no_grad():
+        out, lse = attn.attention(*problem.inputs, causal=True, return_lse=True, backend=backend)
+    assert not out.requires_grad
+    problem.check((out, lse, None, None, None))
+
+
+def test_autocast(backend):
+    problem = BY_NAME["causal"].build(DEVICE)
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        out = attn.attention(problem.q.float(), problem.k.float(), problem.v, causal=True, backend=backend)
+        result = problem.result(out)
+    problem.check(result)
+
+
+@pytest.mark.parametrize("name", ["causal-long", "packed-causal"])
+def test_deterministic_backward_repeats_its_bits(backend, name):
+    problem = dataclasses.replace(BY_NAME[name], deterministic=True).build(DEVICE)
+    if first := run_or_refuse(backend, problem):
+        problem.check(first)
+        for _ in range(5):
+            assert all(map(torch.equal, first, problem.run(backend=backend)))
+
+
+def test_one_split_gives_a_sequence_the_same_bits_in_any_batch(backend):
+    problem = Case("batch", (150, 300, 40), (900, 2500, 50), "packed", causal=True, num_splits=1).build(
+        DEVICE
+    )
+    if together := run_or_refuse(backend, problem):
+        alone = attn.attention(
+            *(problem.q[:150], problem.k[:900], problem.v[:900]),
+            **{**problem.arguments, "seqlens_q": [150], "seqlens_kv": [900]},
+            backend=backend,
+        )
+        assert torch.equal(alone, together.out[:150])
+
+
+@pytest.mark.parametrize("layout", ["dense", "packed"])
+def test_dropout_drops_at_its_rate_and_backward_repeats_the_mask(backend, layout):
+    problem = Case("dropout", (64, 64), layout=layout).build(DEVICE)
+    if not serves(backend, problem, dropout_p=0.25):
+        return
+    # With the identity for values, the output is the weights themselves.
+    with torch.no_grad():
+        problem.v.view(2, 64, 2, 64).copy_(torch.eye(64)[None, :, None])
+    torch.manual_seed(0)
+    result = problem.run(backend=backend, dropout_p=0.25)
+    kept = result.out.view(2, 64, 2, 64) != 0
+    assert kept.double().mean().item() == pytest.approx(0.75, abs=0.015)  # 4.4 standard deviations
+    assert not torch.equal(kept[0], kept[1])
+    assert not torch.equal(kept[:, :, 0], kept[:, :, 1])
+
+    def replay(dtype):
+        q, k, v = (x.detach().view(2, 64, 2, 64).to(dtype).requires_grad_() for x in problem.inputs)
+        weights = (torch.einsum("bqhd,bkhd->bqhk", q, k) / 8).softmax(-1) * kept / 0.75
+        out = torch.einsum("bqhk,bkhd->bqhd", weights, v)
+        return out, *torch.autograd.grad(out, (q, k, v), problem.dout.view_as(out).to(dtype))
+
+    ours = (result.out, result.dq, result.dk, result.dv)
+    for got, exact, plain in zip(ours, replay(torch.float64), replay(torch.bfloat16), strict=True):
+        assert (got.view_as(exact) - exact).abs().max() <= 2 * (plain - exact).abs().max() + 1e-3
+    assert not torch.equal(problem.run(backend=backend, dropout_p=0.25).out, result.out)
+    torch.manual_seed(0)
+    assert torch.equal(problem.run(backend=backend, dropout_p=0.25).out, result.out)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("dropout_p", [0.0, 0.25])
+def test_activation_checkpointing(backend, dropout_p, reentrant):
+    problem = BY_NAME["causal"].build(DEVICE)
+    if not serves(backend, problem, dropout_p=dropout_p):
+        return
+    layer = attn.DotProductAttention(causal=True, dropout_p=dropout_p, backend=backend)
+    torch.manual_seed(0)
+    expected = problem.result(layer(*problem.inputs))
+    torch.manual_seed(0)
+    out = checkpoint(layer, *problem.inputs, use_reentrant=reentrant)
+    out.backward(problem.dout)
+    assert torch.equal(out, expected.out)
+    torch.testing.assert_close([x.grad for x in problem.inputs], list(expected[2:]))
+
+
+def test_layer_drops_nothing_in_eval_mode(backend):
+    problem = BY_NAME["window"].build(DEVICE)
+    layer = attn.DotProductAttention(window_size=(30, 10), dropout_p=0.5, backend=backend).eval()
+    problem.check(problem.result(*layer(*problem.inputs, return_lse=True)))
+
+
+def test_compat_takes_fa2s_arguments_by_position(backend, monkeypatch):
+    monkeypatch.setenv("ATTN_BACKENDS", backend)
+    dense = dataclasses.replace(BY_NAME["window"], softmax_scale=0.2).build(DEVICE)
+    dense.check(dense.result(attn.compat.flash_attn_func(*dense.inputs, 0.0, 0.2, False, (30, 10))))
+    packed = EIGHT_TOKENS.build(DEVICE)
+    cu = torch.tensor([0, 3, 8], dtype=torch.int32, device=DEVICE)
+    out, lse, probabilities = attn.compat.flash_attn_varlen_func(
+        *packed.inputs, cu, cu, 5, cu.diff().max(), 0.0, None, True, return_attn_probs=True
+    )
+    assert probabilities is None
+    packed.check(packed.result(out, lse))

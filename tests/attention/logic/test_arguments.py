@@ -1,0 +1,164 @@
+"""Bad input raises before any kernel runs, and names the argument."""
+
+import pytest
+import torch
+
+import attn
+import attn.compat
+from attn import ops
+
+DENSE, PACKED = torch.ones(2, 4, 2, 8), torch.ones(8, 2, 8)
+
+
+@pytest.fixture
+def no_kernel(monkeypatch):
+    monkeypatch.setattr(ops, "forward", lambda *_: pytest.fail("a kernel ran"))
+
+
+@pytest.mark.usefixtures("no_kernel")
+@pytest.mark.parametrize("function", [attn.attention, attn.explain])
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"q": [1.0]}, TypeError, "q must be a tensor"),
+        ({"k": PACKED}, ValueError, r"needs 4 dimensions, but k has shape \(8, 2, 8\)"),
+        (dict.fromkeys("qkv", DENSE.long()), TypeError, "q must be float16"),
+        ({"v": DENSE.half()}, TypeError, "v is torch.float16 and q is torch.float32"),
+        ({"k": DENSE.to("meta")}, ValueError, "k is on meta and q is on cpu"),
+        ({"v": DENSE[:1]}, ValueError, "one batch size, got 2, 2 and 1"),
+        ({"v": DENSE[:, :3]}, ValueError, "k and v must have one length, got 4 and 3"),
+        ({"v": DENSE[:, :, :1]}, ValueError, "one number of heads, got 2 and 1"),
+        ({"q": torch.ones(2, 4, 3, 8)}, ValueError, r"heads of q \(3\)"),
+        ({"k": DENSE[..., :4]}, ValueError, "one head dimension, got 8 and 4"),
+        ({"v": DENSE[..., :0]}, ValueError, "head dimensions must be positive"),
+        ({"qkv_format": "BSHD"}, ValueError, "qkv_format must be one of 'bshd'"),
+        ({"lse_layout": "rows"}, ValueError, "lse_layout must be one of"),
+        ({"backend": "flash"}, ValueError, "backend must be one of 'fa2'"),
+        ({"causal": "no"}, ValueError, "causal must be one of"),
+        ({"window_size": 3}, TypeError, "window_size must be a pair"),
+        ({"window_size": [1, 2, 3]}, TypeError, "window_size must be a pair"),
+        ({"window_size": (-2, 0)}, ValueError, "each side of window_size"),
+        ({"window_size": (1.5, 0)}, ValueError, "each side of window_size"),
+        ({"softmax_scale": float("nan")}, ValueError, "softmax_scale must be finite"),
+        ({"softmax_scale": torch.tensor(1.0)}, TypeError, "softmax_scale must be a Python number"),
+        ({"dropout_p": 1.0}, ValueError, "dropout_p must be"),
+        ({"softcap": -1}, ValueError, "softcap must not be negative"),
+        ({"num_splits": 0}, ValueError, "num_splits must be"),
+        ({"num_splits": True}, ValueError, "num_splits must be"),
+        ({"cp": "ring"}, TypeError, "cp must be an attn.ContextParallel"),
+        ({"packing": [4, 4]}, TypeError, "packing must be an attn.Packing"),
+        (
+            {"cu_seqlens_q": [0, 4, 8]},
+            ValueError,
+            "cu_seqlens_q describes packed input and needs qkv_format='thd'",
+        ),
+        (
+            {"packing": attn.Packing(seqlens_kv=[1, 1], starts_kv=[0, 4])},
+            ValueError,
+            "starts_kv describes packed",
+        ),
+        ({"seqlens_kv": [4]}, ValueError, "seqlens_kv has 1 entries, but k has a batch of 2"),
+        ({"seqlens_q": [5, 1]}, ValueError, "seqlens_q holds 5, but q has a length of 4"),
+        ({"max_seqlen_q": 4}, ValueError, "no sequences are described"),
+    ],
+)
+def test_bad_dense_input(function, arguments, error, message):
+    with pytest.raises(error, match=message):
+        function(**{"q": DENSE, "k": DENSE, "v": DENSE, **arguments})
+
+
+@pytest.mark.usefixtures("no_kernel")
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({}, ValueError, "needs cu_seqlens_q, seqlens_q or packing"),
+        ({"cu_seqlens_q": [0, 3, 8], "max_seqlen_q": 4}, ValueError, "max_seqlen_q is 4, but .* 5 tokens"),
+        ({"cu_seqlens_q": [0, 3, 8], "max_seqlen_kv": 4}, ValueError, "max_seqlen_kv is 4, but .* 5 tokens"),
+        ({"cu_seqlens_q": [0, 5, 3, 8]}, ValueError, "cu_seqlens_q must not decrease, but falls from 5 to 3"),
+        ({"cu_seqlens_q": [1, 3, 8]}, ValueError, "cu_seqlens_q must start at 0"),
+        ({"cu_seqlens_q": []}, ValueError, "cu_seqlens_q must start at 0"),
+        ({"cu_seqlens_q": [0, 3, 7]}, ValueError, "describes 7 tokens, but q has 8"),
+        ({"seqlens_q": [8], "seqlens_kv": [9]}, ValueError, "seqlens_kv describes 9 tokens, but k has 8"),
+        ({"seqlens_q": [9, -1]}, ValueError, r"seqlens_q\[1\] is -1"),
+        ({"seqlens_q": [2**31, 1]}, ValueError, "more than int32 holds"),
+        ({"seqlens_q": [3.0, 5.0]}, TypeError, "seqlens_q must be an integer tensor or a list of ints"),
+        ({"seqlens_q": 8}, TypeError, "seqlens_q must be an integer tensor or a list of ints"),
+        ({"seqlens_q": torch.tensor([3.0, 5.0])}, TypeError, "seqlens_q must hold int32 or int64"),
+        ({"seqlens_q": torch.tensor([[3, 5]])}, ValueError, "seqlens_q must have one dimension"),
+        ({"seqlens_q": [3, 5], "cu_seqlens_q": [0, 3, 8]}, ValueError, "either seqlens_q .* or cu_seqlens_q"),
+        (
+            {"seqlens_q": [3, 5], "cu_seqlens_kv": [0, 8]},
+            ValueError,
+            "2 sequences and cu_seqlens_kv describes 1",
+        ),
+        ({"seqlens_q": [8], "max_seqlen_q": 8.0}, TypeError, "max_seqlen_q must be an int"),
+        (
+            {"seqlens_q": [8], "packing": attn.Packing(seqlens_q=[8])},
+            ValueError,
+            "either packing or seqlens_q",
+        ),
+        (
+            {"packing": attn.Packing(seqlens_q=[8], device="meta")},
+            ValueError,
+            "packing is on meta and q is on cpu",
+        ),
+        (
+            {"packing": attn.Packing(seqlens_q=[2, 4], starts_q=[0, 5])},
+            ValueError,
+            "reach token 9, but q has 8",
+        ),
+    ],
+)
+def test_c7_bad_offsets(arguments, error, message):
+    with pytest.raises(error, match=message):
+        attn.attention(PACKED, PACKED, PACKED, qkv_format="thd", **arguments)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"seqlens_q": [3, 2], "starts_q": [0, 2]}, r"starts_q\[1\] is 2, but the first free token is 3"),
+        ({"seqlens_q": [3, 2], "starts_q": [0]}, "starts_q has 1 entries and seqlens_q has 2"),
+        ({"cu_seqlens_q": [0, 3], "starts_q": [0]}, "starts_q needs seqlens_q"),
+    ],
+)
+def test_bad_starts(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        attn.Packing(**arguments)
+
+
+def test_raw_offsets_are_checked_again_after_a_change_that_leaves_no_trace():
+    cu = torch.tensor([0, 3, 8])
+    attn.attention(PACKED, PACKED, PACKED, qkv_format="thd", cu_seqlens_q=cu)
+    cu.data[1] = 9
+    with pytest.raises(ValueError, match="must not decrease"):
+        attn.attention(PACKED, PACKED, PACKED, qkv_format="thd", cu_seqlens_q=cu)
+
+
+def test_a_packing_keeps_its_own_copy():
+    cu, v = torch.tensor([0, 3, 8], dtype=torch.int32), torch.arange(8.0).view(8, 1, 1).expand(8, 2, 8)
+    packing = attn.Packing(cu_seqlens_q=cu)
+    cu[1] = 7
+    out = attn.attention(PACKED, PACKED, v, qkv_format="thd", packing=packing)
+    assert out[:, 0, 0].tolist() == pytest.approx([1] * 3 + [5] * 5)
+    assert packing.offsets.cu_q.tolist() == [0, 3, 8]
+
+
+def test_a_list_serves_as_a_window_and_a_huge_one_as_none():
+    q = torch.randn(1, 6, 2, 8)
+    assert torch.equal(attn.attention(q, q, q, window_size=[0, 0]), q)
+    assert torch.equal(attn.attention(q, q, q, window_size=(2**40, 2**40)), attn.attention(q, q, q))
+
+
+def test_a_layer_checks_its_arguments_when_it_is_built():
+    with pytest.raises(ValueError, match="dropout_p"):
+        attn.DotProductAttention(dropout_p=2)
+
+
+def test_compat_refuses_what_it_cannot_do():
+    with pytest.raises(NotImplementedError, match="alibi_slopes"):
+        attn.compat.flash_attn_func(DENSE, DENSE, DENSE, alibi_slopes=torch.ones(2))
+    with pytest.raises(NotImplementedError, match="block_table"):
+        attn.compat.flash_attn_varlen_func(
+            PACKED, PACKED, PACKED, [0, 8], [0, 8], 8, 8, block_table=torch.ones(1)
+        )

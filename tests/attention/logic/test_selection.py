@@ -1,0 +1,169 @@
+"""Selection as a table over GPUs, calls, installed stacks and switches."""
+
+import logging
+
+import pytest
+import torch
+from support.cases import BY_NAME
+from support.stand_ins import CALLS
+
+import attn
+from attn import dispatch, tuning
+from attn.backends import BACKENDS
+from attn.call import Gpu
+from attn.select import choose
+
+ALL = ("fa2", "fa3", "fa4", "cudnn")
+SMS = (80, 86, 89, 90, 100, 103, 110, 120)
+
+
+def stack(installed=ALL):
+    """The real backends' limits, with these libraries taken as installed whole."""
+    backends = {name: type(backend)() for name, backend in BACKENDS.items()}
+    for name in ALL:
+        backends[name].status = (
+            attn.Status(True, "1") if name in installed else attn.Status(False, None, "not installed")
+        )
+        backends[name].installed_limits = lambda call: iter(())
+    return backends
+
+
+def call_on(sm, case="causal", **changes):
+    return BY_NAME[case].call("cuda:0", Gpu("test", divmod(sm, 10)))._replace(**changes)
+
+
+@pytest.fixture(autouse=True)
+def unmeasured(monkeypatch):
+    monkeypatch.setattr(tuning, "ranking", lambda call: None)
+
+
+@pytest.mark.parametrize(
+    ("installed", "case", "changes", "expected"),
+    [
+        # SM:                 80  86  89  90  100 103 110 120
+        (ALL, "causal", {}, "fa2 fa2 fa2 fa3 fa4 fa4 fa4 fa2"),
+        (ALL, "causal", {"dtype": torch.float32}, "sdpa sdpa sdpa sdpa sdpa sdpa sdpa sdpa"),
+        (ALL, "causal", {"dtype": torch.float64}, "math math math math math math math math"),
+        (ALL, "causal", {"dim_qk": 20, "dim_v": 20}, "math math math math math math math math"),
+        (ALL, "causal", {"dim_qk": 512, "dim_v": 512}, "sdpa sdpa sdpa sdpa sdpa sdpa sdpa sdpa"),
+        (ALL, "causal", {"scale": -1.0}, "math math math math math math math math"),
+        (ALL, "softcap", {"dropout_p": 0.1}, "math math math math math math math math"),
+        (ALL, "one-split", {}, "fa3 fa3 fa3 fa3 fa4 fa4 fa4 fa4"),
+        (("fa4",), "two-splits", {}, "- - - - fa4 fa4 fa4 -"),
+        (("fa4",), "causal", {}, "sdpa sdpa sdpa fa4 fa4 fa4 fa4 sdpa"),
+        (("fa4",), "softcap", {}, "math math math fa4 fa4 fa4 fa4 math"),
+        (("fa4",), "softcap", {"needs_grad": False}, "fa4 fa4 fa4 fa4 fa4 fa4 fa4 fa4"),
+        (("fa4",), "causal", {"dim_qk": 160, "dim_v": 160}, "sdpa sdpa sdpa fa4 sdpa sdpa sdpa sdpa"),
+        (("fa3",), "causal", {}, "fa3 fa3 fa3 fa3 sdpa sdpa sdpa sdpa"),
+        (("fa2", "fa3", "fa4"), "causal", {"dropout_p": 0.1}, "fa2 fa2 fa2 fa2 fa2 fa2 fa2 fa2"),
+        (("fa2", "cudnn"), "causal", {}, "fa2 fa2 fa2 cudnn cudnn cudnn cudnn fa2"),
+        ((), "packed-window", {}, "sdpa sdpa sdpa sdpa sdpa sdpa sdpa sdpa"),
+        (("cudnn",), "decode", {"needs_grad": False}, "sdpa sdpa sdpa sdpa sdpa sdpa sdpa sdpa"),
+    ],
+)
+def test_choice(installed, case, changes, expected):
+    chosen = [choose(call_on(sm, case, **changes), stack(installed), {}).backend or "-" for sm in SMS]
+    assert chosen == expected.split()
+
+
+@pytest.mark.parametrize("sm", [100, 103])
+def test_packed_training_with_dropout_prefers_fa2_on_blackwell(sm, monkeypatch, caplog):
+    call, backends = call_on(sm, "packed-causal", dropout_p=0.1), stack()
+    assert backends["cudnn"].refusals(call) == []
+    assert backends["fa2"].refusals(call) == []
+    monkeypatch.setattr(dispatch, "BACKENDS", backends)
+    with caplog.at_level(logging.INFO, "attn"):
+        assert dispatch.backend_for(call).name == "fa2"
+    assert "packed training with dropout prefers fa2" in caplog.text
+    assert choose(call, stack(["cudnn"]), {}).backend == "cudnn"
+    assert choose(call, backends, {"fa2": "NVTE_FLASH_ATTN=0"}).backend == "cudnn"
+    for other in (
+        call._replace(needs_grad=False),
+        call_on(sm, "causal", dropout_p=0.1),
+        call_on(90, "packed-causal", dropout_p=0.1),
+    ):
+        assert choose(other, backends, {}).backend == "cudnn"
+
+
+def test_a_measured_ranking_comes_first_and_is_named(monkeypatch):
+    monkeypatch.setattr(tuning, "ranking", lambda call: tuning.Ranking(("fa4", "cudnn"), "a measurement"))
+    assert str(choose(call_on(90), stack(), {})) == "fa4, by a measurement"
+    assert choose(call_on(90), stack(["fa3"]), {}).backend == "fa3"
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected", "named"),
+    [
+        ({"NVTE_FLASH_ATTN_V3": "0"}, "fa4", "NVTE_FLASH_ATTN_V3=0"),
+        ({"NVTE_FLASH_ATTN_V3": "0", "NVTE_FLASH_ATTN_V4": "0"}, "cudnn", "NVTE_FLASH_ATTN_V4=0"),
+        ({"NVTE_FLASH_ATTN": "0"}, "cudnn", "NVTE_FLASH_ATTN=0"),
+        ({"NVTE_FLASH_ATTN": "0", "NVTE_FUSED_ATTN": "0"}, "sdpa", "NVTE_FUSED_ATTN=0"),
+        ({"NVTE_FLASH_ATTN": "1", "NVTE_FLASH_ATTN_V2": "0"}, "fa3", "default order"),
+        ({"ATTN_BACKENDS": " Math, cudnn"}, "cudnn", "ATTN_BACKENDS=Math, cudnn"),
+        ({"ATTN_BACKENDS": "fa2", "NVTE_FLASH_ATTN": "0"}, "fa2", "ATTN_BACKENDS=fa2"),
+        ({"ATTN_BACKENDS": ""}, "fa3", "default order"),
+    ],
+)
+def test_switches(monkeypatch, variables, expected, named):
+    monkeypatch.setattr(dispatch, "BACKENDS", stack())
+    assert dispatch.backend_for(call_on(90)).name == "fa3"
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert dispatch.backend_for(call_on(90)).name == expected
+    assert named in dispatch.explanation(call_on(90)).decided_by
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("ATTN_BACKENDS", "fa5", "names fa5; the backends are fa2"),
+        ("NVTE_FUSED_ATTN", "off", "NVTE_FUSED_ATTN must be"),
+    ],
+)
+def test_a_mistyped_switch_is_an_error(monkeypatch, name, value, message):
+    monkeypatch.setenv(name, value)
+    with pytest.raises(ValueError, match=message):
+        attn.attention(*torch.ones(3, 1, 4, 2, 8))
+
+
+def test_no_backend_left_raises_with_every_reason(monkeypatch):
+    monkeypatch.setenv("NVTE_UNFUSED_ATTN", "0")
+    inputs = torch.ones(3, 1, 4, 2, 8)
+    assert attn.explain(*inputs, softcap=1.0).backend is None
+    with pytest.raises(
+        attn.BackendError, match=r"sdpa: has no softcap(.|\n)*math: turned off by NVTE_UNFUSED_ATTN=0"
+    ):
+        attn.attention(*inputs, softcap=1.0)
+    assert attn.attention(*inputs, softcap=1.0, backend="math").eq(1).all()
+
+
+def test_falling_to_math_on_a_gpu_warns_once_with_the_reasons(monkeypatch):
+    monkeypatch.setattr(dispatch, "BACKENDS", stack())
+    with pytest.warns(attn.FallbackWarning, match="fa2: cannot combine softcap with dropout") as caught:
+        assert {dispatch.backend_for(call_on(90, "softcap", dropout_p=p)).name for p in (0.1, 0.2)} == {
+            "math"
+        }
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize(("level", "lines"), [("0", 0), ("1", 1), ("2", 2)])
+def test_nvte_debug_logs_the_selection(monkeypatch, caplog, level, lines):
+    monkeypatch.setenv("NVTE_DEBUG", "1")
+    monkeypatch.setenv("NVTE_DEBUG_LEVEL", level)
+    try:
+        for _ in range(2):
+            attn.attention(*torch.ones(3, 1, 4, 2, 8))
+    finally:
+        dispatch.logger.setLevel(logging.NOTSET)
+    assert caplog.messages.count(f"Selected backend = sdpa ({torch.__version__})") == lines
+
+
+def test_pytorchs_global_switch_asks_for_determinism(cpu_site):
+    cpu_site.fa3()
+    q = torch.ones(1, 4, 2, 8, requires_grad=True)
+    torch.use_deterministic_algorithms(True)
+    try:
+        attn.attention(q, q, q, backend="fa3").sum().backward()
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert CALLS[-1][1]["deterministic"] is True

@@ -1,0 +1,130 @@
+"""Binding to every recorded release of FA2, FA3 and FA4, through stand-ins."""
+
+import dataclasses
+
+import pytest
+import torch
+from support import stand_ins
+from support.cases import Case
+from support.stand_ins import CALLS, SIGNATURES
+
+import attn
+
+SUPPORTED = [
+    *(("fa2", release) for release in ("2.6.3", "2.7.4", "2.8.3")),
+    *(("fa3", release) for release in ("3.0.0b1+g7ae5f8c8", "3.0.0+g0251105a")),
+    *(("fa4", release) for release in SIGNATURES["flash-attn-4"]),
+]
+TOO_OLD = [
+    ("fa2", "2.3.6", "flash-attn 2.3.6 is outside the supported range"),
+    ("fa2", "2.5.9", "flash-attn 2.5.9 is outside the supported range"),
+    ("fa3", "3.0.0b1+gdfe1a59e", "flash-attn-3 3.0.0b1 has the interface of 2024"),
+    ("fa3", "3.0.0b1+ga5a75274", "flash-attn-3 3.0.0b1 has the interface of 2024"),
+]
+SMALL = Case("small", (9, 9), (6, 6), dims=(8, 8), dtype=torch.float32)
+MASKS = {
+    "causal": {"causal": True},
+    "full": {"softmax_scale": 0.5},
+    "window": {"window_size": (2, 1), "softcap": 1.5},
+    "open-right": {"window_size": (2, -1)},
+}
+
+
+def test_every_recorded_release_is_covered():
+    covered = {release for _, release, *_ in SUPPORTED + TOO_OLD}
+    assert covered == {release for releases in SIGNATURES.values() for release in releases}
+
+
+@pytest.mark.parametrize(("backend", "release"), SUPPORTED)
+def test_forward_and_backward_under_each_naming(cpu_site, backend, release):
+    getattr(cpu_site, backend)(release)
+    packed = dataclasses.replace(SMALL, lengths_q=(3, 5, 2), lengths_kv=(7, 4, 0), layout="packed")
+    for case in (SMALL, packed):
+        for mask in MASKS.values():
+            problem = dataclasses.replace(case, **mask).build("cpu")
+            problem.check(problem.run(backend=backend))
+    assert len(CALLS) == 4 * len(MASKS)
+
+
+@pytest.mark.parametrize(("backend", "release", "reason"), TOO_OLD)
+def test_older_releases_are_refused_by_name(site, backend, release, reason):
+    getattr(site, backend)(release)
+    assert not attn.status()[backend].usable
+    assert reason in attn.status()[backend].reason
+
+
+def test_the_distribution_name_of_2024_is_refused(site):
+    site.fa3("3.0.0b1+ga5a75274", distribution="flashattn-hopper")
+    assert "flashattn-hopper 3.0.0b1 is FA3 from 2024" in attn.status()["fa3"].reason
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a4_fa3_is_found_in_both_layouts(cpu_site, nested):
+    cpu_site.fa3(nested=nested)
+    assert attn.status()["fa3"] == attn.Status(True, "3.0.0")
+    problem = SMALL.build("cpu")
+    problem.check(problem.run(backend="fa3"))
+
+
+@pytest.mark.parametrize("fourth", ["cu_seqlens_q", "qv"])
+def test_b1_fa4s_fourth_parameter_does_not_matter(cpu_site, fourth):
+    signatures = {
+        name: [parameter for parameter in parameters if parameter != "qv" or fourth == "qv"]
+        for name, parameters in SIGNATURES["flash-attn-4"]["4.0.0b11"].items()
+    }
+    assert signatures["_flash_attn_fwd"][3] == fourth
+    cpu_site.fa4("4.0.0b11", stand_ins.source("flash-attn-4", "4.0.0b11", signatures))
+    problem = Case("B1", (3, 5), layout="packed", causal=True).build("cpu")
+    problem.check(problem.run(backend="fa4"))
+
+
+@pytest.mark.parametrize("lengths", [(3, 5), (1, 1)], ids=["8 tokens", "2 tokens"])
+@pytest.mark.parametrize(("backend", "release"), SUPPORTED)
+def test_b2_the_whole_output_comes_back_whatever_is_returned_with_it(cpu_site, backend, release, lengths):
+    getattr(cpu_site, backend)(release)
+    problem = Case("B2", lengths, layout="packed").build("cpu")
+    problem.check(problem.run(backend=backend))
+
+
+def test_b2_a_bare_tensor_is_never_unpacked(cpu_site):
+    whole = stand_ins.source("flash-attn-4", "4.0.0b43")
+    cpu_site.fa4(interface=whole.replace("locals())", "locals())[0]"))
+    with pytest.raises(attn.BackendError, match="returned a bare tensor"):
+        Case("B2", (1, 1), layout="packed").build("cpu").run(backend="fa4")
+
+
+@pytest.mark.parametrize(("backend", "open_side"), [("fa2", -1), ("fa3", -1), ("fa4", None)])
+@pytest.mark.parametrize("given", [-1, None])
+def test_c1_an_open_side_reaches_each_library_in_its_own_form(cpu_site, backend, open_side, given):
+    getattr(cpu_site, backend)()
+    SMALL.build("cpu").run(backend=backend, window_size=(given, 2))
+    assert [(arguments["window_size_left"], arguments["window_size_right"]) for _, arguments in CALLS] == [
+        (open_side, 2)
+    ] * 2
+
+
+@pytest.mark.parametrize("backend", ["fa3", "fa4"])
+def test_num_splits_is_passed_on_only_as_a_number(cpu_site, backend):
+    getattr(cpu_site, backend)()
+    problem = SMALL.build("cpu")
+    for num_splits in (None, 3):
+        attn.attention(*problem.inputs, num_splits=num_splits, backend=backend)
+    assert [arguments.get("num_splits", "absent") for _, arguments in CALLS] == ["absent", 3]
+
+
+def test_a_release_without_num_splits_declines_a_number(cpu_site):
+    cpu_site.fa4(interface=stand_ins.source("flash-attn-4", "4.0.0b43").replace("num_splits=..., ", ""))
+    inputs = SMALL.build("cpu").inputs
+    assert attn.explain(*inputs, backend="fa4").backend == "fa4"
+    assert attn.explain(*inputs, backend="fa4", num_splits=1).rejected == {
+        "fa4": ["this release takes no num_splits"]
+    }
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "reason"),
+    [("softcap=..., ", "", "takes no softcap"), ("(q, k, v, ", "(q, k, v, novelty, ", "requires novelty")],
+)
+def test_an_unknown_signature_is_refused_at_load(site, old, new, reason):
+    site.fa4(interface=stand_ins.source("flash-attn-4", "4.0.0b43").replace(old, new))
+    assert f"_flash_attn_fwd {reason}" in attn.status()["fa4"].reason

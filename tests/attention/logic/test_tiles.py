@@ -1,0 +1,37 @@
+"""The parts of the tiled backends that a CPU call does not reach by itself."""
+
+import dataclasses
+
+import pytest
+import torch
+from support import reference
+from support.cases import BY_NAME, Case
+
+from attn import ops
+from attn.backends import BACKENDS
+from attn.call import Extent, Offsets
+
+
+@pytest.mark.parametrize("name", ["packed", "packed-cross", "packed-window"])
+def test_math_needs_no_host_offsets(name):
+    case = dataclasses.replace(BY_NAME[name], dtype=torch.float32)
+    problem = case.build("cpu")
+    cu_q, cu_kv = (torch.tensor((0, *side)).cumsum(0).int() for side in case.sides)
+    extent = Extent.unread(len(cu_q) - 1, len(problem.q), len(problem.k))
+    call = case.call("cpu", None)._replace(extent=extent)
+    offsets = Offsets(cu_q, cu_kv, None, None, extent)
+    problem.check(problem.result(*ops.attend(BACKENDS["math"], *problem.inputs, call, offsets)))
+
+
+@pytest.mark.parametrize("scale", [0.0, -0.5])
+def test_a_scale_that_fused_kernels_decline(scale):
+    problem = Case("scale", (9, 9), causal=True, softmax_scale=scale, dtype=torch.float32).build("cpu")
+    problem.check(problem.run())
+
+
+@pytest.mark.parametrize("field", reference.Result._fields)
+def test_the_judge_rejects_a_mask_that_is_off_by_one(field):
+    problem = BY_NAME["window"].build("cpu")
+    wrong = problem.run(window_size=(30, 11))
+    with pytest.raises(AssertionError, match=f"{field} is off by"):
+        problem.check(problem.run()._replace(**{field: getattr(wrong, field)}))
