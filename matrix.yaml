@@ -96,6 +96,7 @@ suites:
     architectures: [sm80, b200]
     variables: {ATTN_TEST_BACKENDS: "fa2,cudnn,sdpa,math", ATTN_TEST_DEVICE: cuda}
     witness: [cudnn]
+    allowed_skips: [not in this build, cuDNN has no packed graph on this GPU]
 
   l1_cpu_cp:
     level: L1

@@ -30,7 +30,13 @@ def may_decline(backend, call):
     if backend == "fa4":
         many_splits = (call.num_splits or 1) > 1 and major not in (10, 11)
         return bool(wide or call.dropout_p or many_splits)
-    return bool(wide or splits or call.softcap)
+    beyond_hopper = major != 9 and (call.dim_qk > 128 or call.deterministic)
+    return bool(wide or splits or call.softcap or beyond_hopper)
+
+
+def skip_if_cudnn_cannot_pack(reasons):
+    if "needs its packed graph" in reasons and torch.cuda.get_device_capability()[0] not in (9, 10, 11):
+        pytest.skip("cuDNN has no packed graph on this GPU")
 
 
 def serves(backend, problem, **arguments):
@@ -39,6 +45,7 @@ def serves(backend, problem, **arguments):
     reasons = attn.explain(*problem.inputs, **arguments).rejected.get(backend)
     if reasons is None:
         return True
+    skip_if_cudnn_cannot_pack(str(reasons))
     with pytest.raises(attn.BackendError) as raised:
         attn.attention(*problem.inputs, **arguments)
     assert reasons[0] in str(raised.value)

@@ -1,0 +1,13 @@
+import pytest
+from support.serving import skip_if_cudnn_cannot_pack
+
+import attn
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except attn.BackendError as error:
+        skip_if_cudnn_cannot_pack(str(error))
+        raise
