@@ -1,0 +1,136 @@
+"""One backend for every block on every rank."""
+
+from __future__ import annotations
+
+import functools
+import json
+import warnings
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from attn import dispatch, switches
+from attn.backends import BACKENDS
+from attn.backends.base import Backend
+from attn.call import Call
+from attn.errors import BackendError
+from attn.parallel.peers import Peers
+from attn.parallel.sharding import gather
+from attn.select import Explanation, choose
+
+_TEXT = 600  # characters of a rank's reasons that the others are told
+_MESSAGE_BYTES = 8 * 1024
+_KINDS = 1024
+
+
+class Need(NamedTuple):
+    """What a backend must serve. Apart from the device, it is the same on all ranks."""
+
+    whole: Call  # as one process would see it
+    calls: tuple[Call, ...]  # the kinds of block that any rank may run, the largest first
+    digest: int  # of the sequences' lengths
+
+    def kind(self, forced: str | None) -> Hashable:
+        """Calls of one kind share an agreement, so that new lengths seldom cost another."""
+        extent = self.whole.extent
+        return self.whole._replace(extent=None), extent.packed, extent.max_q.bit_length(), forced  # type: ignore[arg-type]
+
+
+class Agreements:
+    """The ranks compare their choices when they first meet a kind of call, and then keep to the result."""
+
+    def __init__(self, lines: Sequence[Peers]) -> None:
+        self._lines = lines
+        self._agreed: dict[Hashable, tuple[Backend, switches.Snapshot]] = {}
+
+    def backend_for(self, need: Need, forced: str | None) -> Backend:
+        standing = self._standing(need, forced)
+        if standing is None:
+            if len(self._agreed) >= _KINDS:
+                self._agreed.clear()
+            standing = self._agreed[need.kind(forced)] = self._agree(need, forced), switches.snapshot()
+        backend, snapshot = standing
+        # Asking again would hang if the switches had changed on some of the ranks only.
+        if forced is None and snapshot != switches.snapshot() and (setting := _disabled().get(backend.name)):
+            message = f"the ranks agreed on {backend.name} before {setting}; make a new ContextParallel"
+            warnings.warn(message, RuntimeWarning, stacklevel=5)
+        return backend
+
+    def explain(self, need: Need, forced: str | None) -> Explanation:
+        choice = _choose(need.calls, forced, exhaustive=True)
+        standing = self._standing(need, forced)
+        if standing is None or standing[0].name == choice.backend:
+            return choice
+        return replace(choice, backend=standing[0].name, decided_by="the ranks' earlier agreement")
+
+    def _standing(self, need: Need, forced: str | None) -> tuple[Backend, switches.Snapshot] | None:
+        standing = self._agreed.get(need.kind(forced))
+        return standing if standing and _serves(standing[0], need.calls) else None
+
+    def _agree(self, need: Need, forced: str | None) -> Backend:
+        failure = None
+        try:
+            choice = _choose(need.calls, forced)
+            name, reasons = choice.require(BACKENDS).name, str(choice)
+        except (BackendError, ValueError) as error:  # the other ranks must hear of it, not wait
+            failure, name, reasons = error, None, str(error)
+        views = self._views([_summary(need), name, reasons[:_TEXT]], need.whole.device)
+        calls, names, texts = zip(*views, strict=True)
+        if len(set(calls)) > 1:
+            raise ValueError(f"the ranks were given different calls:{_by_rank(calls)}")
+        if len(set(names)) > 1:
+            advice = "give them the same packages and switches, or pass backend="
+            raise BackendError(f"the ranks chose different backends; {advice}{_by_rank(texts)}") from failure
+        if name is None:
+            raise failure or AssertionError
+        # Through the dispatcher, for its log line and its warnings, with a block that leads it there.
+        leading = (call for call in need.calls if _choose([call], forced).backend == name)
+        call = next(leading, None)
+        return dispatch.backend_for(call or need.calls[0], forced if call else name)
+
+    def _views(self, view: list[Any], device: torch.device) -> list[Any]:
+        """Every rank's `view`. This is the one place where the host waits for the device."""
+        message = torch.frombuffer(
+            bytearray(json.dumps(view).encode().ljust(_MESSAGE_BYTES)), dtype=torch.uint8
+        )
+        return [json.loads(bytes(row)) for row in gather(message.to(device), self._lines).tolist()]
+
+
+class _ForEveryBlock:
+    """A backend as selection should see it here: what it refuses in any block, it refuses."""
+
+    def __init__(self, backend: Backend, calls: Sequence[Call]) -> None:
+        self._backend, self._calls = backend, calls
+
+    def refusals(self, _: Call) -> list[str]:
+        return list(dict.fromkeys(reason for call in self._calls for reason in self._backend.refusals(call)))
+
+
+def _choose(calls: Sequence[Call], forced: str | None, exhaustive: bool = False) -> Explanation:
+    backends: dict[str, Any] = {name: _ForEveryBlock(backend, calls) for name, backend in BACKENDS.items()}
+    return choose(calls[0], backends, _disabled(), forced, exhaustive=exhaustive)
+
+
+def _disabled() -> dict[str, str]:
+    return switches.Switches.parse(switches.snapshot(), BACKENDS).disabled
+
+
+@functools.lru_cache(maxsize=256)
+def _serves(backend: Backend, calls: tuple[Call, ...]) -> bool:
+    return not any(map(backend.refusals, calls))
+
+
+def _summary(need: Need) -> str:
+    call = need.whole
+    shown = {name: value for name, value in call._asdict().items() if name not in ("device", "gpu", "extent")}
+    sizes = f"{call.extent.batch} sequences of up to {call.extent.max_q} tokens (digest {need.digest % 2**32:08x})"
+    return ", ".join([sizes, *(f"{name}={value}" for name, value in shown.items())])
+
+
+def _by_rank(texts: Sequence[str]) -> str:
+    ranks: dict[str, list[str]] = {}
+    for rank, text in enumerate(texts):
+        ranks.setdefault(text, []).append(str(rank))
+    return "".join(f"\nrank {', '.join(numbers)}: {text}" for text, numbers in ranks.items())

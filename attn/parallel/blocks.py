@@ -1,0 +1,105 @@
+"""Pieces made ready for a device: the tokens that one kernel call takes, and its description."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attn.call import Call, Extent, Offsets
+from attn.parallel.layout import indices
+from attn.parallel.pieces import Piece
+
+TOKENS = -3  # the axis of tokens, dense or packed
+
+
+class Selection:
+    """Some of a tensor's `size` tokens, none of them twice."""
+
+    def __init__(self, spans: Sequence[range], size: int, device: torch.device) -> None:
+        self._spans, self._device = spans, device
+        self.size = size
+        self.count = sum(map(len, spans))
+        self.is_whole = list(spans) == [range(size)]
+
+    @functools.cached_property
+    def index(self) -> Tensor:
+        return indices(self._spans).to(self._device)
+
+    @functools.cached_property
+    def inverse(self) -> Tensor:
+        """Each token's place among the selected ones, or -1."""
+        places = torch.arange(self.count, dtype=torch.int32, device=self._device)
+        return places.new_full((self.size,), -1).index_copy_(0, self.index, places)
+
+    def take(self, x: Tensor, dim: int = TOKENS) -> Tensor:
+        if self.is_whole:
+            return x
+        if len(self._spans) == 1:
+            return x.narrow(dim, self._spans[0].start, self.count)
+        return x.index_select(dim, self.index)
+
+    def shape_in(self, x: Tensor) -> tuple[int, ...]:
+        return (*x.shape[:TOKENS], self.count, *x.shape[-2:])
+
+
+class Cutter:
+    """Takes selections from tensors. It keeps the last one, which a causal ring asks for at every step."""
+
+    def __init__(self, *tensors: Tensor) -> None:
+        self._tensors = tensors
+        self._selection: Selection | None = None
+        self._taken: Sequence[Tensor] = ()
+
+    def __call__(self, selection: Selection) -> Sequence[Tensor]:
+        if selection.is_whole:
+            return self._tensors
+        if selection is not self._selection:
+            self._selection, self._taken = selection, [selection.take(x) for x in self._tensors]
+        return self._taken
+
+
+class Block(NamedTuple):
+    rows: Selection
+    keys: Selection
+    call: Call
+    offsets: Offsets | None
+
+
+class BlockMaker:
+    """Makes the blocks of one schedule. Equal selections and offsets become one object."""
+
+    def __init__(self, call: Call, size_q: int, size_kv: int) -> None:
+        self._call, self._size_q, self._size_kv = call, size_q, size_kv
+        self._selection = functools.cache(functools.partial(Selection, device=call.device))
+        self._offsets = functools.cache(functools.partial(Offsets.from_host, device=call.device))
+
+    def block(self, pieces: Sequence[Piece]) -> Block:
+        offsets = None
+        if self._call.extent.packed:
+            cu_q = (0, *accumulate(len(piece.rows) for piece in pieces))
+            offsets = self._offsets(cu_q, (0, *accumulate(len(piece.keys) for piece in pieces)))
+        rows = self._selection(_coalesced(piece.rows for piece in pieces), self._size_q)
+        return Block(rows, self.keys(pieces), describe(self._call, pieces), offsets)
+
+    def keys(self, pieces: Sequence[Piece]) -> Selection:
+        return self._selection(_coalesced(piece.keys for piece in pieces), self._size_kv)
+
+
+def describe(call: Call, pieces: Sequence[Piece]) -> Call:
+    rows, keys = [len(piece.rows) for piece in pieces], [len(piece.keys) for piece in pieces]
+    if call.extent.packed:
+        return call.fit(Extent.of_lengths(rows, keys), *pieces[0].window)
+    return call.fit(Extent.dense(call.extent.batch, rows[0], keys[0]), *pieces[0].window)
+
+
+def _coalesced(spans: Iterable[range]) -> tuple[range, ...]:
+    runs: list[range] = []
+    for span in spans:
+        touches = runs and runs[-1].stop == span.start
+        runs.append(range(runs.pop().start, span.stop) if touches else span)
+    return tuple(runs)

@@ -1,0 +1,117 @@
+"""`merge.fold_in_torch` as one Triton kernel, which reads each part once."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+
+from attn.call import lse_shape
+from attn.parallel.merge import DEPTH, Folded, Part
+
+_ELEMENTS = 2048  # for each program
+
+
+def check_toolchain() -> None:
+    """Triton builds its driver module on first use."""
+    triton.runtime.driver.active.get_current_target()
+
+
+def fold(folded: Folded | None, parts: Sequence[Part], shape: Sequence[int], dtype: torch.dtype) -> Folded:
+    values = [part.values.contiguous() for part in parts]
+    before, before_lse = folded or (None, None)
+    out = before if before is not None and before.dtype == dtype else values[0].new_empty(shape, dtype=dtype)
+    lses = [part.lse.contiguous() for part in parts if part.lse is not None]
+    lse = lses[0].new_empty(lse_shape(out)) if lses else None
+    if not out.numel():
+        return out, lse
+    *batch, tokens, heads, dim = shape
+    width = triton.next_power_of_2(dim)
+    cells = max(1, _ELEMENTS // width)
+    # Absent parts have a count of zero, so that one compiled kernel serves any number of them.
+    absent = DEPTH - len(parts)
+    with torch.cuda.device(out.get_device()):
+        _fold[(math.prod(batch) * triton.cdiv(tokens * heads, cells),)](
+            out,
+            lse,
+            before,
+            before_lse,
+            _filled(values),
+            _filled(lses) if lses else None,
+            _filled([part.where.inverse for part in parts]),
+            *(part.where.count for part in parts),
+            *(0,) * absent,
+            tokens,
+            heads,
+            DIM=dim,
+            WIDTH=width,
+            CELLS=cells,
+        )
+    return out, lse
+
+
+def _filled(tensors: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+    return (*tensors, *tensors[:1] * (DEPTH - len(tensors)))
+
+
+@triton.jit(do_not_specialize=["count_0", "count_1", "count_2", "count_3", "tokens", "heads"])
+def _fold(  # type: ignore[no-untyped-def]
+    out,
+    lse,
+    before,
+    before_lse,
+    parts,
+    lses,
+    places,
+    count_0,
+    count_1,
+    count_2,
+    count_3,
+    tokens,
+    heads,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    CELLS: tl.constexpr,
+):
+    """A cell is one head of one token."""
+    programs = tl.cdiv(tokens * heads, CELLS)
+    batch = (tl.program_id(0) // programs).to(tl.int64)
+    cell = tl.program_id(0) % programs * CELLS + tl.arange(0, CELLS)
+    token, head = cell // heads, cell % heads
+    inside = token < tokens
+    column = tl.arange(0, WIDTH)[None, :]
+    here = (batch * tokens * heads + cell)[:, None] * DIM + column
+    lse_here = (batch * heads + head) * tokens + token
+
+    total = tl.zeros((CELLS, WIDTH), tl.float32)
+    peak = tl.full((CELLS,), -float("inf"), tl.float32)
+    weight = tl.full((CELLS,), 1.0, tl.float32)
+    if before is not None:
+        total = tl.load(before + here, inside[:, None] & (column < DIM), 0.0)
+    if before_lse is not None:
+        peak = tl.load(before_lse + lse_here, inside, -float("inf"))
+
+    counts = (count_0, count_1, count_2, count_3)
+    for i in tl.static_range(4):
+        row = tl.load(places[i] + token, inside & (counts[i] > 0), -1)
+        there = ((batch * counts[i] + row) * heads + head)[:, None] * DIM + column
+        values = tl.load(parts[i] + there, (row >= 0)[:, None] & (column < DIM), 0.0).to(tl.float32)
+        if lse is None:
+            total += values
+        else:
+            part_lse = tl.load(lses[i] + (batch * heads + head) * counts[i] + row, row >= 0, -float("inf"))
+            sees = tl.abs(part_lse) != float("inf")
+            higher = tl.where(sees, tl.maximum(peak, part_lse), peak)
+            base = tl.where(sees, higher, 0.0)
+            old = tl.exp(tl.where(sees, peak - base, 0.0))
+            new = tl.exp(tl.where(sees, part_lse - base, -float("inf")))
+            total = total * old[:, None] + tl.where(sees[:, None], values, 0.0) * new[:, None]
+            peak, weight = higher, weight * old + new
+
+    if lse is not None:
+        total *= (1.0 / weight)[:, None]
+        tl.store(lse + lse_here, peak + tl.log(weight), inside)
+    tl.store(out + here, total.to(out.dtype.element_ty), inside[:, None] & (column < DIM))

@@ -1,0 +1,84 @@
+"""What the ring and the all-gather share: running blocks, and totalling what belongs to the queries."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from attn import ops
+from attn.backends.base import Backend, Gradients
+from attn.call import Call
+from attn.parallel.blocks import Block, Cutter
+from attn.parallel.merge import Total
+from attn.parallel.peers import Peers
+from attn.parallel.pieces import Mask, Piece
+
+
+class Attended(NamedTuple):
+    out: Tensor
+    lse: Tensor
+    seeds: Sequence[Tensor | None]  # of each block's dropout, in the order that the blocks ran
+
+
+class Strategy(ABC):
+    """One rank's schedule for one call. It holds none of the call's tensors, so every layer reuses it."""
+
+    @abstractmethod
+    def __init__(self, mask: Mask, call: Call, rank: int) -> None: ...
+
+    @staticmethod
+    @abstractmethod
+    def all_pieces(mask: Mask) -> Iterator[list[Piece]]:
+        """The kernel calls of all ranks."""
+
+    @abstractmethod
+    def forward(self, backend: Backend, peers: Peers, q: Tensor, k: Tensor, v: Tensor) -> Attended: ...
+
+    @abstractmethod
+    def backward(
+        self, backend: Backend, peers: Peers, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, saved: Attended
+    ) -> Gradients: ...
+
+
+class ForwardPass:
+    def __init__(self, backend: Backend, q: Tensor, v: Tensor) -> None:
+        self._backend = backend
+        self._queries = Cutter(q)
+        self._out = Total((*q.shape[:-1], v.shape[-1]), q)
+        self._seeds: list[Tensor | None] = []
+
+    def run(self, block: Block, k: Tensor, v: Tensor) -> None:
+        (q,) = self._queries(block.rows)
+        out, lse, seeds = ops.forward(self._backend, q, k, v, block.call, block.offsets)
+        self._out.add(block.rows, out, lse)
+        self._seeds.append(seeds)
+
+    def result(self) -> Attended:
+        return Attended(*self._out.merged(), self._seeds)
+
+
+class BackwardPass:
+    """Given the merged output and LSE, a kernel's backward gives its block's share of each gradient."""
+
+    def __init__(self, backend: Backend, dout: Tensor, q: Tensor, saved: Attended) -> None:
+        self._backend = backend
+        self._queries = Cutter(dout, q, saved.out)
+        self._lse = saved.lse
+        self._seeds = iter(saved.seeds)
+        self.dq = Total(q.shape, q)
+
+    def run(self, block: Block, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        dout, q, out = self._queries(block.rows)
+        saved = out, block.rows.take(self._lse, -1), next(self._seeds)
+        dq, dk, dv = ops.backward(self._backend, dout, q, k, v, saved, block.call, block.offsets)
+        self.dq.add(block.rows, dq)
+        return dk, dv
+
+
+def pairs(tensors: Iterable[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+    """Keys and values, or their gradients, that came one after the other."""
+    each = iter(tensors)
+    return zip(each, each, strict=True)
