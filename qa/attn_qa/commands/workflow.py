@@ -15,15 +15,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     matrix = load(args.matrix)
-    root, folder = repository.locate(matrix)
-    document = generated.Document.read(root / workflow.workflow_path(folder))
-    if not _is_ours(document):
-        raise QaError(f"{document.path} was not written by attn-qa and would be lost; rename or remove it")
-    texts = {document: workflow.workflow(matrix, folder)}
-    # These settings serve the whole repository, so a matrix in a subfolder leaves them alone.
-    settings = generated.Document.read(root / ".github" / "actionlint.yaml")
-    if _is_ours(settings) and not folder.parts and not settings.path.with_suffix(".yml").exists():
-        texts[settings] = workflow.actionlint_settings(matrix)
+    files = workflow.files(matrix, *repository.locate(matrix))
+    texts = {generated.Document.read(path): text for path, text in files.items()}
+    if not _is_ours(main := next(iter(texts))):
+        raise QaError(f"{main.path} was not written by attn-qa and would be lost; rename or remove it")
+    texts = {document: text for document, text in texts.items() if _is_ours(document)}
     if not matrix.ci.install:
         say(workflow.NO_INSTALL)
     current = [generated.update(*entry, command="workflow", check=args.check) for entry in texts.items()]

@@ -3,7 +3,7 @@
 import re
 import shlex
 from collections import Counter
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import yaml
@@ -54,12 +54,17 @@ def check_id(target: str) -> str:
     return f"nox-{target}"
 
 
-def workflow_path(folder: PurePosixPath) -> PurePosixPath:
-    """From the repository's root, for a matrix in `folder`."""
-    return PurePosixPath(".github/workflows") / f"{_name(folder)}.yml"
+def files(matrix: Matrix, root: Path, folder: PurePosixPath) -> dict[Path, str]:
+    """The workflow, then its linter's settings, for a matrix in `folder` of the repository at `root`."""
+    github = root / ".github"
+    texts = {github / "workflows" / f"{_name(folder)}.yml": _workflow(matrix, folder)}
+    # These settings serve the whole repository, so a matrix in a subfolder leaves them alone.
+    if not folder.parts and not (github / "actionlint.yml").exists():
+        texts[github / "actionlint.yaml"] = _actionlint_settings(matrix)
+    return texts
 
 
-def workflow(matrix: Matrix, folder: PurePosixPath) -> str:
+def _workflow(matrix: Matrix, folder: PurePosixPath) -> str:
     planned = [job for job in jobs(matrix) if job.covered]
     gated = [("matrix", _matrix_job(matrix))]
     gated += [(check_id(target), _check_job(matrix, target)) for target in matrix.ci.checks]
@@ -91,7 +96,7 @@ def workflow(matrix: Matrix, folder: PurePosixPath) -> str:
     )
 
 
-def actionlint_settings(matrix: Matrix) -> str:
+def _actionlint_settings(matrix: Matrix) -> str:
     """actionlint refuses a runner label that it has not been told of."""
     labels = {label for job in jobs(matrix) if job.self_hosted for label in job.architecture.labels}
     globs = sorted(re.sub(r"[\\*?\[]", r"\\\g<0>", label) for label in labels - {"self-hosted"})

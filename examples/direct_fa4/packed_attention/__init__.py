@@ -1,0 +1,1 @@
+"""Causal attention over documents that are packed into one tensor."""

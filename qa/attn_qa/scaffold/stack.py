@@ -1,0 +1,147 @@
+"""The packages that a repository declares, and the versions of them that it already uses."""
+
+import json
+import os
+import shutil
+import subprocess
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+
+from attn_qa.envs.errors import BrokenEnvironment
+from attn_qa.envs.files import read_text
+from attn_qa.envs.inputs import read_inputs
+from attn_qa.envs.lockfile import parse_lock
+from attn_qa.envs.pyproject import Pyproject, read_pyproject, read_toml
+from attn_qa.errors import QaError
+from attn_qa.process import say
+
+_TEST_GROUPS = ("test", "tests", "testing")
+_REQUIREMENT_FILES = (
+    *("requirements.txt", "requirements/base.txt"),
+    *(f"requirements{mark}{kind}.txt" for kind in ("test", "dev") for mark in "-_/"),
+)
+_LIST_VERSIONS = """
+import importlib.metadata as m, json
+print(json.dumps({d.metadata["Name"]: d.version for d in m.distributions() if d.metadata["Name"]}))
+"""
+
+
+@dataclass(frozen=True)
+class Stack:
+    project: Pyproject
+    needed: tuple[Requirement, ...]  # To run the tests.
+    optional: tuple[Requirement, ...]  # In other extras.
+    locked: Mapping[str, str]
+    installed: Mapping[str, str]
+    index_options: tuple[str, ...]
+
+    def declared(self, name: str) -> list[Requirement]:
+        """The requirements on `name` that hold here. An extra's count only where nothing else names it."""
+        for group in (self.needed, self.optional):
+            if found := [r for r in group if r.name == name and (not r.marker or r.marker.evaluate())]:
+                return found
+        return []
+
+    def allowed(self, name: str) -> SpecifierSet:
+        return SpecifierSet(",".join(str(requirement.specifier) for requirement in self.declared(name)))
+
+    def version(self, name: str) -> Version | None:
+        """The version in use: as locked, as installed, or as pinned."""
+        allowed = self.allowed(name)
+        pinned = [each.version for each in allowed if each.operator == "==" and "*" not in each.version]
+        candidates = filter(None, [self.locked.get(name), self.installed.get(name), *pinned])
+        return next((Version(text) for text in candidates if allowed.contains(text, prereleases=True)), None)
+
+
+def read_stack(root: Path, python: str | None) -> Stack:
+    project = read_pyproject(root)
+    groups = _dependency_groups(root) | project.extras
+    for_tests = [name for name in _TEST_GROUPS if name in groups] or ["dev"]
+    needed = [*project.dependencies, *(item for name in for_tests for item in groups.get(name, ()))]
+    index_options: list[str] = []
+    for name in _REQUIREMENT_FILES:
+        if (root / name).is_file():
+            requirements, options = _requirements_file(root / name)
+            needed += requirements
+            index_options += options
+    optional = [item for name, group in groups.items() if name not in for_tests for item in group]
+    own = canonicalize_name(project.name or "")
+    for requirement in (*needed, *optional):
+        requirement.name = canonicalize_name(requirement.name)
+    # `project[extra]` inside the project's own test extra stands for that extra's packages.
+    extras = [canonicalize_name(extra) for item in needed if item.name == own for extra in item.extras]
+    needed += [item for extra in sorted(extras) for item in groups.get(extra, ())]
+    return Stack(
+        project,
+        tuple(item for item in needed if item.name != own),
+        tuple(optional),
+        _locked(root),
+        _installed(root, python),
+        tuple(dict.fromkeys(index_options)),
+    )
+
+
+def _dependency_groups(root: Path) -> dict[str, tuple[Requirement, ...]]:
+    path = root / "pyproject.toml"
+    groups = read_toml(path).get("dependency-groups", {}) if path.exists() else {}
+    try:
+        return {
+            name: tuple(Requirement(entry) for entry in entries if isinstance(entry, str))
+            for name, entries in groups.items()
+        }
+    except InvalidRequirement as error:
+        raise QaError(f"{path} holds a requirement that cannot be read: {error}") from None
+
+
+def _requirements_file(path: Path) -> tuple[Sequence[Requirement], Sequence[str]]:
+    try:
+        if "--hash=" in (text := read_text(path)):
+            pins = parse_lock(text, str(path), path.parent).pins
+            return [
+                Requirement(f"{p.requirement} ; {p.marker}" if p.marker else p.requirement) for p in pins
+            ], []
+        inputs = read_inputs(path)
+    except (BrokenEnvironment, InvalidRequirement) as error:
+        say(f"Left out {path.name}; add what the tests need from it to envs/*.in. {error}")
+        return [], []
+    if inputs.unnamed:
+        say(f"Left out of {path.name}, having no package name: {', '.join(inputs.unnamed)}")
+    indexes = [option.replace("--default-index=", "--index-url ") for option in inputs.index_options]
+    return inputs.requirements, [option.replace("--index=", "--extra-index-url ") for option in indexes]
+
+
+def _locked(root: Path) -> dict[str, str]:
+    for name in ("uv.lock", "poetry.lock", "pdm.lock"):
+        if (root / name).is_file():
+            packages = read_toml(root / name).get("package", ())
+            return {
+                canonicalize_name(each["name"]): each["version"] for each in packages if "version" in each
+            }
+    return {}
+
+
+def _installed(root: Path, python: str | None) -> dict[str, str]:
+    """The packages of `python`, or of the first of the usual Pythons that has torch."""
+    if python:
+        return _versions_in(python)
+    return next((found for found in map(_versions_in, _usual_pythons(root)) if "torch" in found), {})
+
+
+def _usual_pythons(root: Path) -> Iterator[str]:
+    active = filter(None, map(os.environ.get, ("VIRTUAL_ENV", "CONDA_PREFIX")))
+    paths = [str(Path(venv, "bin", "python")) for venv in (root / ".venv", root / "venv", *active)]
+    yield from filter(None, map(shutil.which, [*paths, "python3"]))
+
+
+def _versions_in(python: str) -> dict[str, str]:
+    done = subprocess.run([python, "-I", "-c", _LIST_VERSIONS], capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise QaError(f"{python} cannot list its packages; name another with --python\n{done.stderr.strip()}")
+    versions: dict[str, str] = json.loads(done.stdout.splitlines()[-1])
+    return {canonicalize_name(name): version for name, version in versions.items()}
