@@ -48,6 +48,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         with interruptible():
             args = _parser(arguments).parse_args(arguments)
             return int(args.run(args))
+    except BrokenPipeError:  # The reader, such as `head`, has what it wanted.
+        return 1
     except (QaError, OSError) as error:
         print(f"attn-qa: {error}", file=sys.stderr)
         return 1

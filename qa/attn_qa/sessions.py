@@ -45,7 +45,7 @@ def _register_suite(matrix: Matrix, suite: Suite) -> None:
     generation = matrix.generation(suite)
     target.__doc__ = f"{suite.level}, generation {generation}, on {' and '.join(suite.architectures)}."
     tags = [suite.level, generation, "gpu" if matrix.needs_gpu(suite) else "cpu"]
-    nox.session(target, name=suite.name, venv_backend="none", default=False, tags=tags)
+    nox.session(name=suite.name, venv_backend="none", default=False, tags=tags)(target)
 
 
 def run_suites(

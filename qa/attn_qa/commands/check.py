@@ -11,6 +11,5 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     matrix = load(args.matrix, check_tests=True)
-    sections = {"suites": matrix.suites, "environments": matrix.environments}
-    print(f"The matrix is valid ({', '.join(f'{name}: {len(each)}' for name, each in sections.items())}).")
+    print(f"The matrix is valid (suites: {len(matrix.suites)}, environments: {len(matrix.environments)}).")
     return 0

@@ -41,7 +41,7 @@ class Node:
         """The line of `location`, or of the nearest thing around it that the file has."""
         node = self
         for part in location:
-            if not isinstance(node.value, dict | list):
+            if not node.depth:
                 break
             try:
                 node = node.value[part]
@@ -151,13 +151,14 @@ class _Composer:
         own: dict[str, Node] = {}
         size = 0
         while not isinstance(key := next(self._events), yaml.MappingEndEvent):
+            line = key.start_mark.line + 1
             if not isinstance(key, yaml.ScalarEvent) or key.tag:
                 raise self._error(key, location, "expected a plain name before the colon")
             field = (*location, key.value)
             if key.value in own:
                 raise self._error(key, field, f"given twice, first on line {own[key.value].line}; keep one")
             node = self._node(next(self._events), field)
-            own[key.value] = Node(key.start_mark.line + 1, node.value, node.size, node.depth)
+            own[key.value] = Node(line, node.value, node.size, node.depth)
             size += node.size
             self._check_limits(key, field, size, 0)
         merged: dict[str, Node] = {}

@@ -23,20 +23,24 @@ class Record(BaseModel):
 class Named(Record):
     """A record that stands under its name in a mapping. The loader fills the name in."""
 
-    name: SkipJsonSchema[str] = Field("", exclude=True)
+    name: SkipJsonSchema[str] = Field(default="", exclude=True)
 
 
 class Architecture(Named):
     """A kind of machine. With no capability it is any machine, and needs no GPU."""
 
-    capability: f.Capability | None = Field(None, description='Compute capabilities, such as ">=10.0".')
-    runner: Annotated[f.Some[f.Line], f.ONE_OR_MORE] | None = Field(
-        None, description="The CI runner's labels, or `none` when the repository has no such runner."
+    capability: f.Capability | None = Field(
+        default=None, description='Compute capabilities, such as ">=10.0".'
     )
-    container: f.Line | None = Field(None, description="The image that CI jobs run in.")
-    container_options: f.Line | None = Field(None, description="Options for `docker create`.")
-    setup: tuple[f.Text, ...] = Field((), description="Shell steps that a CI job runs before nox.")
-    variables: f.Variables = Field({}, description="Set for the whole CI job, such as ATTN_QA_WHEELHOUSE.")
+    runner: Annotated[f.Some[f.Line], f.ONE_OR_MORE] | None = Field(
+        default=None, description="The CI runner's labels, or `none` when the repository has no such runner."
+    )
+    container: f.Line | None = Field(default=None, description="The image that CI jobs run in.")
+    container_options: f.Line | None = Field(default=None, description="Options for `docker create`.")
+    setup: tuple[f.Text, ...] = Field(default=(), description="Shell steps that a CI job runs before nox.")
+    variables: f.Variables = Field(
+        default={}, description="Set for the whole CI job, such as ATTN_QA_WHEELHOUSE."
+    )
 
     @property
     def needs_gpu(self) -> bool:
@@ -61,40 +65,53 @@ class External(Record):
 
     name: f.Package
     version: f.PackageVersion
-    index: f.Url | None = Field(None, description="The index that has its wheel. Default: build the sdist.")
-    sdist: f.Line | None = Field(None, description="The sdist's URL or path. Default: the published one.")
-    build_variables: f.Variables = Field({}, description="Set while the sdist builds.")
-    requires: f.Distinct[f.PackageRequirement] = Field((), description="Its dependencies, for the lock.")
+    index: f.Url | None = Field(
+        default=None, description="The index that has its wheel. Default: build the sdist."
+    )
+    sdist: f.Line | None = Field(
+        default=None, description="The sdist's URL or path. Default: the published one."
+    )
+    build_variables: f.Variables = Field(default={}, description="Set while the sdist builds.")
+    requires: f.Distinct[f.PackageRequirement] = Field(
+        default=(), description="Its dependencies, for the lock."
+    )
 
 
 class Environment(Named):
     """One venv, built from envs/NAME.txt, with at most one FlashAttention generation."""
 
     generation: f.Generation
-    python: f.PythonVersion | None = Field(None, description="Default: the Python that runs nox.")
-    variables: f.Variables = Field({}, description="Set for every suite here: the backend flags.")
+    python: f.PythonVersion | None = Field(default=None, description="Default: the Python that runs nox.")
+    variables: f.Variables = Field(default={}, description="Set for every suite here: the backend flags.")
     external: tuple[External, ...] = ()
-    exclude: f.Distinct[f.Package] = Field((), description="Dependencies to leave out of the lock.")
-    borrow: f.Distinct[f.Package] = Field((), description="More packages to take from the image, with torch.")
-    project: Literal["editable", "wheel", "none"] = Field(
-        "none", description="How the repository's own package is installed."
+    exclude: f.Distinct[f.Package] = Field(default=(), description="Dependencies to leave out of the lock.")
+    borrow: f.Distinct[f.Package] = Field(
+        default=(), description="More packages to take from the image, with torch."
     )
-    project_path: f.RepositoryPath = Field(".", description="The folder of that package.")
-    uv_lock: f.RepositoryPath | None = Field(None, description="A uv.lock to use in place of envs/NAME.in.")
-    extras: f.Distinct[f.Line] = Field((), description="The extras to take from that uv.lock.")
-    groups: tuple[f.Some[f.Package], ...] = Field((), description="Packages that the canary moves together.")
-    hold: f.Distinct[f.Package] = Field((), description="Packages whose pins the canary keeps.")
+    project: Literal["editable", "wheel", "none"] = Field(
+        default="none", description="How the repository's own package is installed."
+    )
+    project_path: f.RepositoryPath = Field(default=".", description="The folder of that package.")
+    uv_lock: f.RepositoryPath | None = Field(
+        default=None, description="A uv.lock to use in place of envs/NAME.in."
+    )
+    extras: f.Distinct[f.Line] = Field(default=(), description="The extras to take from that uv.lock.")
+    groups: tuple[f.Some[f.Package], ...] = Field(
+        default=(), description="Packages that the canary moves together."
+    )
+    hold: f.Distinct[f.Package] = Field(default=(), description="Packages whose pins the canary keeps.")
     overrides: f.Distinct[f.PackageRequirement] = Field(
-        (), description="Pins that win over what packages require, for an install that is broken on purpose."
+        default=(),
+        description="Pins that win over what packages require, for an install that is broken on purpose.",
     )
 
 
 class Level(Named):
     """What the suites of one level may do. L0, L1 and L3 exist by default."""
 
-    generations: f.Some[f.Generation] = Field(get_args(f.Generation), description="Those it may use.")
-    fa4_with_cp: StrictBool = Field(False, description="Whether FA4 may meet context parallelism.")
-    when: f.Some[f.Trigger] | None = Field(None, description="When its suites run in CI.")
+    generations: f.Some[f.Generation] = Field(default=get_args(f.Generation), description="Those it may use.")
+    fa4_with_cp: StrictBool = Field(default=False, description="Whether FA4 may meet context parallelism.")
+    when: f.Some[f.Trigger] | None = Field(default=None, description="When its suites run in CI.")
 
 
 DEFAULT_LEVELS: dict[str, dict[str, Any]] = {
@@ -107,11 +124,11 @@ DEFAULT_LEVELS: dict[str, dict[str, Any]] = {
 class Step(Record):
     """One pytest run of a suite."""
 
-    tests: f.Some[f.RepositoryPath] | None = Field(None, description="Default: the suite's tests.")
-    variables: f.Variables = Field({}, description="Set on top of the suite's.")
-    args: tuple[f.Text, ...] = Field((), description="Arguments for pytest, after the suite's.")
+    tests: f.Some[f.RepositoryPath] | None = Field(default=None, description="Default: the suite's tests.")
+    variables: f.Variables = Field(default={}, description="Set on top of the suite's.")
+    args: tuple[f.Text, ...] = Field(default=(), description="Arguments for pytest, after the suite's.")
     environment: Annotated[f.Some[f.Name], f.ONE_OR_MORE] | None = Field(
-        None, description="Which of the suite's environments it runs in. Default: each."
+        default=None, description="Which of the suite's environments it runs in. Default: each."
     )
 
 
@@ -123,21 +140,39 @@ class Suite(Named):
         description="One environment, or a list within one generation."
     )
     architectures: f.Some[f.Name] = Field(description="CI runs one job on each.")
-    tests: f.Distinct[f.RepositoryPath] = Field((), description="The folders, files or test ids it owns.")
-    steps: tuple[Step, ...] = Field((), description="Several pytest runs in place of one.")
-    context_parallel: StrictBool = Field(False, description="Whether it tests context parallelism.")
-    gpus: f.Positive = Field(1, description="GPUs it should have. Ranks may share fewer, as a concession.")
-    variables: f.Variables = Field({}, description="Set on top of the environment's.")
-    args: tuple[f.Text, ...] = Field((), description="Arguments for pytest.")
-    min_passed: f.Positive = Field(1, description="The fewest tests that must pass, over all its runs.")
-    allowed_skips: f.Distinct[f.Line] = Field((), description="A skip's reason must contain one of these.")
-    witness: f.Distinct[f.Kernel] = Field((), description="Kernels that must run besides its generation's.")
-    directions: f.Some[f.Direction] = Field(("forward",), description="In which each kernel must run.")
-    launches_nothing: StrictBool = Field(False, description="A guard or compile suite: no kernel runs.")
-    concessions: f.Distinct[f.PermittedConcession] = Field((), description="More that the gate accepts here.")
-    timeout: f.Positive = Field(1800, description="Seconds for all its pytest runs together.")
-    when: f.Some[f.Trigger] | None = Field(None, description="When it runs in CI. Default: its level's.")
-    canary: StrictBool = Field(False, description="Also run it nightly on the newest packages.")
+    tests: f.Distinct[f.RepositoryPath] = Field(
+        default=(), description="The folders, files or test ids it owns."
+    )
+    steps: tuple[Step, ...] = Field(default=(), description="Several pytest runs in place of one.")
+    context_parallel: StrictBool = Field(default=False, description="Whether it tests context parallelism.")
+    gpus: f.Positive = Field(
+        default=1, description="GPUs it should have. Ranks may share fewer, as a concession."
+    )
+    variables: f.Variables = Field(default={}, description="Set on top of the environment's.")
+    args: tuple[f.Text, ...] = Field(default=(), description="Arguments for pytest.")
+    min_passed: f.Positive = Field(
+        default=1, description="The fewest tests that must pass, over all its runs."
+    )
+    allowed_skips: f.Distinct[f.Line] = Field(
+        default=(), description="A skip's reason must contain one of these."
+    )
+    witness: f.Distinct[f.Kernel] = Field(
+        default=(), description="Kernels that must run besides its generation's."
+    )
+    directions: f.Some[f.Direction] = Field(
+        default=("forward",), description="In which each kernel must run."
+    )
+    launches_nothing: StrictBool = Field(
+        default=False, description="A guard or compile suite: no kernel runs."
+    )
+    concessions: f.Distinct[f.PermittedConcession] = Field(
+        default=(), description="More that the gate accepts here."
+    )
+    timeout: f.Positive = Field(default=1800, description="Seconds for all its pytest runs together.")
+    when: f.Some[f.Trigger] | None = Field(
+        default=None, description="When it runs in CI. Default: its level's."
+    )
+    canary: StrictBool = Field(default=False, description="Also run it nightly on the newest packages.")
 
     def steps_in(self, environment: str) -> tuple[Step, ...]:
         """The pytest runs in one environment, each with the suite's tests, variables and args folded in."""
@@ -162,14 +197,20 @@ class Suite(Named):
 class Ci(Record):
     """Settings of the generated workflow and its gate."""
 
-    run_label: f.Line = Field("run-l3", description="The pull request label that starts `label` suites.")
-    coverage_label: f.Line = Field("coverage-approved", description="The label that approves lost coverage.")
-    install: f.Distinct[f.Line] = Field(
-        (), description="What a job installs, attn-qa first: paths, wheels or git URLs."
+    run_label: f.Line = Field(
+        default="run-l3", description="The pull request label that starts `label` suites."
     )
-    python: f.PythonVersion = Field("3.12", description="The Python that runs nox.")
-    checks: f.Distinct[f.Name] = Field((), description="Other nox targets that the gate requires: lint, say.")
-    nightly: f.Cron = Field("17 3 * * *", description="When the nightly run starts, in UTC.")
+    coverage_label: f.Line = Field(
+        default="coverage-approved", description="The label that approves lost coverage."
+    )
+    install: f.Distinct[f.Line] = Field(
+        default=(), description="What a job installs, attn-qa first: paths, wheels or git URLs."
+    )
+    python: f.PythonVersion = Field(default="3.12", description="The Python that runs nox.")
+    checks: f.Distinct[f.Name] = Field(
+        default=(), description="Other nox targets that the gate requires: lint, say."
+    )
+    nightly: f.Cron = Field(default="17 3 * * *", description="When the nightly run starts, in UTC.")
 
 
 class Matrix(Record):
@@ -181,14 +222,16 @@ class Matrix(Record):
     levels: dict[f.Name, Level] = {}
     suites: Annotated[dict[f.Name, Suite], Field(min_length=1)]
     test_folders: f.Distinct[f.RepositoryPath] = Field(
-        ("tests",), description="Every test file in these must belong to a suite."
+        default=("tests",), description="Every test file in these must belong to a suite."
     )
     pass_variables: f.Distinct[f.VariablePattern] = Field(
-        (), description="More of the caller's variables that reach the tests."
+        default=(), description="More of the caller's variables that reach the tests."
     )
-    concessions: f.Distinct[f.PermittedConcession] = Field((), description="Those that the gate accepts.")
+    concessions: f.Distinct[f.PermittedConcession] = Field(
+        default=(), description="Those that the gate accepts."
+    )
     ci: Ci = Field(default_factory=Ci)
-    path: SkipJsonSchema[Path] = Field(Path("matrix.yaml"), exclude=True)
+    path: SkipJsonSchema[Path] = Field(default=Path("matrix.yaml"), exclude=True)
 
     @model_validator(mode="before")
     @classmethod

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from attn_qa.errors import QaError
 from attn_qa.matrix import Direction, Kernel
 from attn_qa.process import Finished
 from attn_qa.run.result import Failure
@@ -63,7 +64,11 @@ class Evidence:
         for path in sorted(folder.glob("*.jsonl")):
             # What follows the last newline was cut short by a kill or a full disk.
             for line, times in Counter(path.read_bytes().split(b"\n")[:-1]).items():
-                self._add(json.loads(line), times)
+                try:
+                    event = json.loads(line)
+                except ValueError:
+                    raise QaError(f"a test process's report is garbled; is {folder.parent} full?") from None
+                self._add(event, times)
 
     def _add(self, event: dict[str, Any], times: int) -> None:
         if event.get("world"):

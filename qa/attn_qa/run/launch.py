@@ -93,11 +93,11 @@ class Launcher:
             evidence.read(folder)
         return evidence
 
-    def _command(self, step: Step, junit: Path) -> list[str | Path]:
+    def _command(self, step: Step, junit: Path) -> list[str]:
         # -P keeps the checkout off sys.path, where its sources would hide the wheel built from them.
         safe_path = ["-P"] if self.matrix.environments[self.environment].project == "wheel" else []
         return [
-            *(self.venv.python, *safe_path, "-m", "pytest"),
+            *(str(self.venv.python), *safe_path, "-m", "pytest"),
             *("-p", f"{PLUGIN}.outcomes", "-p", f"{PLUGIN}.markers"),
             *(f"--rootdir={self.matrix.root}", f"--junitxml={junit}"),
             *(["--color=yes"] if self.echo and sys.stdout.isatty() else []),

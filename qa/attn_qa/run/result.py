@@ -112,6 +112,11 @@ def result_path(folder: Path, suite: str, architecture: str) -> Path:
     return folder / f"{suite}.{architecture}.json"
 
 
+def discard_result(folder: Path, suite: str, architecture: str) -> None:
+    for suffix in (".json", ".xml", ".log"):
+        result_path(folder, suite, architecture).with_suffix(suffix).unlink(missing_ok=True)
+
+
 def write_result(result: Result, folder: Path) -> Path:
     path = result_path(folder, result.suite, result.architecture)
     folder.mkdir(parents=True, exist_ok=True)

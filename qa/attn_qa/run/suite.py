@@ -21,6 +21,7 @@ from attn_qa.run.result import (
     Gpu,
     Result,
     Status,
+    discard_result,
     result_path,
     results_folder,
     write_result,
@@ -45,7 +46,11 @@ def run_suite(
     architectures = _wanted_architectures(matrix, suite)
     machine = hardware.detect() if any(each.needs_gpu for each in architectures) else hardware.Machine()
     placement = hardware.place(suite, architectures, machine)
-    run = _Run(matrix, suite, placement or hardware.Placement(architectures[0]), extra_args, results, echo)
+    folder = results or results_folder(matrix)
+    # With no placement the run stands for every architecture that it tried.
+    for architecture in [placement.architecture] if placement else architectures:
+        discard_result(folder, suite.name, architecture.name)
+    run = _Run(matrix, suite, placement or hardware.Placement(architectures[0]), extra_args, folder, echo)
     if placement is None:
         return run.finish(
             "not run",
@@ -83,15 +88,13 @@ class _Run:
         suite: Suite,
         placement: hardware.Placement,
         extra_args: Sequence[str],
-        results: Path | None,
+        folder: Path,
         echo: bool,
     ) -> None:
         self.matrix, self.suite, self.placement = matrix, suite, placement
         self.extra_args, self.echo = extra_args, echo
-        self.path = result_path(results or results_folder(matrix), suite.name, placement.architecture.name)
+        self.path = result_path(folder, suite.name, placement.architecture.name)
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        for suffix in (".json", ".xml", ".log"):
-            self.path.with_suffix(suffix).unlink(missing_ok=True)
         self.started = datetime.now(UTC)
         self.judge = Judge(matrix, suite, placement, narrowed=bool(extra_args))
         self.commit, self.concessions = tested_commit(matrix)

@@ -29,8 +29,15 @@ def test_an_earlier_pass_is_replaced_when_the_gpus_are_hidden(project):
     result = project.nox().passed()
     assert (result.architecture, result.driver, result.gpus[0].name) == ("h100", "580.1", "Card 9.0")
     assert (project.root / "visible").read_text() == "all"
-    run = project.nox(CUDA_VISIBLE_DEVICES="", ATTN_QA_ARCHITECTURE="h100")
-    run.ended("not run", "CUDA_VISIBLE_DEVICES is empty")
+    project.nox(CUDA_VISIBLE_DEVICES="").ended("not run", "CUDA_VISIBLE_DEVICES is empty")
+    assert not list(project.results.glob("suite.h100.*"))
+
+
+def test_a_job_insists_on_its_own_architecture(project):
+    project.gpus("9.0")
+    project.suite(architectures=["h100", "b200"])
+    assert project.nox(ATTN_QA_ARCHITECTURE="b200").ended("not run").architecture == "b200"
+    assert "expected one of: h100, b200" in project.nox(ATTN_QA_ARCHITECTURE="a100").output
 
 
 def test_of_two_unlike_gpus_the_tests_see_only_the_one_named(project):
