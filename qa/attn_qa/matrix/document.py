@@ -61,7 +61,7 @@ def parse(text: str | bytes, source: str) -> Node:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         context = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
-        advice = "Indent with spaces, and quote text that starts with a symbol"
+        advice = "Use plain spaces (no tabs or no-break spaces), and quote text that starts with a symbol"
         raise MatrixError(
             problem(source, line, (), f"not YAML: {error.problem}{context}. {advice}")
         ) from None

@@ -73,7 +73,9 @@ def _outline(data: Any) -> Iterator[rules.Violation]:
         yield (), "expected a mapping with version, architectures, environments and suites"
         return
     version = data.get("version", FORMAT_VERSION)
-    if type(version) is not int or version != FORMAT_VERSION:
+    if version == str(FORMAT_VERSION):
+        yield ("version",), f"found {version!r}; expected {_EXPECTED['int_type']}"
+    elif type(version) is not int or version != FORMAT_VERSION:
         yield ("version",), f"found {version!r}; this attn-qa reads version {FORMAT_VERSION}"
     # The loader fills these two fields in, so pydantic would not refuse them.
     if "path" in data:
