@@ -48,6 +48,19 @@ def environment_inputs(matrix: Matrix, name: str) -> Inputs:
     return inputs
 
 
+def declared_requirements(matrix: Matrix, name: str) -> list[Requirement]:
+    """What the pyproject.toml beside an environment's uv.lock asks for, with the chosen extras."""
+    project = read_pyproject(lock_path(matrix, name).parent)
+    extras = [project.extras.get(canonicalize_name(extra), ()) for extra in matrix.environments[name].extras]
+    own = canonicalize_name(project.name or "")
+    return [
+        item
+        for group in (project.dependencies, *extras)
+        for item in group
+        if canonicalize_name(item.name) != own
+    ]
+
+
 def input_lines(environment: Environment, inputs: Inputs) -> tuple[str, ...]:
     """All that decides what a lock holds."""
     return (
@@ -78,12 +91,7 @@ def current_lock(matrix: Matrix, name: str) -> Lock:
     """The lock, or an error that says how it has fallen behind."""
     environment, lock, path = matrix.environments[name], stored_lock(matrix, name), lock_path(matrix, name)
     if environment.uv_lock:
-        project = read_pyproject(path.parent)
-        extras = [project.extras.get(canonicalize_name(extra), ()) for extra in environment.extras]
-        wanted = [requirement for group in (project.dependencies, *extras) for requirement in group]
-        wanted = [
-            item for item in wanted if canonicalize_name(item.name) != canonicalize_name(project.name or "")
-        ]
+        wanted = declared_requirements(matrix, name)
         source, command, changes = "pyproject.toml", "uv lock", list(_unmet(environment, lock, wanted))
     else:
         inputs = environment_inputs(matrix, name)

@@ -1,0 +1,1 @@
+"""Running a suite on the newest packages, and finding the one that breaks it."""

@@ -1,0 +1,90 @@
+"""`attn-qa canary`: run a suite on the newest packages, and find the one that breaks it."""
+
+import argparse
+import shutil
+import textwrap
+from collections.abc import Collection
+
+from packaging.utils import canonicalize_name
+
+from attn_qa.canary.hunt import FirstBad, Hunt, changes
+from attn_qa.canary.trials import Trials
+from attn_qa.envs.upgrades import Upgrades, versions_in
+from attn_qa.errors import QaError
+from attn_qa.matrix import Matrix, Suite, choices, load
+from attn_qa.render.annotations import commands_stopped
+from attn_qa.run.result import Result
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("suite", metavar="SUITE")
+    parser.add_argument(
+        "--hold", action="append", default=[], metavar="NAME", help="keep this package's pin; may be repeated"
+    )
+    parser.add_argument("-e", "--environment", metavar="NAME", help="default: each of the suite's, in turn")
+
+
+def run(args: argparse.Namespace) -> int:
+    matrix = load(args.matrix)
+    if args.suite not in matrix.suites:
+        raise QaError(f"no suite is named {args.suite}; {choices(args.suite, matrix.suites)}")
+    suite = matrix.suites[args.suite]
+    if args.environment and args.environment not in suite.environment:
+        raise QaError(
+            f"{suite.name} does not use {args.environment}; {choices(args.environment, suite.environment)}"
+        )
+    hold = [canonicalize_name(name) for name in args.hold]
+    status = 0
+    for environment in [args.environment] if args.environment else suite.environment:
+        passed, lines = _investigate(matrix, suite, environment, hold)
+        with commands_stopped():  # Tests wrote some of these words.
+            print("\n".join(lines), flush=True)
+        status |= not passed
+    return status
+
+
+def _investigate(matrix: Matrix, suite: Suite, name: str, hold: Collection[str]) -> tuple[bool, list[str]]:
+    upgrades = Upgrades(matrix, name, hold)
+    trials = Trials(matrix, suite, name, upgrades)
+    shutil.rmtree(trials.folder, ignore_errors=True)
+    newest, locked = upgrades.newest(), versions_in(upgrades.locked)
+    moves = changes(upgrades.locked, newest)
+    on_newest = trials.result(newest, f"the newest packages ({len(moves)} differ from the lock)")
+    if on_newest.status == "passed":
+        if not moves:
+            return True, [f"{suite.name} passes, and the lock of {name} already holds the newest packages."]
+        pins = [f"{package}=={new}  # was {locked.get(package, 'absent')}" for package, new in moves.items()]
+        return True, [f"{suite.name} passes on the newest packages. The new pins for {name}:", *pins]
+    on_lock = trials.result(upgrades.locked, "the lock")
+    if on_lock.status != "passed":
+        return False, [
+            f"{suite.name} fails on the lock of {name} too, so no upgrade is to blame.",
+            *_why(on_lock),
+        ]
+    hunt = Hunt(upgrades, trials, newest, matrix.environments[name].groups)
+    culprits = hunt.culprits()
+    lines = [f"{suite.name} fails on the newest packages, and passes on the lock of {name}."]
+    lines += ["The smallest set of upgrades that breaks it:"] if culprits else _why(on_newest)
+    for unit in culprits:
+        lines.append(
+            "  " + " with ".join(f"{package} {locked[package]} -> {moves[package]}" for package in unit)
+        )
+    for unit in culprits:
+        lines += _describe(hunt.first_bad(unit, culprits))
+    return False, [*lines, f"The results and logs of all {len(trials)} runs are in {trials.folder}."]
+
+
+def _describe(found: FirstBad) -> list[str]:
+    lines = [f"First bad version: {found.package} {found.version} (last good: {found.last_good})"]
+    if found.with_it:
+        lines.append("  moved with it: " + ", ".join(map(" ".join, found.with_it.items())))
+    if found.passed_over:
+        lines.append(f"  not tried, as other packages rule them out: {', '.join(found.passed_over)}")
+    return [*lines, *_why(found.result)]
+
+
+def _why(result: Result) -> list[str]:
+    causes = [
+        f"{failure.test}: {failure.message.strip()}" for failure in result.failures[:3]
+    ] or result.reasons
+    return [textwrap.indent(cause, "  ") for cause in causes]
