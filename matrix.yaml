@@ -82,6 +82,12 @@ suites:
     architectures: [cpu]
     tests: [tests/attention/logic, tests/attention/kernels, tests/bench, tests/witness]
     variables: {ATTN_TEST_BACKENDS: "sdpa,math", CUDA_VISIBLE_DEVICES: ""}
+  l0_transformers: # Apart from l0_cpu, since it downloads a model.
+    level: L0
+    environment: cpu
+    architectures: [cpu]
+    tests: [tests/integrations]
+    variables: {CUDA_VISIBLE_DEVICES: ""}
   l0_qa:
     level: L0
     environment: qa

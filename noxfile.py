@@ -13,10 +13,11 @@ from pathlib import Path
 import nox
 
 # This checkout's attn-qa, whichever one is installed. The list above is its dependencies.
-sys.path.insert(0, str(Path(__file__).parent / "qa"))
+sys.path[:0] = [str(Path(__file__).parent / "qa"), str(Path(__file__).parent)]
 
 import attn_qa
 from attn_qa import envs, sessions
+from benchmarks import generations
 
 MATRIX = attn_qa.register()
 
@@ -40,10 +41,31 @@ def lint(session: nox.Session) -> None:
         session.run(tool / "zizmor", "--offline", ".github/workflows")
         session.run(qa.python, "tools/actionlint.py")
         session.run(tool / "mypy", "--cache-dir=.mypy_cache/qa", "qa/attn_qa", "noxfile.py", "tools")
-        session.run(tool / "mypy", "--cache-dir=.mypy_cache/attn", "--python-executable", cpu.python, "attn")
+        session.run(
+            tool / "mypy",
+            "--cache-dir=.mypy_cache/attn",
+            "--python-executable",
+            cpu.python,
+            "attn",
+            "compatibility",
+        )
 
 
 @nox.session(venv_backend="none", default=False, requires=["lint"])
 def tests(session: nox.Session) -> None:
     """Lint, then run every suite that needs no GPU."""
     sessions.run_suites(session, MATRIX, [s.name for s in MATRIX.suites.values() if not MATRIX.needs_gpu(s)])
+
+
+@nox.session(venv_backend="none", default=False)
+def bench(session: nox.Session) -> None:
+    """Benchmark attn with each generation that this GPU supports, and draw one chart."""
+    with sessions.reporting_errors(session):
+        generations.run(MATRIX, session.posargs)
+
+
+@nox.session(venv_backend="none", default=False)
+def compatibility(session: nox.Session) -> None:
+    """Measure which FA4, CUTLASS DSL and quack releases work together, and check the guard against that."""
+    with sessions.reporting_errors(session), envs.prepare(MATRIX, "qa") as qa:
+        session.run(qa.python, "-m", "compatibility", *session.posargs)
