@@ -1,0 +1,63 @@
+import functools
+
+import pytest
+from ci_project import PINS
+
+
+@pytest.fixture
+def record(project):
+    return functools.partial(project.result, folder=project.root / "results")
+
+
+def sections(project):
+    project.run("hardware").succeeded()
+    return (project.root / "docs" / "hardware.md").read_text().split("## Last passes")
+
+
+def test_it_shows_the_last_pass_and_names_what_never_passed(project, record):
+    record("l3", "h100", folder=project.root / "results" / "old", counts={"passed": 3})
+    record("l3", "h100", minute=24 * 60, concessions=[{"kind": "image_torch", "detail": "torch 2.12"}])
+    never, passes = sections(project)
+    assert "| `l3` | b200 `>=10.0` | **never passed**" in never
+    assert "h100" not in never
+    for fact in ("2026-03-02", project.head[:12], "1 x NVIDIA H100 (9.0)", "5 passed", "fa4 backward: 7"):
+        assert fact in passes
+    assert "image_torch: `torch 2.12`" in passes
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"status": "failed"},
+        {"status": "not run", "gpus": []},
+        {"gpus": [{"name": "NVIDIA A100", "capability": "8.0"}]},
+        {"generation": "fa2"},
+        {"concessions": [{"kind": "extra_args", "detail": "-k one"}]},
+        {"concessions": [{"kind": "unlocked", "detail": "canary"}]},
+    ],
+)
+def test_what_was_not_the_suite_passing_there_does_not_count(project, record, changes):
+    record("l3", "h100", **changes)
+    assert "| `l3` | h100 `==9.0` | **never passed**" in sections(project)[0]
+
+
+def test_a_later_failure_is_not_hidden(project, record):
+    record("l3", "h100")
+    record("l3", "h100", minute=1, status="failed", folder=project.root / "results" / "later")
+    assert "a later run: failed" in sections(project)[1]
+
+
+def test_a_new_commit_leaves_it_current_and_a_new_result_or_lock_does_not(project, record):
+    record("l3", "h100")
+    sections(project)
+    project.matrix["suites"]["l3"]["timeout"] = 60
+    project.commit()
+    project.run("hardware", "--check").succeeded()
+    project.lock("fa4", PINS["fa4"] | {"torch": "2.12.0"})
+    record("l0", "cpu")
+    project.run("hardware", "--check").failed("its lock has changed since", "+| `l0`")
+
+
+def test_an_unreadable_result_is_an_error(project, record):
+    record("l3", "h100").write_text("{")
+    project.run("hardware").failed("l3.h100.json: not a result")

@@ -1,0 +1,157 @@
+import itertools
+import json
+import re
+import shlex
+import shutil
+
+import pytest
+import yaml
+from ci_project import MATRIX, attn_qa
+
+TIERS = {
+    "pull_request": "pull_request",
+    "label": "pull_request",
+    "merge_queue": "merge_group",
+    "nightly": "schedule",
+    "manual": "workflow_dispatch",
+}
+
+
+def generate(project):
+    project.save()
+    project.run("workflow").succeeded()
+    return yaml.safe_load((project.root / ".github" / "workflows" / "attn-qa.yml").read_text())
+
+
+def starts(job, event, *, labels=(), fork=False, added=None):
+    """Evaluate a job's `if`, which uses little enough of GitHub's language to be read as Python."""
+    context = {
+        "github.event_name": event,
+        "github.event.pull_request.labels.*.name": labels,
+        "github.event.pull_request.head.repo.full_name": "fork" if fork else "own",
+        "github.repository": "own",
+        "github.event.action": "labeled" if added else "synchronize",
+        "github.event.label.name": added,
+    }
+    expression = re.sub(r"github[\w.*]+", lambda found: repr(context[found[0]]), job["if"][3:-2])
+    return eval(expression.replace("&&", "and").replace("||", "or"), {"contains": lambda a, b: b in a})
+
+
+def test_jobs_start_exactly_when_the_plan_says(project):
+    subsets = [list(when) for size in range(1, 6) for when in itertools.combinations(TIERS, size)]
+    suite = MATRIX["suites"]["l0"] | {"architectures": ["cpu", "h100", "b200"]}
+    project.matrix["suites"] = {f"s{n}": suite | {"when": when} for n, when in enumerate(subsets)}
+    jobs = {name: job for name, job in generate(project)["jobs"].items() if "--" in name}
+    for tier, event in TIERS.items():
+        planned = json.loads(project.run("plan", "--json", "--event", tier).succeeded())["jobs"]
+        labels = ["run-l3"] if tier == "label" else ["other"]
+        assert [name for name in jobs if starts(jobs[name], event, labels=labels)] == [
+            j["id"] for j in planned
+        ]
+
+
+def test_a_fork_reaches_a_self_hosted_runner_only_as_the_label_is_added(project):
+    project.matrix["suites"]["l3"]["when"] = ["pull_request"]
+    jobs = generate(project)["jobs"]
+    assert starts(jobs["l0--cpu"], "pull_request", fork=True)
+    for added, expected in [(None, False), ("docs", False), ("run-l3", True)]:
+        assert starts(jobs["l3--h100"], "pull_request", fork=True, labels=["run-l3"], added=added) == expected
+
+
+def test_the_gate_always_runs_and_waits_for_all_but_the_canary(project):
+    project.matrix["ci"]["checks"] = ["lint"]
+    project.matrix["suites"]["l3"]["canary"] = True
+    jobs = generate(project)["jobs"]
+    gate, canary = jobs.pop("gate"), jobs.pop("canary-l3")
+    assert gate["needs"] == list(jobs) == ["matrix", "nox-lint", "l0--cpu", "l3--h100"]
+    assert {part["if"] for part in (gate, *gate["steps"])} == {"${{ always() }}"}
+    assert gate["runs-on"] == "ubuntu-latest"
+    assert canary["steps"][-1]["run"] == "attn-qa canary l3"
+    assert [event for event in TIERS.values() if starts(canary, event)] == ["schedule"]
+
+
+def test_every_job_is_pinned_limited_and_read_only(project):
+    workflow = generate(project)
+    assert workflow["permissions"] == {}
+    assert workflow["concurrency"]["cancel-in-progress"] is True
+    assert set(workflow["on"]) == set(TIERS.values())
+    assert set(workflow["on"]["pull_request"]) == {"types"}
+    for job in workflow["jobs"].values():
+        assert job["permissions"] == {"contents": "read"}
+        assert job["timeout-minutes"] > 0
+        assert all(re.search("@[0-9a-f]{40}$", step["uses"]) for step in job["steps"] if "uses" in step)
+    run, upload = workflow["jobs"]["l3--h100"]["steps"][-2:]
+    assert (run["run"], upload["if"]) == ("nox -s l3", "${{ always() }}")
+
+
+def test_an_architecture_brings_its_container_variables_and_steps_as_text(project):
+    project.matrix["architectures"]["h100"] |= {
+        "container": "example.invalid/torch:1",
+        "setup": ["nvidia-smi\necho '${{ github.token }}'\n"],
+        "variables": {"A": "${{ secrets.A }}", "B": "1e3"},
+    }
+    project.matrix["ci"] |= {"install": ["attn-qa @ git+file:///it's $(here)", "--odd"], "run_label": "it's"}
+    job = generate(project)["jobs"]["l3--h100"]
+    assert job["container"] == {"image": "example.invalid/torch:1", "options": "--gpus all --ipc host"}
+    assert job["env"] == {"A": "${{ '${{' }} secrets.A }}", "B": "1e3", "ATTN_QA_ARCHITECTURE": "h100"}
+    assert job["steps"][1]["run"] == "nvidia-smi\necho '${{ '${{' }} github.token }}'\n"
+    assert shlex.split(job["steps"][-3]["run"])[-3:] == [
+        "--with=--odd",
+        "--",
+        project.matrix["ci"]["install"][0],
+    ]
+    assert "'it''s'" in job["if"]
+
+
+def test_attn_qa_is_never_installed_by_its_bare_name(project):
+    del project.matrix["ci"]
+    install = generate(project)["jobs"]["gate"]["steps"][3]
+    assert shlex.split(install["run"])[-1].startswith("${ATTN_QA_INSTALL:?")
+    project.run("workflow").succeeded("no ci.install")
+
+
+def test_check_prints_the_difference(project):
+    project.run("workflow", "--check").failed("+name: attn-qa")
+    generate(project)
+    path = project.root / ".github" / "workflows" / "attn-qa.yml"
+    path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
+    project.run("workflow", "--check").succeeded()
+    project.matrix["architectures"]["b200"]["runner"] = ["self-hosted", "blackwell"]
+    project.save()
+    project.run("workflow", "--check").failed("+  l3--b200:", "actionlint.yaml is out of date")
+
+
+def test_files_that_someone_wrote_are_left_alone(project):
+    generate(project)
+    settings, workflow = (
+        project.root / ".github" / name for name in ("actionlint.yaml", "workflows/attn-qa.yml")
+    )
+    settings.write_text("mine")
+    project.run("workflow").succeeded()
+    workflow.write_text("mine")
+    project.run("workflow").failed("was not written by attn-qa")
+    assert settings.read_text() == workflow.read_text() == "mine"
+
+
+def test_a_matrix_in_a_subfolder_gets_a_workflow_at_the_root(project, capsys):
+    (project.root / "kernels").mkdir()
+    matrix = shutil.move(project.root / "matrix.yaml", project.root / "kernels" / "gpu.yaml")
+    attn_qa(capsys, "workflow", "--matrix", matrix).succeeded()
+    workflow = yaml.safe_load((project.root / ".github" / "workflows" / "attn-qa-kernels.yml").read_text())
+    assert workflow["defaults"]["run"]["working-directory"] == "kernels"
+    assert workflow["jobs"]["gate"]["steps"][-1]["run"].endswith("--matrix=gpu.yaml")
+
+
+@pytest.mark.parametrize(
+    ("pairs", "cause"),
+    [
+        ({"a--b": "c", "a": "b--c"}, "both be called a--b--c"),
+        ({"s" * 60: "a" * 60}, "more than 99 characters"),
+    ],
+)
+def test_names_that_github_would_refuse_are_refused(project, pairs, cause):
+    for suite, architecture in pairs.items():
+        project.matrix["architectures"][architecture] = {}
+        project.matrix["suites"][suite] = MATRIX["suites"]["l0"] | {"architectures": [architecture]}
+    project.save()
+    project.run("workflow").failed(cause)
