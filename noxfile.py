@@ -13,7 +13,8 @@ from pathlib import Path
 import nox
 
 # This checkout's attn-qa, whichever one is installed. The list above is its dependencies.
-sys.path[:0] = [str(Path(__file__).parent / "qa"), str(Path(__file__).parent)]
+sys.path.insert(0, str(Path(__file__).parent / "qa"))
+sys.path.insert(1, str(Path(__file__).parent))  # For benchmarks/.
 
 import attn_qa
 from attn_qa import envs, sessions

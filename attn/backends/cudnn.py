@@ -21,7 +21,7 @@ from attn.backends.base import (
     tensor_core_limits,
 )
 from attn.backends.cudnn_graphs import DenseGraphs, PackedGraphs
-from attn.backends.cudnn_routes import Route, batch_bucket, has_packed_graphs, is_square, length_bucket, route
+from attn.backends.cudnn_routes import Route, batch_bucket, has_packed_graphs, length_bucket, route
 from attn.call import Call, Offsets
 
 FRONTEND = "nvidia-cudnn-frontend"
@@ -53,14 +53,14 @@ class Cudnn(Backend):
             yield "has no softcap"
         if call.num_splits is not None:
             yield "takes no num_splits"
-        if call.dropout_p and (call.causal or call.windowed) and not is_square(call):
+        if call.dropout_p and (call.causal or call.windowed) and not call.extent.square:
             yield "masks with dropout only if each sequence is known to have as many queries as keys"
         if call.gpu is None:
             return
         yield from _dimension_limits(call, call.gpu.capability[0])
         packed = route(call) is Route.PACKED
         if packed and not has_packed_graphs(call):
-            yield f"needs its packed graph for these lengths, which runs on SM90 to SM11x, got SM{call.gpu.sm}"
+            yield f"needs its packed graph for these lengths, and so SM90 to SM11x, got SM{call.gpu.sm}"
         if max(batch_bucket(call.extent.batch) if packed else call.extent.batch, call.heads_q) > _GRID_LIMIT:
             yield f"cannot launch {call.extent.batch} sequences of {call.heads_q} heads"
         if call.deterministic and call.needs_grad:

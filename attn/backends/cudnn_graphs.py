@@ -11,7 +11,7 @@ from torch import Tensor
 from attn.backends import cudnn_plans, cudnn_sequences
 from attn.backends.base import Forward, Gradients
 from attn.backends.cudnn_plans import KEY_SIDE, Problem, Slot
-from attn.backends.cudnn_routes import batch_bucket, is_square, length_bucket
+from attn.backends.cudnn_routes import batch_bucket, length_bucket
 from attn.call import Call, Offsets, lse_shape
 
 
@@ -127,7 +127,8 @@ def _problem(call: Call, sizes: tuple[int, int, int], strides: list[Any], *, pac
         call.scale,
         call.left,
         call.right,
-        (call.causal or call.windowed) and is_square(call),
+        (call.causal or call.windowed)
+        and call.extent.square,  # top-left is then the same, and allows dropout
         call.dropout_p,
         call.deterministic and len(strides) > Slot.LSE,
         packed,

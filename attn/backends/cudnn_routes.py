@@ -28,7 +28,7 @@ def route(call: Call) -> Route:
         return Route.PACKED
     masked = call.causal or call.windowed
     deterministic = call.deterministic and call.needs_grad
-    if (not masked or (call.causal and is_square(call))) and not (deterministic or _TORCH_OP_IS_ALTERED):
+    if (not masked or (call.causal and extent.square)) and not (deterministic or _TORCH_OP_IS_ALTERED):
         return Route.TORCH
     if masked and extent.surplus_q > 0:
         return Route.PACKED
@@ -42,12 +42,6 @@ def is_decode_step(call: Call) -> bool:
     few_queries = extent.max_q <= _LONGEST_STEP and extent.max_q < extent.max_kv
     dense_inference = not (extent.packed or call.needs_grad)
     return dense_inference and few_queries and extent.max_kv != length_bucket(extent.max_kv)
-
-
-def is_square(call: Call) -> bool:
-    """Every sequence has as many queries as keys, so that masks may as well align top-left."""
-    extent = call.extent
-    return getattr(extent, "square", False) if extent.packed else extent.max_q == extent.max_kv
 
 
 def has_packed_graphs(call: Call) -> bool:

@@ -1,0 +1,173 @@
+"""The arguments of `attn bench` and `attn tune`, and what each does with the measurements."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import importlib.util
+import shlex
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from attn import tuning
+from attn.bench import imports, report, shapes
+from attn.bench import tune as rankings
+from attn.bench.records import Results, Settings, Trial
+from attn.bench.supervisor import CannotRun, Progress, Send, Step, supervise
+
+_Command = Callable[[argparse.Namespace], int]
+
+
+def configure_tune(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--shape",
+        action="append",
+        type=_shape,
+        help=f"one of {', '.join(shape.name for shape in shapes.STANDARD)} (default: all), or your own, "
+        "such as batch=4,length=2048,heads=32,kv_heads=8,dim=128,causal=true; may be repeated",
+    )
+    parser.add_argument("--rounds", type=_rounds, default=9, help="turns for each contender (default: 9)")
+
+
+def configure_bench(parser: argparse.ArgumentParser) -> None:
+    configure_tune(parser)
+    parser.add_argument(
+        "--output",
+        type=Path,
+        metavar="STEM",
+        help="write STEM.json, STEM.md and STEM.svg (default: attn-bench, or nothing with --report)",
+    )
+    parser.add_argument("--tune", action="store_true", help="do what `attn tune` does first")
+    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="default: cuda")
+    parser.add_argument("--note", action="append", default=[], help="keep this remark with the results")
+    parser.add_argument(
+        "--report", nargs="+", type=Path, metavar="JSON", help="measure nothing: join these results"
+    )
+
+
+def _reporting_errors(command: _Command) -> _Command:
+    @functools.wraps(command)
+    def run(args: argparse.Namespace) -> int:
+        try:
+            return command(args)
+        except (CannotRun, tuning.BadFile, OSError) as error:
+            print(f"error: {error}", file=sys.stderr)
+            return 2
+
+    return run
+
+
+@_reporting_errors
+def bench(args: argparse.Namespace) -> int:
+    if args.report:
+        _publish([tuning.read(path, Results) for path in args.report], args.output)
+        return 0
+    if args.tune and args.device == "cpu":
+        raise CannotRun("--tune ranks GPU backends, so it cannot go with --device cpu")
+    stem = args.output or Path("attn-bench")
+    stem.parent.mkdir(parents=True, exist_ok=True)
+    trials = _trials(args.shape or shapes.STANDARD, on_host=False) + _trials(shapes.TINY, on_host=True)
+    settings = Settings(trials, args.device, args.rounds, tunes=args.tune, compares=True)
+    options = ["--tune"] * args.tune + ["--device", "cpu"] * (args.device == "cpu")
+    results = _run(settings, shlex.join(["attn", "bench", *options, *_common_options(args)]))
+    results.notes = args.note
+    try:
+        results.imports = imports.measure()
+    except (subprocess.CalledProcessError, KeyboardInterrupt) as error:
+        results.errors.append(f"timing the import: {error!r}")
+    rankings.store(Path(f"{stem}.json"), results)
+    _publish([results], stem)
+    return 1 if results.failures else 0
+
+
+@_reporting_errors
+def tune(args: argparse.Namespace) -> int:
+    trials = _trials(args.shape or shapes.STANDARD, on_host=False)
+    results = _run(Settings(trials, "cuda", args.rounds, tunes=True, compares=False), "attn tune")
+    for case in results.cases:
+        times = sorted(case.forced_times.items(), key=lambda each: each[1])
+        ranked = ", ".join(f"{name} {microseconds:.0f} µs" for name, microseconds in times)
+        print(f"{case.name}: {ranked or 'no fused backend ran'}")
+    if any(case.forced_times for case in results.cases):
+        print(f"Saved in {tuning.user_file()}, for {results.machine.gpu} with the versions now installed.")
+    for failure in results.failures:
+        print(f"error: {failure}", file=sys.stderr)
+    return 1 if results.failures else 0
+
+
+def _trials(chosen: Sequence[shapes.Shape], on_host: bool) -> list[Trial]:
+    return [
+        Trial(shape, training, on_host)
+        for shape in dict.fromkeys(chosen)
+        for training in (False, True)
+        if shape.backward or not training
+    ]
+
+
+def _common_options(args: argparse.Namespace) -> list[str]:
+    return [f"--rounds={args.rounds}", *(f"--shape={shape.name}" for shape in args.shape or ())]
+
+
+def _run(settings: Settings, command: str) -> Results:
+    names = [trial.name for trial in settings.trials]
+    if len(set(names)) < len(names):
+        raise CannotRun("two different shapes have one name")
+    if settings.tunes:  # fail now, and not after the measuring
+        with rankings.lock(tuning.user_file()):
+            rankings.load(tuning.user_file())
+    progress, errors, start, announced = Progress(), [], time.monotonic(), set()
+
+    def work(progress: Progress, send: Send) -> None:
+        from attn.bench.measure import measure  # in the child, with torch
+
+        measure(settings, progress, send)
+
+    def announce(step: Step) -> None:
+        if step.task not in announced:
+            announced.add(step.task)
+            place = f"{names.index(step.task) + 1}/{len(names)} " if step.task in names else ""
+            print(f"[{time.monotonic() - start:5.1f} s] {place}{step.task}", file=sys.stderr, flush=True)
+
+    try:
+        supervise(work, progress, announce)
+    except (CannotRun, KeyboardInterrupt) as error:
+        if not progress.cases:
+            raise
+        errors.append(f"stopped early: {str(error) or 'interrupted'}")
+    assert progress.machine is not None
+    for step, crash in progress.crashes.items():
+        if step.contender is None or step.task not in progress.cases:
+            errors.append(": ".join(filter(None, (*step, crash))))
+    return Results(
+        1, command, settings.rounds, progress.machine, [], [*progress.cases.values()], None, errors
+    )
+
+
+def _publish(runs: list[Results], stem: Path | None) -> None:
+    report.show(runs)
+    if stem is None:
+        return
+    stem.parent.mkdir(parents=True, exist_ok=True)
+    Path(f"{stem}.md").write_text(report.markdown(runs), encoding="utf-8")
+    if importlib.util.find_spec("matplotlib") is None:
+        print("No chart, as matplotlib is not installed (pip install 'attn[bench]').", file=sys.stderr)
+        return
+    from attn.bench import chart
+
+    chart.draw(runs, Path(f"{stem}.svg"))
+
+
+def _shape(text: str) -> shapes.Shape:
+    try:
+        return shapes.parse(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _rounds(text: str) -> int:
+    if not text.isdecimal() or int(text) < 2:
+        raise argparse.ArgumentTypeError(f"got {text!r}; expected a whole number from 2 up")
+    return int(text)

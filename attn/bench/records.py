@@ -1,0 +1,111 @@
+"""What a run is asked to do, and the results that it stores."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from attn.bench.shapes import Shape
+from attn.tuning import Record, Workload
+
+# A contender is attn's own choice, attn held to one backend, a backend called directly, or PyTorch's choice.
+AUTOMATIC, FORCED, TORCH_DEFAULT, BUNDLED_FLASH = "attn", "attn:", "torch", "sdpa"
+
+
+class Trial(NamedTuple):
+    shape: Shape
+    training: bool
+    on_host: bool = False  # time the host's side of the call, and not the GPU's
+
+    @property
+    def name(self) -> str:
+        return f"{self.shape.name}, {'forward and backward' if self.training else 'forward'}"
+
+
+@dataclass(frozen=True)
+class Settings:
+    trials: list[Trial]
+    device: str
+    rounds: int
+    tunes: bool  # rank the backends into the user's tuning file, before attn's own choice is timed
+    compares: bool
+
+
+@dataclass
+class Outcome(Record):
+    microseconds: float | None = None  # the median of the rounds
+    spread: float | None = None  # their interquartile range over that
+    peak_bytes: int | None = None
+    declined: str | None = None
+    failed: str | None = None
+
+
+@dataclass
+class Case(Record):
+    shape: str
+    training: bool
+    on_host: bool
+    flops: float
+    workload: Workload | None = None
+    chosen: str | None = None
+    decided_by: str | None = None
+    outcomes: dict[str, Outcome] = field(default_factory=dict)
+    profile: list[str] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return f"{self.shape}, {'forward and backward' if self.training else 'forward'}"
+
+    @property
+    def times(self) -> dict[str, float]:
+        return {name: each.microseconds for name, each in self.outcomes.items() if each.microseconds}
+
+    @property
+    def direct_times(self) -> dict[str, float]:
+        return {name: time for name, time in self.times.items() if not name.startswith(AUTOMATIC)}
+
+    @property
+    def forced_times(self) -> dict[str, float]:
+        return {name.removeprefix(FORCED): time for name, time in self.times.items() if FORCED in name}
+
+
+@dataclass
+class Machine(Record):
+    gpu: str
+    sm: int | None
+    versions: dict[str, str]
+
+
+@dataclass
+class Imports(Record):
+    """Seconds that each step takes, in this order, in a fresh process."""
+
+    torch: float
+    attn: float
+    attention: float
+    profile: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Results(Record):
+    version: Literal[1]
+    command: str
+    rounds: int
+    machine: Machine
+    notes: list[str] = field(default_factory=list)
+    cases: list[Case] = field(default_factory=list)
+    imports: Imports | None = None
+    errors: list[str] = field(default_factory=list)  # those that belong to no one contender
+
+    @property
+    def label(self) -> str:
+        return (
+            " and ".join(name for name in ("fa2", "fa3", "fa4") if name in self.machine.versions) or "torch"
+        )
+
+    @property
+    def failures(self) -> list[str]:
+        outcomes = ((case, name, each) for case in self.cases for name, each in case.outcomes.items())
+        return [
+            f"{case.name}: {name}: {each.failed}" for case, name, each in outcomes if each.failed
+        ] + self.errors

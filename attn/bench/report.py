@@ -1,0 +1,106 @@
+"""Results as tables, for a terminal or in Markdown."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import rich.console
+import rich.table
+
+from attn.bench import ratios
+from attn.bench.records import AUTOMATIC, Case, Results
+
+
+class Table(NamedTuple):
+    title: str
+    rows: list[list[str]]  # the first is the header
+
+
+class Listing(NamedTuple):
+    title: str
+    lines: list[str]
+
+
+def show(runs: Sequence[Results]) -> None:
+    console = rich.console.Console(markup=False, highlight=False, emoji=False)
+    console.width = console.width if console.is_terminal else 200
+    for run in runs:
+        console.print(_heading(run), *run.notes, sep="\n")
+        for part in _parts(run):
+            console.print(f"\n{part.title}")
+            if isinstance(part, Listing):
+                console.print("\n".join(part.lines))
+                continue
+            table = rich.table.Table(*(rich.table.Column(name, overflow="fold") for name in part.rows[0]))
+            for row in part.rows[1:]:
+                table.add_row(*row)
+            console.print(table)
+
+
+def markdown(runs: Sequence[Results]) -> str:
+    blocks = []
+    for run in runs:
+        blocks += [f"### With {run.label}", " ".join(map(_plain, [_heading(run), *run.notes]))]
+        for part in _parts(run):
+            blocks.append(f"{_plain(part.title)}:")
+            if isinstance(part, Listing):
+                blocks.append("\n".join(f"    {line}" for line in "\n".join(part.lines).splitlines()))
+                continue
+            header, *rows = ([_plain(cell) for cell in row] for row in part.rows)
+            blocks.append(
+                "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+            )
+    return "\n\n".join(blocks) + "\n"
+
+
+def _plain(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&])", r"\\\1", " ".join(text.split()))
+
+
+def _heading(run: Results) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in run.machine.versions.items())
+    return f"{run.machine.gpu}; {versions}. Command: {run.command}."
+
+
+def _parts(run: Results) -> Iterator[Table | Listing]:
+    verdicts = {True: "met", False: "missed", None: "-"}
+    figures = [[each.measure, each.target, each.value, verdicts[each.met]] for each in ratios.figures(run)]
+    yield Table("Targets", [["Measure", "Target", "Result", "Verdict"], *figures])
+    if shapes := [case for case in run.cases if not case.on_host]:
+        names = _contenders(shapes)
+        header = ["Shape", *names, "attn chose", "Speed", "Memory"]
+        rows = [[case.name, *(_cell(case, name) for name in names), *_judgement(case)] for case in shapes]
+        spreads = [each.spread or 0 for case in shapes for each in case.outcomes.values()]
+        yield Table(f"TFLOP/s (widest interquartile range: {max(spreads, default=0):.1%})", [header, *rows])
+    if tiny := [case for case in run.cases if case.on_host]:
+        names = _contenders(tiny)
+        rows = [[case.name, *(_cell(case, name) for name in names)] for case in tiny]
+        yield Table("Host time of a repeated call, µs", [["Shape", *names], *rows])
+    for case in run.cases:
+        if case.profile:
+            yield Listing(f"Profile of {case.name}", case.profile)
+    if run.imports and run.imports.attn + run.imports.attention > ratios.MOST_IMPORT * run.imports.torch:
+        yield Listing("Profile of the import", run.imports.profile)
+    if run.failures:
+        yield Listing("Failures", run.failures)
+
+
+def _contenders(cases: list[Case]) -> list[str]:
+    names = dict.fromkeys(name for case in cases for name in case.outcomes)
+    return sorted(names, key=lambda name: (name != AUTOMATIC, name.startswith(AUTOMATIC)))
+
+
+def _cell(case: Case, name: str) -> str:
+    if name not in case.times:
+        return "failed" if name in case.outcomes and case.outcomes[name].failed else "-"
+    if case.on_host:
+        return f"{case.times[name]:.1f}"
+    teraflops = case.flops / case.times[name] / 1e6
+    return f"{teraflops:.0f}" if teraflops >= 100 else f"{teraflops:.3g}"
+
+
+def _judgement(case: Case) -> list[str]:
+    values = (ratios.speed(case, ratios.fastest_direct(case)), ratios.memory(case))
+    return [case.chosen or "-", *("-" if value is None else f"{value:.3f}" for value in values)]

@@ -1,0 +1,94 @@
+"""Turn timings into rankings: the user's tuning file, and the preferences that ship."""
+
+from __future__ import annotations
+
+import os
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+import filelock
+import pydantic
+
+from attn import tuning
+from attn.bench.records import Case, Machine, Results
+from attn.tuning import Measurement, Profile, TuningFile, Workload
+
+
+def store(path: Path, record: TuningFile | Results) -> None:
+    """Readers see the old file or the new one, whole."""
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        draft.write_bytes(pydantic.TypeAdapter(type(record)).dump_json(record, indent=1) + b"\n")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def lock(path: Path) -> filelock.BaseFileLock:
+    path.resolve().parent.mkdir(parents=True, exist_ok=True)
+    return filelock.FileLock(f"{path.resolve()}.lock")
+
+
+def load(path: Path) -> TuningFile:
+    return tuning.read(path, TuningFile) if path.exists() else TuningFile(1, [])
+
+
+def save(path: Path, machine: Machine, case: Case, rounds: int) -> None:
+    """Replace what the file says of this workload on this GPU and stack, and keep the rest."""
+    if case.workload is None or not case.forced_times:
+        return
+    with lock(path):
+        content = load(path)
+        same = (
+            each for each in content.profiles if (each.gpu, each.versions) == (machine.gpu, machine.versions)
+        )
+        if (profile := next(same, None)) is None:
+            profile = Profile(machine.gpu, machine.versions, _method(rounds), [])
+            content.profiles.append(profile)
+        profile.measurements[:] = [each for each in profile.measurements if each.workload != case.workload]
+        profile.measurements.append(Measurement(case.shape, case.workload, _relative(case.forced_times)))
+        store(path, content)
+
+
+def preferences(runs: Sequence[Results]) -> TuningFile:
+    """One ranking from runs on one GPU, each with a generation of its own."""
+    if len(gpus := {run.machine.gpu for run in runs}) != 1 or runs[0].machine.sm is None:
+        raise ValueError(f"needs results from one kind of GPU, got {', '.join(sorted(gpus))}")
+    timings: dict[tuple[str, Workload], list[dict[str, float]]] = defaultdict(list)
+    for case in (case for run in runs for case in run.cases):
+        if case.workload is not None and case.forced_times and not case.on_host:
+            timings[case.shape, case.workload].append(case.forced_times)
+    method = (
+        f"{_method(min(run.rounds for run in runs))} Each generation ran in its own environment; runs are "
+        "joined through the fastest backend that all of them have."
+    )
+    notes = dict.fromkeys(f"{run.label}: {note}" for run in runs for note in run.notes)
+    versions = {name: version for run in runs for name, version in run.machine.versions.items()}
+    measurements = [Measurement(*key, _joined(times)) for key, times in timings.items()]
+    return TuningFile(1, [Profile(gpus.pop(), versions, " ".join([method, *notes]), measurements)])
+
+
+def _method(rounds: int) -> str:
+    return f"attn held to each backend, in bfloat16, checked first; median of {rounds} interleaved rounds."
+
+
+def _joined(runs: list[dict[str, float]]) -> dict[str, float]:
+    """Times from different runs are not comparable, but their ratios to a common backend are."""
+    common = [name for name in runs[0] if all(name in times for times in runs)]
+    if not common:
+        raise ValueError("the runs have no backend in common")
+    anchor = min(common, key=runs[0].__getitem__)
+    ratios = defaultdict(list)
+    for times in runs:
+        for name, time in times.items():
+            ratios[name].append(time / times[anchor])
+    return _relative({name: statistics.median(each) for name, each in ratios.items()})
+
+
+def _relative(times: dict[str, float]) -> dict[str, float]:
+    fastest = min(times.values())
+    return {name: round(times[name] / fastest, 4) for name in sorted(times, key=times.__getitem__)}

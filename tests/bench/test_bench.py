@@ -1,0 +1,129 @@
+import os
+import signal
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import pytest
+import torch
+
+from attn import cli, tuning
+from attn.bench import contenders, measure, ratios, report, shapes
+from attn.bench.records import Case, Machine, Outcome, Results, Settings, Trial
+from attn.bench.supervisor import CannotRun, Progress, Step, supervise
+
+SMALL = "name=small,batch=2,length=16,heads=4,kv_heads=2,dim=16,causal=true"
+
+
+def measured(text, crashes=()):
+    progress = Progress(crashes=dict(crashes))
+    settings = Settings([Trial(shapes.parse(text), training=True)], "cpu", 2, tunes=False, compares=True)
+    measure.measure(settings, progress, lambda message: None)
+    (case,) = progress.cases.values()
+    return case
+
+
+def test_the_command_writes_results_tables_and_a_chart_without_torch_in_its_own_process(tmp_path):
+    script = (
+        "import sys, attn.cli; attn.bench.imports._PROCESSES = 1; "
+        "status = attn.cli.main(); assert 'torch' not in sys.modules; sys.exit(status)"
+    )
+    arguments = ["bench", "--device=cpu", "--rounds=2", f"--shape={SMALL}", f"--output={tmp_path / 'run'}"]
+    done = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    results = tuning.read(tmp_path / "run.json", Results)
+    assert [case.shape for case in results.cases[::2]] == ["small", "tiny-dense", "tiny-packed"]
+    assert set(results.cases[1].times) == {"attn", "attn:sdpa", "sdpa", "torch"}
+    assert results.imports.attention < results.imports.torch
+    assert "small" in "".join(ElementTree.parse(tmp_path / "run.svg").getroot().itertext())
+    assert (tmp_path / "run.md").read_text() == report.markdown([results])
+    assert "6/6 tiny-packed, forward and backward" in done.stderr
+
+
+@pytest.mark.parametrize(
+    "fields", ["length=24,causal=true,window=5", "packed=9+0+20,causal=true", "length=3,keys=20,causal=true"]
+)
+def test_attn_agrees_with_the_check_where_pytorch_has_no_direct_call(fields):
+    case = measured(f"{fields},heads=2,dim=16")
+    assert set(case.times) == {"attn", "attn:sdpa"}
+    assert case.outcomes["torch"].declined
+
+
+def test_a_wrong_result_is_reported_and_not_timed(monkeypatch):
+    right = contenders._sdpa
+    monkeypatch.setattr(contenders, "_sdpa", lambda *qkv, causal, grouped: right(*qkv, False, grouped))
+    case = measured(SMALL)
+    assert "out has a relative error" in case.outcomes["torch"].failed
+    assert set(case.times) == {"attn", "attn:sdpa"}
+
+
+def test_a_contender_that_crashed_is_not_run_again():
+    case = measured(SMALL, {Step("small, forward and backward", "torch"): "it died"})
+    assert case.outcomes["torch"].failed == "it died"
+    assert set(case.times) == {"attn", "attn:sdpa", "sdpa"}
+
+
+def test_a_killed_process_loses_only_its_step():
+    def work(progress, send):
+        for name in "abc":
+            if f"{name}, forward" not in progress.cases and Step(name) not in progress.crashes:
+                send(Step(name))
+                if name == "b":
+                    os.kill(os.getpid(), signal.SIGKILL)
+                send(Case(name, False, False, 1))
+
+    progress, steps = Progress(), []
+    supervise(work, progress, steps.append)
+    assert [case.shape for case in progress.cases.values()] == ["a", "c"]
+    assert progress.crashes == {Step("b"): "the process died: Killed"}
+    assert steps == [Step(name) for name in "abc"]
+
+
+def test_a_failure_outside_any_step_ends_the_run():
+    with pytest.raises(CannotRun, match="ZeroDivisionError"):
+        supervise(lambda progress, send: 1 / 0, Progress(), print)
+
+
+def test_the_figures():
+    def case(shape, on_host=False, **times):
+        outcomes = {
+            name: Outcome(time, peak_bytes=103 if name == "attn" else 100) for name, time in times.items()
+        }
+        return Case(shape, True, on_host, 1, chosen="fa3", outcomes=outcomes)
+
+    cases = [
+        case("a|b", attn=10, fa3=9, cudnn=20, sdpa=20),
+        case("c", attn=10, fa3=16, sdpa=80),
+        case("tiny", on_host=True, attn=58, fa3=50, sdpa=30),
+    ]
+    run = Results(1, "attn bench", 9, Machine("H100", 90, {}), cases=cases)
+    assert [(figure.value, figure.met) for figure in ratios.figures(run)] == [
+        ("0.900 (a|b, forward and backward)", False),
+        ("1.200 (fa3, 2 of 2 shapes)", True),
+        ("4.000 (sdpa, 2 of 2 shapes)", True),
+        ("8.0 µs (on fa3)", True),
+        ("1.030 (a|b, forward and backward)", False),
+    ]
+    assert r"| a\|b, forward and backward |" in report.markdown([run])
+
+
+def test_flops_count_the_visible_scores():
+    shape = shapes.parse("length=6,keys=9,heads=1,dim=1,causal=true,window=5")
+    assert shape.flops(training=False) == 4 * torch.ones(6, 9).tril(3).triu(-1).sum()
+
+
+@pytest.mark.parametrize(
+    ("argument", "cause"),
+    [
+        ("--shape=causal", "causal-8k"),
+        ("--shape=length=0", "length"),
+        ("--shape=lenght=4", "lenght"),
+        ("--shape=heads=3,kv_heads=2", "divide"),
+        ("--shape=packed=4+4,batch=2", "packed"),
+        ("--rounds=1", "from 2 up"),
+    ],
+)
+def test_a_bad_argument_is_named(capsys, argument, cause):
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(["bench", argument])
+    assert cause in capsys.readouterr().err.splitlines()[-1]
