@@ -65,7 +65,8 @@ def _warn_of_fallback(choice: Explanation, call: Call) -> None:
         broken = status is not None and status.version is not None and status.reason in reasons
         if broken and _is_new(name):
             warnings.warn(f"{name} cannot be used: {reasons[0]}", FallbackWarning, stacklevel=5)
-    if choice.backend == "math" and _is_new(str(choice)):
+    every_reason = frozenset(reason for reasons in choice.rejected.values() for reason in reasons)
+    if choice.backend == "math" and _is_new(every_reason):
         message = (
             f"no fused kernel serves this call on {call.device}, so it runs unfused and slowly: {choice}"
         )

@@ -7,7 +7,6 @@ import torch
 from support.cases import BY_NAME, Case
 from support.serving import serves
 from support.target import DEVICE
-from torch._dynamo.testing import CompileCounterWithBackend
 
 import attn
 from attn import library
@@ -43,13 +42,12 @@ def test_e1_packed_offsets_under_inductor_equal_eager(backend):
 
 @pytest.mark.parametrize("layout", ["dense", "packed", "padded", "gaps"])
 def test_one_graph_serves_every_shape(backend, layout):
-    counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(attn.attention, fullgraph=True, dynamic=True, backend=counter)
+    compiled = torch.compile(attn.attention, fullgraph=True, dynamic=True, backend="aot_eager")
     for batch, length in ((3, 200), (4, 150), (5, 170)):
         lengths = (length,) * batch if layout == "dense" else tuple(range(length, length + batch))
         problem = Case("dynamic", lengths, layout=layout, causal=True).build(DEVICE)
-        problem.check(problem.run(compiled, backend=backend))
-    assert counter.frame_count == 1
+        with torch.compiler.set_stance("default" if batch == 3 else "fail_on_recompile"):
+            problem.check(problem.run(compiled, backend=backend))
 
 
 def test_two_compiled_calls_draw_their_own_dropout(backend):

@@ -146,6 +146,14 @@ def test_falling_to_math_on_a_gpu_warns_once_with_the_reasons(monkeypatch):
     assert len(caught) == 1
 
 
+def test_the_same_reasons_in_another_order_do_not_warn_again(monkeypatch):
+    monkeypatch.setattr(dispatch, "BACKENDS", stack())
+    calls = (call_on(90, case, dtype=torch.float64, needs_grad=False) for case in ("full", "decode"))
+    with pytest.warns(attn.FallbackWarning) as caught:
+        assert {dispatch.backend_for(call).name for call in calls} == {"math"}
+    assert len(caught) == 1
+
+
 @pytest.mark.parametrize(("level", "lines"), [("0", 0), ("1", 1), ("2", 2)])
 def test_nvte_debug_logs_the_selection(monkeypatch, caplog, level, lines):
     monkeypatch.setenv("NVTE_DEBUG", "1")
