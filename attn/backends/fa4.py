@@ -13,7 +13,7 @@ import torch
 from packaging.version import Version
 from torch import Tensor
 
-from attn.backends import fa4_rules
+from attn.backends import fa4_cache, fa4_rules
 from attn.backends.base import (
     Backend,
     Forward,
@@ -54,6 +54,7 @@ class FlashAttention4(Backend):
                 "keep each in an environment of its own"
             )
         self._release = Version(version)
+        fa4_cache.configure()
         module = importlib.import_module("flash_attn.cute.interface")
         self._forward = Entry(module, "_flash_attn_fwd", (*_SHARED, "return_lse"))
         self._backward = Entry(module, "_flash_attn_bwd", (*_SHARED, "out", "dout", "lse", "deterministic"))
