@@ -69,7 +69,8 @@ x-kernels: &kernels
   allowed_skips: [not in this build]
 
 x-context-parallel: &context_parallel
-  tests: [tests/context_parallel]
+  tests: [tests/context_parallel/kernels]
+  min_passed: 62
   context_parallel: true
   gpus: 4
   directions: [forward, backward]
@@ -110,7 +111,7 @@ suites:
     architectures: [cpu]
     tests: [tests/context_parallel]
     context_parallel: true
-    variables: {ATTN_TEST_BACKENDS: sdpa, CUDA_VISIBLE_DEVICES: ""}
+    variables: {ATTN_TEST_BACKENDS: "sdpa,math", CUDA_VISIBLE_DEVICES: ""}
   l1_fa2_cp:
     <<: *context_parallel
     level: L1
@@ -132,6 +133,8 @@ suites:
     variables: {ATTN_TEST_BACKENDS: fa3, ATTN_TEST_DEVICE: cuda}
   l3_fa3_cp:
     <<: *context_parallel
+    tests: [tests/context_parallel/kernels, tests/context_parallel/wide]
+    min_passed: 157
     level: L3
     environment: fa3
     architectures: [h100]

@@ -125,7 +125,8 @@ def _serves(backend: Backend, calls: tuple[Call, ...]) -> bool:
 def _summary(need: Need) -> str:
     call = need.whole
     shown = {name: value for name, value in call._asdict().items() if name not in ("device", "gpu", "extent")}
-    sizes = f"{call.extent.batch} sequences of up to {call.extent.max_q} tokens (digest {need.digest % 2**32:08x})"
+    digest = f"{need.digest % 2**32:08x}"
+    sizes = f"{call.extent.batch} sequences of up to {call.extent.max_q} tokens (digest {digest})"
     return ", ".join([sizes, *(f"{name}={value}" for name, value in shown.items())])
 
 

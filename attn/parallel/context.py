@@ -157,7 +157,7 @@ class ContextParallel:
         )
 
     def _token_layout(self, cu_seqlens: Integers | Packing | None, tokens: int) -> Layout:
-        """Where `lengths` counts the tokens of an unsharded tensor, which has its padding if it has starts."""
+        """`lengths` counts an unsharded tensor's tokens. With starts, those include its padding."""
         if cu_seqlens is None:
             return Layout.dense(tokens, self.size)
         if not isinstance(cu_seqlens, Packing):

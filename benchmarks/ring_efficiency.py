@@ -1,0 +1,296 @@
+"""Replay each rank of a causal ring on one device, and compare it with its share of the unsharded call.
+
+Everything that a rank does is timed, forward and backward, except the transfers: this is compute
+efficiency, and leaves out the network. Also measures a rank's peak memory as the ring grows.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+import statistics
+import sys
+import time
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import count
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import attn
+from attn import ops
+from attn.parallel.peers import Peers, Pending
+
+FORMAT = 1
+TARGETS = {"dense": 0.9, "packed": 0.8}
+# The packed batch of `attn bench`, stretched to the ring's length.
+DOCUMENTS = (4096, 1000, 0, 3096, 8192)
+_STOCK = 8  # buffers that take turns, so that keys seldom arrive already in the GPU's cache
+
+
+class Replay(Peers):
+    """One rank among absent ones. It receives slices of `stock` at no cost, or else newly allocated zeros."""
+
+    def __init__(self, rank: int, size: int, stock: Tensor | None = None) -> None:
+        self.rank, self.size, self._stock = rank, size, stock
+        self._turn = count()
+
+    def gather(self, x: Tensor) -> Tensor:
+        return x.expand(self.size, *x.shape)
+
+    def exchange(
+        self, target: int, sent: Sequence[Tensor], source: int, shapes: Sequence[Sequence[int]], like: Tensor
+    ) -> Pending:
+        in_flight = [x.contiguous() for x in sent]
+        if self._stock is None:
+            received = [like.new_zeros(shape) for shape in shapes]
+        else:
+            received = [self._stock[next(self._turn) % _STOCK, : math.prod(s)].view(s) for s in shapes]
+
+        def wait() -> list[Tensor]:
+            in_flight.clear()
+            return received
+
+        return wait
+
+
+class Workload:
+    def __init__(self, options: argparse.Namespace, ranks: int, packed: bool) -> None:
+        self.options, self.ranks = options, ranks
+        self.device = torch.device(options.device)
+        self.lengths = document_lengths(ranks, options.tokens) if packed else None
+
+    def random(self, *shape: int) -> Tensor:
+        return torch.randn(shape, dtype=torch.bfloat16, device=self.device)
+
+    def step(self, tokens: int) -> Callable[[attn.ContextParallel | None], object]:
+        """Forward and backward over `tokens`: a shard if it is given a ring, or else everything."""
+        options = self.options
+        shape = (1, tokens) if self.lengths is None else (tokens,)
+        dout = self.random(*shape, options.heads, options.dim)
+        heads = (options.heads, options.kv_heads, options.kv_heads)
+        inputs = [self.random(*shape, each, options.dim).requires_grad_() for each in heads]
+        arguments: dict[str, Any] = {"causal": True, "backend": options.backend}
+        if self.lengths is not None:
+            arguments.update(
+                qkv_format="thd", packing=attn.Packing(seqlens_q=self.lengths, device=self.device)
+            )
+
+        def run(cp: attn.ContextParallel | None) -> object:
+            return torch.autograd.grad(attn.attention(*inputs, cp=cp, **arguments), inputs, dout)
+
+        return run
+
+
+def replayed(rank: int, size: int, stock: Tensor | None = None) -> attn.ContextParallel:
+    return attn.ContextParallel(Replay(rank, size, stock))  # type: ignore[arg-type]
+
+
+def document_lengths(ranks: int, tokens: int) -> list[int]:
+    total, multiple = ranks * tokens, 2 * ranks
+    lengths = [length * total // sum(DOCUMENTS) // multiple * multiple for length in DOCUMENTS[:-1]]
+    return [*lengths, total - sum(lengths)]
+
+
+def time_in_turn(calls: Sequence[Callable[[], object]], device: torch.device) -> list[tuple[float, float]]:
+    """Each call's milliseconds on the device and on the host. As in training, nothing waits between them."""
+    on_gpu = device.type == "cuda"
+    events, clocks = [], []
+    for call in (*calls, None):
+        if on_gpu:
+            events.append(torch.cuda.Event(enable_timing=True))
+            events[-1].record()
+        clocks.append(time.perf_counter() * 1000)
+        if call:
+            call()
+    host = [clocks[i + 1] - clocks[i] for i in range(len(calls))]
+    if not on_gpu:
+        return list(zip(host, host, strict=True))
+    torch.cuda.synchronize()
+    return [(events[i].elapsed_time(events[i + 1]), host[i]) for i in range(len(calls))]
+
+
+def efficiency(work: Workload) -> tuple[dict[str, Any], Callable[[], object]]:
+    """The figures, and the slowest rank's replay."""
+    options = work.options
+    whole, shard = work.step(work.ranks * options.tokens), work.step(options.tokens)
+    stock = work.random(_STOCK, options.tokens * options.kv_heads * options.dim)
+    rings = [replayed(rank, work.ranks, stock) for rank in range(work.ranks)]
+    calls = [partial(whole, None), *(partial(shard, cp) for cp in rings)]
+    time_in_turn(calls, work.device)  # compiles, plans and fills the allocator
+    # Each runs twice from an idle GPU and the second counts, so a host that cannot keep up shows.
+    rounds = [[time_in_turn([call, call], work.device)[1] for call in calls] for _ in range(options.repeats)]
+    unsharded, *ranks = (statistics.median(ms for ms, _ in samples) for samples in zip(*rounds, strict=True))
+    slowest = ranks.index(max(ranks))
+    return {
+        "lengths": work.lengths,
+        "unsharded_ms": unsharded,
+        "ideal_ms": unsharded / work.ranks,
+        "rank_ms": ranks,
+        "slowest_rank": slowest,
+        "slowest_host_ms": statistics.median(samples[1 + slowest][1] for samples in rounds),
+        "efficiency": unsharded / work.ranks / ranks[slowest],
+    }, calls[1 + slowest]
+
+
+def breakdown(call: Callable[[], object], device: torch.device) -> dict[str, Any]:
+    """Where a rank's time goes: its blocks' kernel calls by themselves, and then each GPU kernel."""
+    with (
+        mock.patch.object(ops, "forward", wraps=ops.forward) as forward,
+        mock.patch.object(ops, "backward", wraps=ops.backward) as backward,
+    ):
+        call()
+
+    def blocks_alone() -> None:
+        for function, seen in ((ops.forward, forward), (ops.backward, backward)):
+            for block in seen.call_args_list:
+                function(*block.args)
+
+    with torch.no_grad():
+        alone = statistics.median(ms for ms, _ in time_in_turn([blocks_alone] * 4, device)[1:])
+    kernels: Counter[str] = Counter()
+    if device.type == "cuda":
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            call()
+            torch.cuda.synchronize()
+        for event in profile.key_averages():
+            if event.self_device_time_total:
+                kernels[event.key[:100]] += event.self_device_time_total / 1000
+    backend = forward.call_args.args[0]
+    return {
+        "backend": backend.name,
+        "backend_version": backend.status.version,
+        "blocks": forward.call_count,
+        "blocks_alone_ms": alone,
+        "kernel_ms": dict(kernels.most_common()),
+    }
+
+
+class LiveBytes(TorchDispatchMode):
+    """The peak size of the tensors made within it. A CPU's allocator keeps no such count."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.peak = 0
+        self._live: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        given, made = (
+            {x.untyped_storage() for x in tree_leaves(tree) if isinstance(x, Tensor)}
+            for tree in ((args, kwargs), result)
+        )
+        self._live.update(made - given)
+        self.peak = max(self.peak, sum(storage.nbytes() for storage in self._live))
+        return result
+
+
+def peak_bytes(call: Callable[[], object], device: torch.device) -> int:
+    """What `call` allocates beyond its inputs, results and buffers in flight included."""
+    if device.type != "cuda":
+        with LiveBytes() as live:
+            call()
+        return live.peak
+    torch.cuda.synchronize()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call()
+    return torch.cuda.max_memory_allocated() - before
+
+
+def memory(work: Workload) -> dict[str, Any]:
+    """The greatest peak of the first, middle and last ranks, whose blocks differ the most."""
+    options = work.options
+    shard = work.step(options.tokens)
+    rings = [replayed(rank, work.ranks) for rank in {0, work.ranks // 2, work.ranks - 1}]
+    peak = max(peak_bytes(partial(shard, cp), work.device) for cp in rings)
+    shard_bytes = options.tokens * (options.heads + 2 * options.kv_heads) * options.dim * 2
+    return {"ranks": work.ranks, "peak_bytes": peak, "shards": peak / shard_bytes}
+
+
+def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    def positive(text: str) -> int:
+        if int(text) < 1:
+            raise argparse.ArgumentTypeError(f"must be at least 1, got {text}")
+        return int(text)
+
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    parser.add_argument("--backend", help="for the ring and the unsharded call; by default attn chooses")
+    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="where to run")
+    parser.add_argument("--ranks", type=positive, default=8, help="in the timed ring")
+    parser.add_argument("--tokens", type=positive, default=8192, help="on each rank")
+    parser.add_argument("--heads", type=positive, default=16, help="of the queries")
+    parser.add_argument("--kv-heads", type=positive, help="of the keys and values, if fewer")
+    parser.add_argument("--dim", type=positive, default=128, help="of each head")
+    parser.add_argument("--repeats", type=positive, default=5, help="timings of which the median counts")
+    parser.add_argument(
+        "--memory-ranks", type=positive, nargs="*", default=[1, 2, 4, 8, 16, 32], help="rings to measure"
+    )
+    parser.add_argument("--json", type=Path, help="a file for all the figures")
+    options = parser.parse_args(arguments)
+    options.kv_heads = options.kv_heads or options.heads
+    if options.device == "cuda" and not torch.cuda.is_available():
+        parser.error("no GPU is visible; rehearse with --device cpu --tokens 64")
+    return options
+
+
+def measure(options: argparse.Namespace) -> dict[str, Any]:
+    device = torch.cuda.get_device_name() if options.device == "cuda" else "cpu"
+    settings = {name: value for name, value in vars(options).items() if name != "json"}
+    result: dict[str, Any] = {"version": FORMAT, "hardware": device, "torch": torch.__version__, **settings}
+    # All timing comes first: once the profiler has been used, launches stay slower.
+    timings = {name: efficiency(Workload(options, options.ranks, name == "packed")) for name in TARGETS}
+    for name, (timed, slowest) in timings.items():
+        result[name] = {
+            "target": TARGETS[name],
+            **timed,
+            "breakdown": breakdown(slowest, torch.device(options.device)),
+            "memory": [memory(Workload(options, ranks, name == "packed")) for ranks in options.memory_ranks],
+        }
+        print(*report(f"{name} on {device}", result[name]), sep="\n", flush=True)
+    return result
+
+
+def report(title: str, figures: dict[str, Any]) -> Iterator[str]:
+    parts = figures["breakdown"]
+    yield f"{title}, {parts['backend']} {parts['backend_version']}"
+    yield f"  compute efficiency {figures['efficiency']:.1%} (target {figures['target']:.0%})"
+    yield f"  ideal {figures['ideal_ms']:.2f} ms; ranks {' '.join(f'{ms:.2f}' for ms in figures['rank_ms'])}"
+    yield (
+        f"  slowest rank: its {parts['blocks']} blocks alone take {parts['blocks_alone_ms']:.2f} ms, "
+        f"and the host {figures['slowest_host_ms']:.2f} ms"
+    )
+    for kernel, ms in parts["kernel_ms"].items():
+        yield f"  {ms:8.3f} ms  {kernel}"
+    for row in figures["memory"]:
+        yield (
+            f"  {row['ranks']:3} ranks: peak memory {row['peak_bytes'] / 2**20:.1f} MiB, "
+            f"{row['shards']:.2f} times the rank's q, k and v"
+        )
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    options = parse(arguments)
+    torch.manual_seed(0)
+    try:
+        result = measure(options)
+    except (attn.BackendError, ValueError) as error:
+        sys.exit(f"error: {error}")
+    if options.json:
+        options.json.parent.mkdir(parents=True, exist_ok=True)
+        options.json.write_text(json.dumps(result, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    main()

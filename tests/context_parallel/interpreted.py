@@ -1,0 +1,18 @@
+"""The merge's checks on its GPU kernel, for TRITON_INTERPRET=1. Triton reads that once, at import."""
+
+from unittest import mock
+
+import torch
+
+from attn.parallel import merge, merge_kernel
+from context_parallel import merging
+
+if __name__ == "__main__":
+    cpu = torch.device("cpu")
+    with mock.patch.object(merge, "fold_in_torch", merge_kernel.fold):
+        merging.check_parts_without_keys(cpu)
+        # Not bfloat16, which the interpreter truncates where a GPU rounds.
+        merging.check_many_parts((37, 3, 64), 2, torch.float16, cpu)
+        merging.check_many_parts((2, 20, 3, 24), 9, torch.float16, cpu)
+        merging.check_many_parts((2, 20, 1, 256), 5, torch.float32, cpu)
+    print("checked")

@@ -1,0 +1,17 @@
+"""Outputs, LSE and all three gradients across ranks, against the reference on whole sequences."""
+
+import pytest
+
+from context_parallel.trials import STRATEGIES, WORLDS, check, common_cases, label, served
+
+TRIALS = [
+    (size, strategy, backend, case)
+    for size in WORLDS
+    for strategy in (*STRATEGIES, *["ring-2d"] * (size == 4))
+    for backend, case in served(common_cases(size))
+]
+
+
+@pytest.mark.parametrize(("size", "strategy", "backend", "case"), TRIALS, ids=label)
+def test_matches_one_process(worlds, size, strategy, backend, case):
+    check(worlds[size], backend, strategy, case)

@@ -1,0 +1,18 @@
+import pytest
+import torch
+
+from attn.parallel import merge
+from context_parallel import merging
+from support.target import DEVICE
+
+
+def test_c5_parts_without_keys():
+    merging.check_parts_without_keys(DEVICE)
+
+
+@pytest.mark.parametrize("count", [2, 4, 9])
+@pytest.mark.parametrize("shape", [(37, 3, 64), (2, 50, 2, 64)], ids=["packed", "dense"])
+def test_parts_are_combined_in_float32(shape, count, monkeypatch):
+    if DEVICE.type == "cuda":  # a fall back from the fused kernel would pass unseen
+        monkeypatch.setattr(merge, "fold_in_torch", None)
+    merging.check_many_parts(shape, count, torch.bfloat16, DEVICE)
