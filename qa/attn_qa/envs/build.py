@@ -25,6 +25,8 @@ def build(spec: Spec, inputs: dict[str, str]) -> Stamp:
         title=f"Creating {spec.environment.name}",
     )
     borrowed = spec.image.lend(spec.pins, spec.environment.borrow) if spec.image else {}
+    if spec.image:
+        say(f"Borrowing {len(borrowed)} packages from {spec.image.interpreter.executable}.")
     _install(spec, audit.wanted_pins(spec, borrowed))
     while too_old := _too_old(spec, borrowed):
         say(
@@ -58,7 +60,7 @@ def _install(spec: Spec, names: Iterable[str]) -> None:
     pins = [spec.pins[name] for name in sorted(names)]
     hashed = [pin.render() for pin in pins if pin.hashes]
     _install_lines(spec, hashed, "--require-hashes")
-    # A commit is its own hash, and uv takes none beside it.
+    # A commit is its own hash, and a project's uv.lock has none where its index gave none.
     _install_lines(spec, [f"{_source(spec, pin)}\n" for pin in pins if not pin.hashes])
 
 

@@ -79,7 +79,7 @@ class Installer:
         assert package is not None
         runner = Path(str(package.origin)).with_name("__pip-runner__.py")
         settings = self._variables(own_index=False) | {"PIP_CONFIG_FILE": os.devnull, "PIP_NO_INPUT": "1"}
-        settings |= {"PIP_DISABLE_PIP_VERSION_CHECK": "1"}
+        settings |= {"PIP_DISABLE_PIP_VERSION_CHECK": "1", "PIP_NO_CACHE_DIR": "1"}
         return self._run(
             [python or sys.executable, runner, *arguments], title, settings | dict(variables or {})
         )

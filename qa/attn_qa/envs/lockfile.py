@@ -119,8 +119,8 @@ def _parse_pin(entry: str, source: str, root: Path) -> Pin:
     except InvalidRequirement:
         raise BrokenEnvironment(f"{source} holds `{head}`, which is no pin. Run `attn-qa lock`.") from None
     version = next((clause.version for clause in requirement.specifier if clause.operator == "=="), None)
-    if not requirement.url and not (version and hashes):
-        raise BrokenEnvironment(f"{source} holds `{head}` with no version or no hash. Run `attn-qa lock`.")
+    if not requirement.url and not version:
+        raise BrokenEnvironment(f"{source} holds `{head}` with no exact version. Run `attn-qa lock`.")
     return Pin(canonicalize_name(requirement.name), text, version, marker or None, hashes, via)
 
 

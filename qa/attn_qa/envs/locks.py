@@ -84,7 +84,10 @@ def stored_lock(matrix: Matrix, name: str) -> Lock:
         raise BrokenEnvironment(f"Environment {name} has no lock: {path} is missing. Run `{command}`.")
     if matrix.environments[name].uv_lock:
         return _export(matrix, name)
-    return parse_lock(read_text(path), str(path), matrix.root)
+    lock = parse_lock(read_text(path), str(path), matrix.root)
+    if unhashed := [pin.requirement for pin in lock.pins if pin.version and not pin.hashes]:
+        raise BrokenEnvironment(f"{path} holds `{unhashed[0]}` with no hash. Run `attn-qa lock`.")
+    return lock
 
 
 def current_lock(matrix: Matrix, name: str) -> Lock:

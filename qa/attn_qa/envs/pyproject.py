@@ -14,6 +14,7 @@ from attn_qa.envs.files import read_text
 
 # Backends ask for these only once they run, too late for a wheelhouse.
 ASKED_FOR_LATER = {"hatchling": "editables", "pdm-backend": "editables", "setuptools": "wheel"}
+IMPORTS_TORCH = re.compile(rb"\b(from|import)\s+([\w., ]+,\s*)?torch\b")
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ def read_pyproject(folder: Path) -> Pyproject:
         raise BrokenEnvironment(f"{path} holds a requirement that cannot be read: {error}") from None
     names = {canonicalize_name(requirement.name) for requirement in build}
     build += [Requirement(later) for name, later in ASKED_FOR_LATER.items() if name in names]
-    script_imports_torch = script.exists() and re.search(rb"(from|import)\s+torch\b", script.read_bytes())
+    script_imports_torch = script.exists() and IMPORTS_TORCH.search(script.read_bytes())
     return Pyproject(
         name=project.get("name"),
         requires_python=project.get("requires-python", ""),

@@ -198,10 +198,8 @@ def _describe(spec: Spec, stamp: Stamp, timings: dict[str, float], reused: bool)
             for name, version in stamp.borrowed.items()
             if version != locked.get(name)
         ]
-        concessions["image_torch"] = (
-            f"torch {stamp.borrowed['torch']} from {spec.image.interpreter.executable}"
-            + (f"; unlike the lock: {', '.join(differing)}" if differing else "")
-        )
+        unlike = f"; unlike the lock: {', '.join(differing)}" if differing else ""
+        concessions["image_torch"] = f"torch {stamp.borrowed['torch']} from the image{unlike}"
     return Venv(
         name=spec.environment.name,
         path=spec.folder,

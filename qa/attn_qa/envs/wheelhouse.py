@@ -42,6 +42,7 @@ class Wheelhouse:
         wanted = self._wanted(environment, pins)
         say(f"Gathering {len(wanted)} packages for {name}.")
         self._download(installer, [pin for pin in wanted if pin.hashes], python)
+        self._download(installer, [pin for pin in wanted if pin.version and not pin.hashes], python)
         for pin in wanted:
             if pin.commit:
                 self._build_commit(installer, pin)
@@ -133,7 +134,7 @@ class Wheelhouse:
             # pip would judge markers by the Python that runs it.
             (scratch / "pins.txt").write_text("".join(replace(pin, marker=None).render() for pin in pins))
             installer.pip(
-                *("download", "--no-deps", "--require-hashes", f"--python-version={python}"),
+                *("download", "--no-deps", f"--python-version={python}"),
                 *(f"--dest={self.folder}", *installer.pip_sources, f"--requirement={scratch / 'pins.txt'}"),
                 title="Downloading wheels",
             )
