@@ -107,7 +107,7 @@ def attention(  # type: ignore[misc]
             checked, needs_grad = check_options(*options), _needs_grad(q, k, v)
             describe(checked, *_metadata(q, k, v), needs_grad)
         else:
-            call = _call(q, k, v, options, None if offsets is None else offsets.extent)
+            call = _call(q, k, v, options, None if offsets is None else offsets.extent, return_lse)
         if places is not None:
             q, k, v = places[0].gather(q), places[1].gather(k), places[1].gather(v)
         if compiling:
@@ -188,15 +188,16 @@ def _metadata(q: Tensor, k: Tensor, v: Tensor) -> tuple[Any, Any, Any]:
 
 
 def _call(
-    q: Tensor, k: Tensor, v: Tensor, options: tuple[Any, ...], extent: Extent | None, fit: bool = True
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    options: tuple[Any, ...],
+    extent: Extent | None,
+    return_lse: bool = True,
+    fit: bool = True,
 ) -> Call:
-    key = (
-        _metadata(q, k, v),
-        _needs_grad(q, k, v),
-        torch.are_deterministic_algorithms_enabled(),
-        extent,
-        fit,
-    )
+    always_deterministic = torch.are_deterministic_algorithms_enabled()
+    key = (_metadata(q, k, v), _needs_grad(q, k, v), always_deterministic, extent, bool(return_lse), fit)
     try:
         return _cached_call(key, *options)
     except TypeError:  # an unhashable argument, such as a list for the window; bad input raises again
@@ -206,9 +207,13 @@ def _call(
 
 @functools.lru_cache(maxsize=4096, typed=True)
 def _cached_call(key: tuple[Any, ...], *options: Any) -> Call:
-    (shapes, dtypes, devices), needs_grad, always_deterministic, extent, fit = key
+    (shapes, dtypes, devices), needs_grad, always_deterministic, extent, return_lse, fit = key
     call = describe(check_options(*options), shapes, dtypes, devices, needs_grad)
-    call = call._replace(gpu=gpu_of(call.device), deterministic=call.deterministic or always_deterministic)
+    call = call._replace(
+        gpu=gpu_of(call.device),
+        deterministic=call.deterministic or always_deterministic,
+        needs_lse=needs_grad or return_lse,
+    )
     return call.fit(extent or call.extent, call.left, call.right) if fit else call
 
 

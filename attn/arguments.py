@@ -62,6 +62,9 @@ def check_format(qkv_format: str) -> None:
 
 
 def check_ranks(q: Tensor, k: Tensor, v: Tensor, qkv_format: str) -> None:
+    tensors = isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)
+    if tensors and qkv_format in FORMATS and q.ndim == k.ndim == v.ndim == len(qkv_format):
+        return
     check_format(qkv_format)
     for name, x in (("q", q), ("k", k), ("v", v)):
         if not isinstance(x, Tensor):

@@ -106,6 +106,7 @@ class Call(NamedTuple):
     num_splits: int | None = None
     deterministic: bool = False
     needs_grad: bool = False
+    needs_lse: bool = True  # if not, a backend may skip it and return NO_LSE
 
     def fit(self, extent: Extent, left: int | None, right: int | None) -> Call:
         """This call over other lengths and another window, less any side of it that hides nothing."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,16 +18,8 @@ def forward(
     backend: Backend, q: Tensor, k: Tensor, v: Tensor, call: Call, offsets: Offsets | None
 ) -> Forward:
     """`Backend.forward` for tensors of any size and strides, on any of the process's GPUs."""
-    if _is_empty(call):
-        lse = q.new_full(lse_shape(q), -math.inf, dtype=call.lse_dtype)
-        return q.new_zeros(*q.shape[:-1], call.dim_v), lse, None
-    if call.gpu is not None:
-        if call.device.index != torch.cuda.current_device():
-            with torch.cuda.device(call.device):
-                return forward(backend, q, k, v, call, offsets)
-        if backend.needs_aligned:
-            q, k, v = _aligned(q), _aligned(k), _aligned(v)
-    return backend.forward(q, k, v, call, offsets)
+    q, k, v = _laid_out(backend, call, q, k, v)
+    return _launch_forward(backend, q, k, v, call, offsets)
 
 
 def backward(
@@ -41,44 +35,46 @@ def backward(
     """`Backend.backward`, likewise. Autograd has already made the tensors' GPU the current one."""
     if _is_empty(call):
         return torch.zeros_like(q), torch.zeros_like(k), torch.zeros_like(v)
-    if call.gpu is not None and backend.needs_aligned:
-        dout, q, k, v = _aligned(dout), _aligned(q), _aligned(k), _aligned(v)
-        saved = _aligned(saved[0]), saved[1].contiguous(), saved[2]
-    return backend.backward(dout, q, k, v, saved, call, offsets)
+    dout, q, k, v, out = _laid_out(backend, call, dout, q, k, v, saved[0])
+    return backend.backward(dout, q, k, v, (out, saved[1].contiguous(), saved[2]), call, offsets)
 
 
 def attend(
     backend: Backend, q: Tensor, k: Tensor, v: Tensor, call: Call, offsets: Offsets | None
 ) -> tuple[Tensor, Tensor]:
     """The differentiable output, and the LSE, which carries no gradient."""
-    result: tuple[Tensor, Tensor]
-    if call.needs_grad:
-        result = _Attention.apply(q, k, v, (backend, call, offsets))
-    else:
-        result = forward(backend, q, k, v, call, offsets)[:2]
-    return result
+    if not call.needs_grad:
+        return forward(backend, q, k, v, call, offsets)[:2]
+    result: tuple[Tensor, list[Tensor]] = _Attention.apply(q, k, v, (backend, call, offsets))
+    return result[0], result[1][0]
 
 
 class _Attention(torch.autograd.Function):
+    """Every microsecond here is paid by each layer at each step, so it does the least that is safe."""
+
     @staticmethod
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, plan: tuple[Backend, Call, Offsets | None]
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, list[Tensor]]:
         backend, call, offsets = ctx.plan = plan
-        out, lse, seeds = forward(backend, q, k, v, call, offsets)
+        q, k, v = _laid_out(backend, call, q, k, v)
+        out, lse, seeds = _launch_forward(backend, q, k, v, call, offsets)
         ctx.save_for_backward(q, k, v, out, lse, seeds)
-        ctx.mark_non_differentiable(lse)
-        ctx.set_materialize_grads(False)
-        return out, lse
+        return out, [lse]  # autograd does not look into a list, so the LSE stays out of the graph
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, dout: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-        if dout is None:
-            return None, None, None, None
+    def backward(ctx: Any, dout: Tensor, _: None) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():  # create_graph=True: the results must refuse a second derivative
+            return _backward_once(ctx, dout, _)  # type: ignore[no-any-return]
         backend, call, offsets = ctx.plan
         q, k, v, out, lse, seeds = ctx.saved_tensors
-        return *backward(backend, dout, q, k, v, (out, lse, seeds), call, offsets), None
+        if _is_empty(call):
+            return *backward(backend, dout, q, k, v, (out, lse, seeds), call, offsets), None
+        (dout,) = _laid_out(backend, call, dout)
+        return *backend.backward(dout, q, k, v, (out, lse, seeds), call, offsets), None
+
+
+_backward_once = torch.autograd.function.once_differentiable(_Attention.backward)
 
 
 def _is_empty(call: Call) -> bool:
@@ -86,9 +82,30 @@ def _is_empty(call: Call) -> bool:
     return not (extent.batch and extent.max_q and extent.max_kv)
 
 
-def _aligned(x: Tensor) -> Tensor:
+def _launch_forward(
+    backend: Backend, q: Tensor, k: Tensor, v: Tensor, call: Call, offsets: Offsets | None
+) -> Forward:
+    if _is_empty(call):
+        lse = q.new_full(lse_shape(q), -math.inf, dtype=call.lse_dtype)
+        return q.new_zeros(*q.shape[:-1], call.dim_v), lse, None
+    if call.gpu is None or call.device.index == torch._C._cuda_getDevice():
+        return backend.forward(q, k, v, call, offsets)
+    with torch.cuda.device(call.device):
+        return backend.forward(q, k, v, call, offsets)
+
+
+def _laid_out(backend: Backend, call: Call, *tensors: Tensor) -> Sequence[Tensor]:
+    if call.gpu is None or not backend.needs_aligned:
+        return tensors
+    return [
+        x
+        if _strides_suit(x.stride()) and not x.data_ptr() & 15
+        else x.clone(memory_format=torch.contiguous_format)
+        for x in tensors
+    ]
+
+
+@functools.lru_cache(maxsize=4096)
+def _strides_suit(strides: tuple[int, ...]) -> bool:
     """Kernels load 16 bytes at a time, and the bulk copy engine takes no stride of zero."""
-    *outer, last = x.stride()
-    if last == 1 and not (math.gcd(*outer) & 7 or 0 in outer or x.data_ptr() & 15):
-        return x
-    return x.clone(memory_format=torch.contiguous_format)
+    return strides[-1] == 1 and all(stride and stride % 8 == 0 for stride in strides[:-1])

@@ -18,6 +18,7 @@ from attn.call import Call, Offsets
 Forward: TypeAlias = tuple[Tensor, Tensor, Tensor | None]
 Gradients: TypeAlias = tuple[Tensor, Tensor, Tensor]
 NOT_IN_BUILD = "not in this build"
+NO_LSE = torch.empty(0, device="cpu")
 
 
 @dataclass(frozen=True)

@@ -36,8 +36,10 @@ def packed_bounds(call: Call) -> tuple[int, int]:
 
 def lse_from_kernel(lse: Tensor, call: Call) -> Tensor:
     """The kernel marks a query that sees no key with +inf."""
-    return lse.masked_fill(lse == math.inf, -math.inf) if call.has_blind_rows else lse
+    if call.needs_lse and call.has_blind_rows:
+        return lse.nan_to_num_(math.nan, posinf=-math.inf, neginf=-math.inf)
+    return lse
 
 
 def lse_for_kernel(lse: Tensor, call: Call) -> Tensor:
-    return lse.masked_fill(lse == -math.inf, math.inf) if call.has_blind_rows else lse
+    return lse.nan_to_num(math.nan, posinf=math.inf, neginf=math.inf) if call.has_blind_rows else lse

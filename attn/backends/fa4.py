@@ -15,6 +15,7 @@ from torch import Tensor
 
 from attn.backends import fa4_cache, fa4_rules
 from attn.backends.base import (
+    NO_LSE,
     Backend,
     Forward,
     Gradients,
@@ -92,8 +93,9 @@ class FlashAttention4(Backend):
         arguments = _arguments(self._forward, call, offsets)
         if call.num_splits is not None:
             arguments["num_splits"] = call.num_splits
-        result = self._forward.items(self._run(self._forward, q=q, k=k, v=v, return_lse=True, **arguments))
-        return result[0], result[1], None
+        arguments.update(q=q, k=k, v=v, return_lse=call.needs_lse)
+        result = self._forward.items(self._run(self._forward, arguments))
+        return result[0], result[1] if call.needs_lse else NO_LSE, None
 
     def backward(
         self,
@@ -106,11 +108,13 @@ class FlashAttention4(Backend):
         offsets: Offsets | None,
     ) -> Gradients:
         arguments = _arguments(self._backward, call, offsets)
-        arguments.update(out=saved[0], lse=saved[1], deterministic=call.deterministic)
-        dq, dk, dv = self._run(self._backward, q=q, k=k, v=v, dout=dout, **arguments)
+        arguments.update(
+            q=q, k=k, v=v, dout=dout, out=saved[0], lse=saved[1], deterministic=call.deterministic
+        )
+        dq, dk, dv = self._run(self._backward, arguments)
         return dq, dk, dv
 
-    def _run(self, entry: Entry, **arguments: Any) -> Any:
+    def _run(self, entry: Entry, arguments: dict[str, Any]) -> Any:
         try:
             result = entry.run(**arguments)
         except torch.OutOfMemoryError:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -53,6 +54,7 @@ class Sdpa(Backend):
         return _kernel(call).backward(dout, q, k, v, saved, call, offsets)
 
 
+@functools.lru_cache(maxsize=4096)
 def _kernel(call: Call) -> _GpuFlash | TiledKernel:
     if call.gpu is None:
         return _CpuFlash()

@@ -62,6 +62,24 @@ def test_no_grad_gives_the_same_output(backend):
         out, lse = attn.attention(*problem.inputs, causal=True, return_lse=True, backend=backend)
     assert not out.requires_grad
     problem.check((out, lse, None, None, None))
+    with torch.inference_mode():
+        out = attn.attention(*problem.inputs, causal=True, backend=backend)
+    problem.check((out, None, None, None, None))
+
+
+def test_a_second_derivative_is_refused(backend):
+    problem = BY_NAME["causal"].build(DEVICE)
+    out = attn.attention(*problem.inputs, causal=True, backend=backend)
+    (dq,) = torch.autograd.grad(out.square().sum(), problem.q, create_graph=True)
+    with pytest.raises(RuntimeError, match="differentiate twice"):
+        dq.sum().backward()
+
+
+def test_saved_tensors_may_come_back_with_other_strides(backend):
+    """As under offloading."""
+    problem = BY_NAME["packed-causal"].build(DEVICE)
+    with torch.autograd.graph.save_on_cpu(pin_memory=DEVICE.type == "cuda"):
+        problem.check(problem.run(backend=backend))
 
 
 def test_autocast(backend):
