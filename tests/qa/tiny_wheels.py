@@ -99,7 +99,7 @@ class _Index(http.server.SimpleHTTPRequestHandler):
         self.wfile.write("\n".join(links).encode())
 
     def end_headers(self):
-        self.send_header("Cache-Control", "no-store")
+        self.send_header("Cache-Control", "no-store" if self.path.startswith("/simple/") else "max-age=3600")
         super().end_headers()
 
     def log_message(self, *_):
@@ -121,7 +121,7 @@ def _repack_one(folder, distribution):
         and file.suffix != ".pyc"
         and not (file.parts[0].endswith(".dist-info") and file.name in INSTALLERS_FILES)
     }
-    info = next(path.split("/")[0] for path in contents if path.endswith(".dist-info/WHEEL"))
+    info = next(file.parts[0] for file in distribution.files if file.parts[0].endswith(".dist-info"))
     tags = [line[5:] for line in distribution.read_text("WHEEL").splitlines() if line.startswith("Tag: ")]
     return _write(folder / f"{info.removesuffix('.dist-info')}-{tags[-1]}.whl", info, contents)
 

@@ -45,9 +45,13 @@ def build(spec: Spec, inputs: dict[str, str]) -> Stamp:
 
 
 def install_project(spec: Spec, stamp: Stamp) -> None:
+    if stamp.project:  # It may have been renamed since.
+        spec.installer.uv(
+            "pip", "uninstall", f"--python={spec.python}", stamp.project, title="Removing the project"
+        )
+        del stamp.identities[stamp.project]
     if spec.environment.project != "none":
         stamp.project = project.install(spec)
-        stamp.identities.pop(stamp.project, None)
     stamp.project_fingerprint = project.fingerprint(spec)
 
 

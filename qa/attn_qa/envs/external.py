@@ -135,14 +135,7 @@ def _build(spec: Spec, external: External, folder: Path) -> Wheel:
     say(f"Building {external.name} {external.version} from source, once. FlashAttention 2 can take hours.")
     with build_tools(spec, map(Requirement, SDIST_BUILD_REQUIRES)) as tools, installer.scratch() as scratch:
         installer.pip(
-            *(
-                "wheel",
-                "--verbose",
-                "--no-deps",
-                "--no-build-isolation",
-                "--no-binary=:all:",
-                "--no-cache-dir",
-            ),
+            *("wheel", "--verbose", "--no-deps", "--no-build-isolation", "--no-binary=:all:"),
             *(f"--wheel-dir={folder}", *installer.pip_sources),
             external.sdist or _requirement_file(spec.lock, external, scratch),
             title=f"Building {external.name} {external.version}",

@@ -3,7 +3,7 @@
 import base64
 import os
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -95,22 +95,22 @@ def _matches(path: str, digest: str) -> bool:
 
 def _strays(site: Path, installed: Sequence[Distribution], kernels: Collection[str]) -> list[str]:
     """Code that nothing installed, at the top of site-packages or among a kernel package's files."""
-    watched = {""}
-    for distribution in installed:
-        if distribution.name in kernels:
-            folders = {os.path.dirname(row[0]) for row in distribution.files if not row[0].startswith("..")}
-            watched.update(str(parent) for folder in folders for parent in Path(folder, "_").parents[:-1])
     paths = {row[0] for distribution in installed for row in distribution.files}
-    folders = {path.rpartition("/")[0] for path in paths}
+    folders = _folders_of(paths)
+    watched = _folders_of(row[0] for item in installed if item.name in kernels for row in item.files)
     strays = []
-    for folder in sorted(watched):
-        for entry in os.scandir(site / folder) if (site / folder).is_dir() else ():
+    for folder in sorted(watched | {""}):
+        if folder.startswith("..") or not os.path.isdir(f"{site}/{folder}"):
+            continue
+        for entry in os.scandir(f"{site}/{folder}"):
             path = f"{folder}/{entry.name}".lstrip("/")
             if path in paths or path in folders or entry.name.startswith(UNOWNED_BY_DESIGN):
                 continue
-            if entry.is_dir():
-                if not any(owned.startswith(f"{path}/") for owned in folders):
-                    strays.append(f"{path}/")
-            elif entry.name.endswith(IMPORTABLE):
+            if entry.is_dir() or entry.name.endswith(IMPORTABLE):
                 strays.append(path)
     return strays
+
+
+def _folders_of(paths: Iterable[str]) -> set[str]:
+    parents = {path.rpartition("/")[0] for path in paths}
+    return parents | _folders_of(parents) if parents - {""} else parents

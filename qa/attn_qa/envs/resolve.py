@@ -1,5 +1,6 @@
 """Making locks."""
 
+import codecs
 import sys
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
@@ -66,12 +67,13 @@ def write_lock(
     inputs = locks.environment_inputs(matrix, name)
     installer = locks.installer_for(matrix, name, inputs.index_options)
     before = _earlier_lock(matrix, name)
+    kept = [pin for pin in before.pins if not upgrade and pin.name not in upgrade_packages]
     lock = resolve(
         installer,
-        inputs,
+        replace(inputs, requirements=[_at_locked_commit(item, before, kept) for item in inputs.requirements]),
         *("--universal", f"--python-version={environment.python or _oldest_python(matrix)}"),
         title=f"Locking {name}",
-        prefer=[pin for pin in before.pins if not upgrade and pin.name not in upgrade_packages],
+        prefer=kept,
         exclude=locks.left_out(environment),
         overrides=environment.overrides,
     )
@@ -82,7 +84,10 @@ def write_lock(
             installer, external, external_indexes
         )
     text = replace(lock, inputs=locks.input_lines(environment, inputs), external_hashes=hashes).render()
-    if text == before.render():
+    if (
+        path.exists()
+        and path.read_bytes().removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n") == text.encode()
+    ):
         return False
     replace_text(path, text)
     return True
@@ -93,6 +98,15 @@ def write_locks(matrix: Matrix, names: Sequence[str] = ()) -> None:
     for name in names or matrix.environments:
         if not matrix.environments[name].uv_lock:
             write_lock(matrix, name)
+
+
+def _at_locked_commit(requirement: Requirement, before: Lock, kept: Iterable[Pin]) -> Requirement:
+    """uv would follow a branch to its new head whenever anything else is locked."""
+    for pin in kept:
+        if pin.commit and pin.name == requirement.name and str(requirement) in (before.inputs or ()):
+            requirement = Requirement(str(requirement))
+            requirement.url = Requirement(pin.requirement).url
+    return requirement
 
 
 def _earlier_lock(matrix: Matrix, name: str) -> Lock:

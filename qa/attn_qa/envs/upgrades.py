@@ -19,7 +19,6 @@ from attn_qa.envs.resolve import resolve
 from attn_qa.envs.spec import spec_for
 from attn_qa.envs.venvs import Venv, prepare_spec
 from attn_qa.matrix import Matrix
-from attn_qa.process import CommandFailed
 
 
 def versions_in(lock: Lock) -> dict[str, str]:
@@ -62,7 +61,7 @@ class Upgrades:
         try:
             return self._resolve(to, free)
         except BrokenEnvironment as error:
-            if not _is_unsatisfiable(error):
+            if "No solution found" not in str(error):  # A silent index, say, proves nothing.
                 raise
             return None
 
@@ -131,8 +130,3 @@ def _lift(requirement: Requirement, versions: Mapping[str, str]) -> Requirement:
 
 def _exactly(versions: Mapping[str, str]) -> Iterable[Requirement]:
     return (Requirement(f"{name}=={version}") for name, version in versions.items())
-
-
-def _is_unsatisfiable(error: BrokenEnvironment) -> bool:
-    """uv exits 1 when no solution exists, and 2 when it could not find out, as with a silent index."""
-    return isinstance(error.__cause__, CommandFailed) and error.__cause__.finished.returncode == 1

@@ -1,0 +1,217 @@
+"""What attn-qa adds to a CI run, beside a pip swap in one venv and plain nox with uv.
+
+Run it from the repository's root on an idle machine, with the Python that has attn-qa:
+
+    python benchmarks/runner.py
+
+It uses this repository's real FA4 stack and needs no GPU. The contenders take turns, after one round that
+warms every cache, and each figure is a median.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from attn_qa import envs, matrix
+from attn_qa.envs.spec import spec_for
+from attn_qa.envs.venvs import prepare_spec
+from attn_qa.process import say
+
+REPOSITORY = Path(__file__).parents[1]
+Row = tuple[str, str, str, bool | None]  # Measure, figure, target, and whether it is met.
+
+PLAIN_NOXFILE = """
+import nox
+
+@nox.session(venv_backend="uv", reuse_venv=True)
+@nox.parametrize("name", ["base", "fa4"], ids=["base", "fa4"])
+def suite(session, name):
+    session.install("--no-deps", "--require-hashes", "-r", f"envs/{name}.txt")
+    session.run("python", "-m", "pytest", "tests")
+"""
+IMPORTS = """
+import time
+start = time.perf_counter()
+import torch
+middle = time.perf_counter()
+import attn
+print((time.perf_counter() - middle) / (middle - start))
+"""
+
+
+def run(*command: str | Path, cwd: Path) -> str:
+    finished = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+    if finished.returncode:
+        sys.exit(f"{' '.join(map(str, command))} failed:\n{finished.stdout}{finished.stderr}")
+    return finished.stdout
+
+
+def medians(rounds: int, steps: dict[str, Callable[[], object]]) -> dict[str, float]:
+    seconds = defaultdict(list)
+    for number in range(rounds + 1):
+        say(f"Round {number} of {rounds}: {', '.join(steps)}")
+        for name, step in steps.items():
+            started = time.perf_counter()
+            step()
+            seconds[name].append(time.perf_counter() - started)
+    return {name: statistics.median(times[1:]) for name, times in seconds.items()}
+
+
+def write_project(folder: Path, environments: dict[str, object], suites: dict[str, object]) -> None:
+    (folder / "tests").mkdir(parents=True)
+    (folder / "tests/test_nothing.py").write_text("def test_sum():\n    assert 1 + 1 == 2\n")
+    (folder / "noxfile.py").write_text("import attn_qa\nattn_qa.register()\n")
+    (folder / "README.md").touch()
+    shutil.copytree(REPOSITORY / "envs", folder / "envs")
+    document = {"version": 1, "architectures": {"cpu": {}}, "environments": environments, "suites": suites}
+    (folder / "matrix.yaml").write_text(json.dumps(document, indent=1))
+
+
+def suite_in(environment: str) -> dict[str, object]:
+    place = {"level": "L3", "environment": environment, "architectures": ["cpu"]}
+    return {**place, "tests": ["tests"], "launches_nothing": True}
+
+
+def overheads(ours: matrix.Matrix, folder: Path, rounds: int) -> Iterator[Row]:
+    """A one-test suite in `fa4`, and in `base`: the same lock without FA4, its DSL and quack."""
+    fa4 = {"generation": "fa4", "exclude": ours.environments["fa4"].exclude}
+    names = ("base", "fa4")
+    write_project(
+        folder, {"base": {"generation": "none"}, "fa4": fa4}, {name: suite_in(name) for name in names}
+    )
+    (folder / "envs/base.in").write_text("-r common.in\n-r cudnn.in\n")
+    shutil.copy(folder / "envs/fa4.txt", folder / "envs/base.txt")
+    (folder / "plain.py").write_text(PLAIN_NOXFILE)
+    small = matrix.load(folder / "matrix.yaml")
+    envs.write_locks(small, ["base"])
+    with envs.prepare(small, "base") as base, envs.prepare(small, "fa4") as venv:
+        stack = {name: version for name, version in venv.versions.items() if name not in base.versions}
+
+    # pip gets every advantage: only the packages that differ, from wheels on disk, with no resolving.
+    pins = [f"{name}=={version}" for name, version in stack.items()]
+    uv, nox = (sys.executable, "-m", "uv"), (sys.executable, "-m", "nox")
+    pip = (sys.executable, "-m", "pip", "--python", "shared")
+    run(*uv, "venv", "--python", sys.executable, "shared", cwd=folder)
+    run(*uv, "pip", "install", "--python", "shared", "--no-deps", "-r", "envs/base.txt", cwd=folder)
+    run(*pip, "download", "--no-deps", "--dest", "wheels", *pins, cwd=folder)
+    install = (*pip, "install", "--no-deps", "--no-index", "--find-links", "wheels", *pins)
+    time_of = medians(
+        rounds,
+        {
+            "pytest base": lambda: run(base.python, "-m", "pytest", "tests", cwd=folder),
+            "pytest fa4": lambda: run(venv.python, "-m", "pytest", "tests", cwd=folder),
+            "attn-qa base": lambda: run(*nox, "-s", "base", cwd=folder),
+            "attn-qa fa4": lambda: run(*nox, "-s", "fa4", cwd=folder),
+            "nox base": lambda: run(*nox, "-f", "plain.py", "-s", "suite(base)", cwd=folder),
+            "nox fa4": lambda: run(*nox, "-f", "plain.py", "-s", "suite(fa4)", cwd=folder),
+            "pip in": lambda: run(*install, cwd=folder),
+            "pip out": lambda: run(*pip, "uninstall", "--yes", *stack, cwd=folder),
+            "audit": lambda: prepared(small, "fa4"),
+        },
+    )
+
+    def added(runner: str, name: str) -> float:
+        return time_of[f"{runner} {name}"] - time_of[f"pytest {name}"]
+
+    warm = added("attn-qa", "fa4")
+    yield "warm FA4 suite, over bare pytest", f"{warm:+.2f} s", "at most 1 s", warm <= 1
+    yield "of which the audit", f"{time_of['audit']:.2f} s", "", None
+    yield "plain nox with uv and no audit, over bare pytest", f"{added('nox', 'fa4'):+.2f} s", "", None
+    swap = time_of["pip in"] + time_of["pip out"]
+    switch = sum(added("attn-qa", name) for name in names)
+    figure = f"{swap / switch:.1f} times faster ({switch:.2f} s against {swap:.2f} s)"
+    yield "into the FA4 stack and out again, against pip", figure, "at least 10", swap / switch >= 10
+
+
+def prepared(ours: matrix.Matrix, name: str) -> envs.Venv:
+    with envs.prepare(ours, name) as venv:
+        return venv
+
+
+def disk(ours: matrix.Matrix, folder: Path) -> Iterator[Row]:
+    """Every environment of this repository. FA2 takes hours to build, so external wheels are left out."""
+    venvs = []
+    for name, environment in ours.environments.items():
+        spec = spec_for(ours, name)
+        if environment.external:
+            bare = environment.model_copy(update={"external": (), "generation": "none"})
+            spec = replace(spec, environment=bare, folder=folder / name)
+        with prepare_spec(spec) as venv:
+            venvs.append(venv.path)
+    together, largest = gigabytes(venvs), max(gigabytes([venv]) for venv in venvs)
+    figure = f"{together / largest:.2f} times ({together:.2f} GB against {largest:.2f} GB)"
+    measure = f"disk for {len(venvs)} environments over the largest, without FA2's and FA3's wheels"
+    yield measure, figure, "at most 1.3", together / largest <= 1.3
+
+
+def gigabytes(folders: Iterable[Path]) -> float:
+    """Hard links count once."""
+    files = (path.lstat() for folder in folders for path in folder.rglob("*"))
+    return sum({file.st_ino: file.st_blocks for file in files}.values()) * 512 / 1e9
+
+
+def scaling(folder: Path, rounds: int) -> Iterator[Row]:
+    for count in (100, 1000):
+        suites: dict[str, object] = {f"suite_{number}": suite_in("cpu") for number in range(count)}
+        write_project(folder / str(count), {"cpu": {"generation": "none"}}, suites)
+    for command in ("check", "plan", "table"):
+        attn_qa = (sys.executable, "-m", "attn_qa", command)
+        time_of = medians(
+            rounds, {f"{command} {n}": partial(run, *attn_qa, cwd=folder / n) for n in ("100", "1000")}
+        )
+        few, many = time_of.values()
+        figure = f"{many / few:.1f} times ({many:.2f} s against {few:.2f} s)"
+        yield f"`attn-qa {command}` on 1,000 suites over 100", figure, "at most 12", many / few <= 12
+
+
+def imports(ours: matrix.Matrix, rounds: int) -> Iterator[Row]:
+    with envs.prepare(ours, "fa4") as venv:
+        shares = [float(run(venv.python, "-c", IMPORTS, cwd=REPOSITORY)) for _ in range(rounds + 1)]
+    share = statistics.median(shares[1:])
+    yield "`import attn` over `import torch`", f"{share:+.1%}", "at most 5%", share <= 0.05
+
+
+def main() -> None:
+    parts = ("overheads", "disk", "scaling", "imports")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", choices=parts, action="append", help="may be repeated")
+    args = parser.parse_args()
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Warm caches include bytecode.
+    os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
+    ours = matrix.load(REPOSITORY / "matrix.yaml")
+    envs.home(ours).mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=envs.home(ours), prefix="benchmark-") as name:
+        folder = Path(name)
+        measures = (
+            overheads(ours, folder / "overheads", args.rounds),
+            disk(ours, folder / "disk"),
+            scaling(folder / "scaling", args.rounds),
+            imports(ours, args.rounds),
+        )
+        rows = [
+            row
+            for part, found in zip(parts, measures, strict=True)
+            if part in (args.only or parts)
+            for row in found
+        ]
+    print("| Measure | Figure | Target | Met |\n| --- | --- | --- | --- |")
+    for measure, figure, target, met in rows:
+        print(f"| {measure} | {figure} | {target} | {'' if met is None else 'yes' if met else 'no'} |")
+
+
+if __name__ == "__main__":
+    main()
