@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -13,6 +14,8 @@ from attn.backends.base import Forward, Gradients
 from attn.backends.cudnn_plans import KEY_SIDE, Problem, Slot
 from attn.backends.cudnn_routes import batch_bucket, length_bucket
 from attn.call import Call, Offsets, lse_shape
+
+_Strides: TypeAlias = tuple[int, int]  # between tokens, and between heads
 
 
 class DenseGraphs:
@@ -49,22 +52,28 @@ class DenseGraphs:
 
 
 class PackedGraphs:
-    """Serves dense input too, as a packed batch of equal lengths. cuDNN keeps this LSE token-major."""
+    """Serves dense input too, as a packed batch of equal lengths. cuDNN keeps this LSE token-major.
+
+    A plan takes only addresses from its operands, so tensors are reshaped only where that moves data.
+    """
 
     def __init__(self, frontend: Any, takes_prefix_sums: bool) -> None:
         self._frontend = frontend
         self._takes_prefix_sums = takes_prefix_sums
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, offsets: Offsets | None) -> Forward:
-        out, lse = q.new_empty(*q.shape[:-1], call.dim_v), q.new_empty(q.shape[:-1], dtype=torch.float32)
-        seeds = _draw_seeds(call)
-        tensors = (*map(_token_major, (q, k, v)), out.flatten(0, -3), lse.view(-1, call.heads_q, 1))
-        problem, sequences = self._prepare(tensors, call, offsets)
-        operands = dict(enumerate(tensors, Slot.Q)) | sequences.operands
+        rows, tokens, seeds = q.shape[:-1], _tokens(q, k, call), _draw_seeds(call)
+        out, lse = q.new_empty((*rows, call.dim_v)), q.new_empty(rows, dtype=torch.float32)
+        strides = None
+        if not (q.is_contiguous() and k.is_contiguous() and v.is_contiguous()):
+            q, k, v = _token_major(q), _token_major(k), _token_major(v)
+            strides = _strides(q), _strides(k), _strides(v)
+        problem = _packed_forward(call, strides, self._takes_prefix_sums)
+        sequences = cudnn_sequences.prepare(problem, call, offsets, tokens)
+        operands = dict(enumerate((q, k, v, out, lse), Slot.Q)) | sequences.operands
         cudnn_plans.execute(self._frontend, problem, operands, seeds)
-        if sequences.hidden_q is not None:
-            operands[Slot.OUT].masked_fill_(sequences.hidden_q, 0)
-            operands[Slot.LSE].masked_fill_(sequences.hidden_q, -math.inf)
+        _fill(out, sequences.hidden_q, 0)
+        _fill(lse, sequences.hidden_q, -math.inf)
         return out, lse.mT, seeds
 
     def backward(
@@ -78,38 +87,62 @@ class PackedGraphs:
         offsets: Offsets | None,
     ) -> Gradients:
         out, lse, seeds = saved
-        dq, dk, dv = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
         # A tensor shares its offsets with its gradient, so it must be as tight as that is.
-        tensors = tuple(
-            x.contiguous().flatten(0, -3) for x in (q, k, v, out, lse.mT.unsqueeze(-1), dout, dq, dk, dv)
-        )
-        problem, sequences = self._prepare(tensors, call, offsets)
-        operands = dict(enumerate(tensors, Slot.Q)) | sequences.operands
+        q, k, v, out, lse, dout = [x.contiguous() for x in (q, k, v, out, lse.mT, dout)]
+        dq, dk, dv = torch.empty_like(q), torch.empty_like(k), torch.empty_like(v)
+        tokens = _tokens(q, k, call)
+        problem = _packed_backward(call, tokens)
+        sequences = cudnn_sequences.prepare(problem, call, offsets, tokens)
         if sequences.hidden_q is not None:  # whole tiles are loaded, hidden rows among them
-            operands[Slot.LSE] = operands[Slot.LSE].masked_fill(sequences.hidden_q, 0)
+            lse = lse.view(tokens[0], -1).masked_fill(sequences.hidden_q, 0)
+        operands = dict(enumerate((q, k, v, out, lse, dout, dq, dk, dv), Slot.Q)) | sequences.operands
         cudnn_plans.execute(self._frontend, problem, operands, seeds)
-        for slot in (Slot.DQ, Slot.DK, Slot.DV):
-            if (hidden := sequences.hidden_kv if slot in KEY_SIDE else sequences.hidden_q) is not None:
-                operands[slot].masked_fill_(hidden, 0)
+        _fill(dq, sequences.hidden_q, 0)
+        _fill(dk, sequences.hidden_kv, 0)
+        _fill(dv, sequences.hidden_kv, 0)
         return dq, dk, dv
 
-    def _prepare(
-        self, tensors: tuple[Tensor, ...], call: Call, offsets: Offsets | None
-    ) -> tuple[Problem, cudnn_sequences.Sequences]:
-        extent, tokens = call.extent, (tensors[0].shape[0], tensors[1].shape[0])
-        length_q, length_kv = length_bucket(extent.max_q), length_bucket(extent.max_kv)
-        if call.causal or call.windowed:  # cuDNN's masks expect room for as many keys as queries
-            length_kv = max(length_q, length_kv)
-        strides = []
-        for slot, x in enumerate(tensors, Slot.Q):
-            by_token, by_head = _strides(x)
-            strides.append(((length_kv if slot in KEY_SIDE else length_q) * by_token, by_token, by_head))
-        problem = _problem(call, (batch_bucket(extent.batch), length_q, length_kv), strides, packed=True)
-        if problem.is_backward:
-            problem = problem._replace(tokens=(length_bucket(tokens[0]), length_bucket(tokens[1])))
-        elif self._takes_prefix_sums and not (call.dropout_p or call.has_blind_rows):
-            problem = problem._replace(prefix_sums=True)
-        return problem, cudnn_sequences.prepare(problem, call, offsets, tokens)
+
+@functools.lru_cache(maxsize=4096)
+def _packed_forward(call: Call, strides: tuple[_Strides, ...] | None, takes_prefix_sums: bool) -> Problem:
+    """`strides` are those of q, k and v, unless all are contiguous."""
+    q, k, v, out, lse = _tight_strides(call)
+    problem = _packed_problem(call, (*(strides or (q, k, v)), out, lse))
+    return problem._replace(prefix_sums=takes_prefix_sums and not (call.dropout_p or call.has_blind_rows))
+
+
+@functools.lru_cache(maxsize=4096)
+def _packed_backward(call: Call, tokens: tuple[int, int]) -> Problem:
+    q, k, v, out, lse = _tight_strides(call)
+    problem = _packed_problem(call, (q, k, v, out, lse, out, q, k, v))
+    return problem._replace(tokens=(length_bucket(tokens[0]), length_bucket(tokens[1])))
+
+
+def _packed_problem(call: Call, strides: tuple[_Strides, ...]) -> Problem:
+    length_q, length_kv = length_bucket(call.extent.max_q), length_bucket(call.extent.max_kv)
+    if call.causal or call.windowed:  # cuDNN's masks expect room for as many keys as queries
+        length_kv = max(length_q, length_kv)
+    with_batch = [
+        ((length_kv if slot in KEY_SIDE else length_q) * by_token, by_token, by_head)
+        for slot, (by_token, by_head) in enumerate(strides, Slot.Q)
+    ]
+    return _problem(call, (batch_bucket(call.extent.batch), length_q, length_kv), with_batch, packed=True)
+
+
+def _tight_strides(call: Call) -> list[_Strides]:
+    """Of q, k, v, the output and the LSE."""
+    heads = (call.heads_q, call.heads_kv, call.heads_kv, call.heads_q, call.heads_q)
+    dims = (call.dim_qk, call.dim_qk, call.dim_v, call.dim_v, 1)
+    return [(count * dim, dim) for count, dim in zip(heads, dims, strict=True)]
+
+
+def _tokens(q: Tensor, k: Tensor, call: Call) -> tuple[int, int]:
+    return q.numel() // (call.heads_q * call.dim_qk), k.numel() // (call.heads_kv * call.dim_qk)
+
+
+def _fill(x: Tensor, hidden: Tensor | None, value: float) -> None:
+    if hidden is not None:
+        x.view(len(hidden), -1).masked_fill_(hidden, value)
 
 
 def _problem(call: Call, sizes: tuple[int, int, int], strides: list[Any], *, packed: bool) -> Problem:
@@ -148,8 +181,8 @@ def _token_major(x: Tensor) -> Tensor:
     return x if by_head >= dim and by_token >= heads * by_head else x.contiguous()
 
 
-def _strides(x: Tensor) -> tuple[int, int]:
-    """Between tokens and between heads. An axis of one entry has any stride, and must not make a new plan."""
+def _strides(x: Tensor) -> _Strides:
+    """An axis of one entry has any stride, and must not make a new plan."""
     (tokens, heads, dim), (by_token, by_head, _) = x.shape, x.stride()
     by_head = by_head if heads > 1 else dim
     return by_token if tokens > 1 else heads * by_head, by_head

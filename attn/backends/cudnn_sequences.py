@@ -22,7 +22,7 @@ _LAID_OUT = (Slot.Q, Slot.K, Slot.V, Slot.OUT, Slot.LSE)
 
 class Sequences(NamedTuple):
     operands: dict[int, Tensor]
-    # (tokens, 1, 1), true for a token that cuDNN is not shown. None when it is shown all of them.
+    # (tokens, 1), true for a token that cuDNN is not shown. None when it is shown all of them.
     hidden_q: Tensor | None
     hidden_kv: Tensor | None
 
@@ -93,4 +93,4 @@ def _last_tokens(cu: Tensor, lengths: Tensor, tokens: int) -> tuple[Tensor, Tens
     token = torch.arange(tokens, device=cu.device)
     sequence = torch.searchsorted(cu[1:], token, right=True)
     hidden = (token < starts[sequence]) | (token >= cu[-1])
-    return starts, hidden.view(-1, 1, 1)
+    return starts, hidden.view(-1, 1)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 from torch import Tensor
 
-from attn.backends.base import Forward, Gradients
+from attn.backends.base import NO_LSE, Forward, Gradients
 from attn.call import Call
 
 
@@ -15,20 +17,24 @@ def forward(q: Tensor, k: Tensor, v: Tensor, call: Call) -> Forward:
         k.transpose(1, 2),
         v.transpose(1, 2),
         None,
-        True,
+        call.needs_lse,
         call.dropout_p,
         call.right == 0,
         scale=call.scale,
     )
     seeds = torch.stack((result[6], result[7])).view(2) if call.dropout_p else None
-    return result[0].transpose(1, 2), result[1].squeeze(3), seeds
+    return result[0].transpose(1, 2), result[1].squeeze(3) if call.needs_lse else NO_LSE, seeds
 
 
 def backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, saved: Forward, call: Call) -> Gradients:
     out, lse, seeds = saved
-    seed, offset = (q.new_empty(2, dtype=torch.int64) if seeds is None else seeds).unbind()
+    seed, offset = _no_seeds(call.device) if seeds is None else seeds.unbind()
     dq, dk, dv = torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default(
-        *(x.transpose(1, 2) for x in (laid_out_like(q, dout), q, k, v, laid_out_like(q, out))),
+        laid_out_like(q, dout).transpose(1, 2),
+        q.transpose(1, 2),
+        k.transpose(1, 2),
+        v.transpose(1, 2),
+        laid_out_like(q, out).transpose(1, 2),
         lse.unsqueeze(3),
         seed,
         offset,
@@ -40,6 +46,12 @@ def backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, saved: Forward, call
         scale=call.scale,
     )
     return dq.transpose(1, 2), dk.transpose(1, 2), dv.transpose(1, 2)
+
+
+@functools.cache
+def _no_seeds(device: torch.device) -> tuple[Tensor, ...]:
+    """The op wants them even without dropout, and never reads them."""
+    return torch.empty(2, dtype=torch.int64, device=device).unbind()
 
 
 def laid_out_like(q: Tensor, x: Tensor) -> Tensor:
