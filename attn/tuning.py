@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 SHIPPED = Path(__file__).parent / "data"
 _GENERATIONS = ("fa2", "fa3", "fa4")
 _HELPERS = ("nvidia-cudnn-frontend", "nvidia-cutlass-dsl", "quack-kernels")
-_LENGTH_REACH, _WORK_REACH = 4, 8  # the factors by which a call may differ from a measurement
+# The factors by which a call may differ from a measurement.
+_REACH = {"length_q": 4, "length_kv": 4, "span": 4, "rows": 8}
+_QUICK_PRODUCTS, _QUICK_KEYS = 2**29, 2048  # about 2 GFLOP in forward
 _Stored = TypeVar("_Stored")
 
 
@@ -58,28 +60,41 @@ class Workload(Record):
     @staticmethod
     def of(call: Call) -> Workload | None:
         """None for a call with a feature that no measurement has."""
+        from attn.backends.cudnn_routes import is_decode_step  # late, as it imports torch
+
         extent = call.extent
         rows = extent.batch * call.heads_q * extent.max_q
         special = call.dropout_p or call.softcap or call.num_splits is not None or call.dtype.itemsize != 2
         if special or (call.deterministic and call.needs_grad) or not (extent.known and rows * extent.max_kv):
             return None
         # Lengths off the tile size tend to change from call to call, and cuDNN plans for each anew.
-        layout = "packed" if extent.packed else "uneven" if extent.max_kv % 128 else "dense"
+        uneven = extent.max_kv % 128 or (extent.max_q > 1 and extent.max_q % 128) or is_decode_step(call)
+        layout = "packed" if extent.packed else "uneven" if uneven else "dense"
         mask = "window" if call.windowed else "causal" if call.causal else "full"
         span = extent.max_kv if call.left is None or call.right is None else call.left + call.right + 1
         kind = (layout, mask, call.dim_qk, call.dim_v, call.heads_q != call.heads_kv, call.needs_grad)
         return Workload(*kind, extent.max_q, extent.max_kv, min(span, extent.max_kv), rows)
 
+    @property
+    def host_bound(self) -> bool:
+        """Any fused kernel ends before the next is issued, so only the cost of calling it matters."""
+        rows = self.rows * max(1, 64 / self.length_q)  # kernels work on whole tiles
+        return self.span <= _QUICK_KEYS and rows * self.span * max(self.dim_qk, self.dim_v) <= _QUICK_PRODUCTS
+
+    def is_alike(self, other: Workload) -> bool:
+        """The same kernels run for both. One query has kernels of its own."""
+        same = all(value == vars(other)[name] for name, value in vars(self).items() if name not in _REACH)
+        return same and (self.length_q == 1) == (other.length_q == 1)
+
     def distance(self, other: Workload) -> float:
         """Infinite if a ranking for one says nothing of the other."""
-        mine, theirs = vars(self), vars(other)
-        reach = dict.fromkeys(("length_q", "length_kv", "span"), _LENGTH_REACH) | {"rows": _WORK_REACH}
-        factors = {name: max(mine[name] / theirs[name], theirs[name] / mine[name]) for name in reach}
-        same_kind = all(mine[name] == theirs[name] for name in mine if name not in reach)
-        same_kind &= (self.length_q == 1) == (other.length_q == 1)  # one query has kernels of its own
-        if same_kind and all(factors[name] <= reach[name] for name in reach):
-            return math.prod(factors.values())
-        return math.inf
+        sizes = {name: (vars(self)[name], vars(other)[name]) for name in _REACH}
+        factors = {name: max(pair) / min(pair) for name, pair in sizes.items()}
+        if self.host_bound and other.host_bound:
+            similar = (self.training, self.layout == "packed") == (other.training, other.layout == "packed")
+        else:
+            similar = self.is_alike(other) and all(factors[name] <= _REACH[name] for name in _REACH)
+        return math.prod(factors.values()) if similar else math.inf
 
 
 @dataclass(frozen=True)
@@ -111,13 +126,13 @@ def ranking(call: Call) -> Ranking | None:
     for profile in _profiles(path):
         same_stack = (profile.gpu, profile.versions) == (call.gpu.name, versions)
         if same_stack and (nearest := _nearest(workload, profile.measurements)):
-            return _ranked(nearest, f"attn tune's measurement of {nearest.shape}, in {path}")
+            return _ranked(workload, nearest, f"attn tune's measurement of {nearest.shape}, in {path}")
     # A generation that was not timed might be the fastest, and a ranking would put it last.
     installed = {name for name in _GENERATIONS if name in versions}
     for profile in _profiles(SHIPPED / f"sm{call.gpu.sm}.json"):
         complete = (each for each in profile.measurements if installed <= each.relative_times.keys())
         if nearest := _nearest(workload, complete):
-            return _ranked(nearest, f"the shipped measurement of {nearest.shape} on {profile.gpu}")
+            return _ranked(workload, nearest, f"the shipped measurement of {nearest.shape} on {profile.gpu}")
     return None
 
 
@@ -173,11 +188,15 @@ def _read_once(path: Path, *stamp: int) -> list[Profile]:
 
 def _nearest(workload: Workload, measurements: Iterable[Measurement]) -> Measurement | None:
     similar = [each for each in measurements if workload.distance(each.workload) < math.inf]
+    if workload.host_bound:
+        similar = [each for each in similar if each.workload.host_bound] or similar
     return min(similar, key=lambda each: workload.distance(each.workload), default=None)
 
 
-def _ranked(measurement: Measurement, source: str) -> Ranking:
+def _ranked(workload: Workload, measurement: Measurement, source: str) -> Ranking:
     from attn.backends import BACKENDS
 
     times = {name: time for name, time in measurement.relative_times.items() if name in BACKENDS}
+    if not workload.is_alike(measurement.workload):  # cuDNN's cost on the host does depend on the kind
+        times.pop("cudnn", None)
     return Ranking(tuple(sorted(times, key=times.__getitem__)), source)

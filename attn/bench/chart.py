@@ -68,7 +68,7 @@ def _styles(runs: Sequence[Results]) -> dict[str, tuple[str, float]]:
 def _speeds(runs: Sequence[Results], training: bool) -> dict[str, dict[str, float]]:
     found: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for run in runs:
-        for case in (case for case in run.cases if case.training == training and not case.on_host):
+        for case in (case for case in run.cases if case.training == training and case.is_large):
             for contender, microseconds in case.times.items():
                 if name := _series(run, contender):
                     found[case.shape][name].append(case.flops / microseconds / 1e6)

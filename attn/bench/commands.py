@@ -26,10 +26,12 @@ def configure_tune(parser: argparse.ArgumentParser) -> None:
         "--shape",
         action="append",
         type=_shape,
-        help=f"one of {', '.join(shape.name for shape in shapes.STANDARD)} (default: all), or your own, "
+        help=f"one of {', '.join(shapes.NAMED)} (default: all), or your own, "
         "such as batch=4,length=2048,heads=32,kv_heads=8,dim=128,causal=true; may be repeated",
     )
-    parser.add_argument("--rounds", type=_rounds, default=9, help="turns for each contender (default: 9)")
+    parser.add_argument(
+        "--rounds", type=_rounds, default=31, help="turns for each of the fastest (default: 31)"
+    )
 
 
 def configure_bench(parser: argparse.ArgumentParser) -> None:
@@ -69,7 +71,7 @@ def bench(args: argparse.Namespace) -> int:
         raise CannotRun("--tune ranks GPU backends, so it cannot go with --device cpu")
     stem = args.output or Path("attn-bench")
     stem.parent.mkdir(parents=True, exist_ok=True)
-    trials = _trials(args.shape or shapes.STANDARD, on_host=False) + _trials(shapes.TINY, on_host=True)
+    trials = _trials([*(args.shape or shapes.NAMED.values()), *shapes.TINY])
     settings = Settings(trials, args.device, args.rounds, tunes=args.tune, compares=True)
     options = ["--tune"] * args.tune + ["--device", "cpu"] * (args.device == "cpu")
     results = _run(settings, shlex.join(["attn", "bench", *options, *_common_options(args)]))
@@ -85,7 +87,7 @@ def bench(args: argparse.Namespace) -> int:
 
 @_reporting_errors
 def tune(args: argparse.Namespace) -> int:
-    trials = _trials(args.shape or shapes.STANDARD, on_host=False)
+    trials = _trials(args.shape or [*shapes.NAMED.values()])
     results = _run(Settings(trials, "cuda", args.rounds, tunes=True, compares=False), "attn tune")
     for case in results.cases:
         times = sorted(case.forced_times.items(), key=lambda each: each[1])
@@ -98,9 +100,9 @@ def tune(args: argparse.Namespace) -> int:
     return 1 if results.failures else 0
 
 
-def _trials(chosen: Sequence[shapes.Shape], on_host: bool) -> list[Trial]:
+def _trials(chosen: Sequence[shapes.Shape]) -> list[Trial]:
     return [
-        Trial(shape, training, on_host)
+        Trial(shape, training, on_host=shape in shapes.TINY, small=shape in shapes.SMALL)
         for shape in dict.fromkeys(chosen)
         for training in (False, True)
         if shape.backward or not training

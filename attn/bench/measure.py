@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
+import statistics
 
 import torch
 
@@ -21,7 +21,7 @@ _PLANNED_WHILE_WAITING = (FORCED + "cudnn", "cudnn")
 
 def measure(settings: Settings, progress: Progress, send: Send) -> None:
     """Send the machine, each step before it is taken, and each case when it is whole."""
-    warnings.simplefilter("ignore", DeprecationWarning)  # FA4 has many
+    warming.hide_deprecations()
     device = torch.empty(0, device=_available(settings.device)).device
     gpu = gpu_of(device)
     machine = Machine(gpu.name if gpu else "CPU", gpu.sm if gpu else None, tuning.installed_versions())
@@ -59,6 +59,7 @@ class _Run:
     def warm_up(self) -> None:
         self._send(Step("compiling kernels"))
         with warming.filling_fa4_cache(self._settings, self._device):
+            attn.status()  # imports every library
             for trial in self._settings.trials:
                 inputs = Inputs(trial, self._device)
                 for name in _PLANNED_WHILE_WAITING[: 1 + self._settings.compares]:
@@ -66,20 +67,23 @@ class _Run:
                         contender = inputs.contender(name)
                         with contender.context():
                             contender.run()
+            self._send(Step("waiting for any kernels that other processes compile"))
 
     def case(self, trial: Trial) -> Case:
         inputs = Inputs(trial, self._device)
         case = Case(trial.shape.name, trial.training, trial.on_host, trial.shape.flops(trial.training))
-        case.workload = tuning.Workload.of(inputs.call)
+        case.small, case.workload = trial.small, tuning.Workload.of(inputs.call)
         wanted = checking.expected(inputs)
         ready = self._admit(contenders.names(forced=True, others=False), case, inputs, wanted)
-        if self._settings.tunes and not trial.on_host:
-            self._time(ready, case)
+        if self._settings.tunes:
+            self._time(ready, trial, case)
             tune.save(tuning.user_file(), self._machine, case, self._settings.rounds)
             dispatch.forget()
+            if not trial.on_host:  # there, each backend is compared with its direct call
+                ready = {}
         if self._settings.compares:  # timed afresh, so that a choice is not judged on the sample that made it
             ready |= self._admit(contenders.names(forced=False, others=True), case, inputs, wanted)
-            self._time(ready, case)
+            self._time(ready, trial, case)
             explanation = attn.explain(*inputs.qkv, **inputs.options)
             # The tuning file's path says nothing to a reader of the results.
             case.decided_by = explanation.decided_by.removesuffix(f", in {tuning.user_file()}")
@@ -110,12 +114,13 @@ class _Run:
             timing.synchronize(self._device)  # raises if it has ruined the context, which ends the process
         return ready
 
-    def _time(self, ready: dict[str, Contender], case: Case) -> None:
+    def _time(self, ready: dict[str, Contender], trial: Trial, case: Case) -> None:
         self._send(Step(case.name))
-        for name, summary in timing.interleave(
-            ready, self._settings.rounds, self._device, case.on_host
-        ).items():
-            case.outcomes[name].microseconds, case.outcomes[name].spread = summary
+        for name, rounds in timing.interleave(ready, self._settings.rounds, self._device, trial).items():
+            low, median, high = statistics.quantiles(rounds, method="inclusive")
+            outcome = case.outcomes[name]
+            outcome.microseconds, outcome.spread = median, (high - low) / median
+            outcome.rounds = [round(each, 2) for each in rounds]
 
     def profile(self, trial: Trial, case: Case) -> list[str]:
         inputs = Inputs(trial, self._device)

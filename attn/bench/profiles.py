@@ -6,7 +6,6 @@ import cProfile
 from pathlib import Path
 
 import torch
-from torch.autograd import DeviceType
 
 from attn.bench.contenders import Contender
 from attn.bench.timing import synchronize
@@ -35,7 +34,7 @@ def of_gpu(contender: Contender, device: torch.device) -> list[str]:
         for _ in range(_GPU_CALLS):
             contender.run()
         synchronize(device)
-    kernels = [event for event in profiler.key_averages() if event.device_type == DeviceType.CUDA]
+    kernels = [event for event in profiler.key_averages() if event.device_type.name == "CUDA"]
     kernels.sort(key=lambda event: -event.device_time_total)
     lines = [f"{each.device_time_total / _GPU_CALLS:9.1f} µs  {each.key[:90]}" for each in kernels[:_LINES]]
     return lines or ["the profiler saw no kernel"]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 from typing import NamedTuple
 
 from attn.bench.records import AUTOMATIC, BUNDLED_FLASH, TORCH_DEFAULT, Case, Results
@@ -25,32 +25,41 @@ def fastest_direct(case: Case) -> str | None:
 
 def speed(case: Case, rival: str | None) -> float | None:
     times = case.times
-    return times[rival] / times[AUTOMATIC] if AUTOMATIC in times and rival in times else None
+    return case.ratio(rival, AUTOMATIC) if AUTOMATIC in times and rival in times else None
+
+
+def counterpart(case: Case) -> str | None:
+    """The direct call of the backend that attn chose. cuDNN has none for some shapes: then the fastest."""
+    return case.chosen if case.chosen in case.times else fastest_direct(case)
 
 
 def added_microseconds(case: Case) -> float | None:
-    times = case.times
-    return times[AUTOMATIC] - times[case.chosen] if AUTOMATIC in times and case.chosen in times else None
+    times, rival = case.times, counterpart(case)
+    if AUTOMATIC not in times or rival not in times:
+        return None
+    return median(ours - theirs for ours, theirs in case.pairs(AUTOMATIC, rival))
 
 
 def memory(case: Case) -> float | None:
-    """Over the direct call of the backend that attn chose."""
     peaks = {name: outcome.peak_bytes for name, outcome in case.outcomes.items() if outcome.peak_bytes}
-    return peaks[AUTOMATIC] / peaks[case.chosen] if AUTOMATIC in peaks and case.chosen in peaks else None
+    rival = counterpart(case)
+    return peaks[AUTOMATIC] / peaks[rival] if AUTOMATIC in peaks and rival in peaks else None
 
 
 def rivals(case: Case) -> list[str]:
     """The direct calls against which attn misses a target."""
+    if case.small:
+        return []
     if case.on_host:
-        missed = [case.chosen] * ((added_microseconds(case) or 0) > MOST_ADDED_MICROSECONDS)
+        missed = [counterpart(case)] * ((added_microseconds(case) or 0) > MOST_ADDED_MICROSECONDS)
     else:
         missed = [fastest_direct(case)] * ((speed(case, fastest_direct(case)) or 1) < LEAST_SPEED)
-        missed += [case.chosen] * ((memory(case) or 1) > MOST_MEMORY)
+        missed += [counterpart(case)] * ((memory(case) or 1) > MOST_MEMORY)
     return [name for name in dict.fromkeys(missed) if name]
 
 
 def figures(run: Results) -> Iterator[Figure]:
-    shapes = [case for case in run.cases if not case.on_host]
+    shapes = [case for case in run.cases if case.is_large]
     training = [case for case in shapes if case.training]
     slowest = _extreme(((speed(case, fastest_direct(case)), case.name) for case in shapes), -1)
     yield _at_least("Slowest shape, against the fastest direct call", slowest, LEAST_SPEED)
@@ -60,7 +69,7 @@ def figures(run: Results) -> Iterator[Figure]:
     flash = _mean_speed(training, BUNDLED_FLASH)
     yield _at_least("The same against PyTorch's bundled flash", flash, LEAST_OVER_FLASH)
     for case in (case for case in run.cases if case.on_host):
-        added = (added_microseconds(case), f"on {case.chosen}")
+        added = (added_microseconds(case), f"{case.chosen}, against {counterpart(case)} directly")
         yield _at_most(f"Host time added: {case.name}", added, MOST_ADDED_MICROSECONDS, "{:.1f} µs")
     largest = _extreme(((memory(case), case.name) for case in shapes), 1)
     yield _at_most("Largest peak memory, against the direct call", largest, MOST_MEMORY, "{:.3f}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -16,6 +17,7 @@ class Trial(NamedTuple):
     shape: Shape
     training: bool
     on_host: bool = False  # time the host's side of the call, and not the GPU's
+    small: bool = False  # time both, by the wall clock
 
     @property
     def name(self) -> str:
@@ -38,6 +40,7 @@ class Outcome(Record):
     peak_bytes: int | None = None
     declined: str | None = None
     failed: str | None = None
+    rounds: list[float] = field(default_factory=list)  # microseconds
 
 
 @dataclass
@@ -51,6 +54,21 @@ class Case(Record):
     decided_by: str | None = None
     outcomes: dict[str, Outcome] = field(default_factory=dict)
     profile: list[str] = field(default_factory=list)
+    small: bool = False
+
+    @property
+    def is_large(self) -> bool:
+        return not (self.on_host or self.small)
+
+    def pairs(self, first: str, second: str) -> list[tuple[float, float]]:
+        """Their times in each round that both took part in."""
+        return list(zip(self.outcomes[first].rounds, self.outcomes[second].rounds, strict=False)) or [
+            (self.times[first], self.times[second])
+        ]
+
+    def ratio(self, first: str, second: str) -> float:
+        """Taken within each round, so that a drifting clock cancels."""
+        return statistics.median(one / other for one, other in self.pairs(first, second))
 
     @property
     def name(self) -> str:
@@ -66,7 +84,9 @@ class Case(Record):
 
     @property
     def forced_times(self) -> dict[str, float]:
-        return {name.removeprefix(FORCED): time for name, time in self.times.items() if FORCED in name}
+        times = {name: time for name, time in self.times.items() if name.startswith(FORCED)}
+        best = min(times, key=times.__getitem__, default="")
+        return {name.removeprefix(FORCED): times[best] * self.ratio(name, best) for name in times}
 
 
 @dataclass

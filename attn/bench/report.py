@@ -68,16 +68,19 @@ def _parts(run: Results) -> Iterator[Table | Listing]:
     verdicts = {True: "met", False: "missed", None: "-"}
     figures = [[each.measure, each.target, each.value, verdicts[each.met]] for each in ratios.figures(run)]
     yield Table("Targets", [["Measure", "Target", "Result", "Verdict"], *figures])
-    if shapes := [case for case in run.cases if not case.on_host]:
+    if shapes := [case for case in run.cases if case.is_large]:
         names = _contenders(shapes)
         header = ["Shape", *names, "attn chose", "Speed", "Memory"]
         rows = [[case.name, *(_cell(case, name) for name in names), *_judgement(case)] for case in shapes]
         spreads = [each.spread or 0 for case in shapes for each in case.outcomes.values()]
         yield Table(f"TFLOP/s (widest interquartile range: {max(spreads, default=0):.1%})", [header, *rows])
-    if tiny := [case for case in run.cases if case.on_host]:
-        names = _contenders(tiny)
-        rows = [[case.name, *(_cell(case, name) for name in names)] for case in tiny]
-        yield Table("Host time of a repeated call, µs", [["Shape", *names], *rows])
+    for title, cases in (
+        ("Small calls, end to end, µs", [case for case in run.cases if case.small]),
+        ("Host time of a repeated call, µs", [case for case in run.cases if case.on_host]),
+    ):
+        if names := _contenders(cases):
+            rows = [[case.name, *(_cell(case, name) for name in names), case.chosen or "-"] for case in cases]
+            yield Table(title, [["Shape", *names, "attn chose"], *rows])
     for case in run.cases:
         if case.profile:
             yield Listing(f"Profile of {case.name}", case.profile)
@@ -95,7 +98,7 @@ def _contenders(cases: list[Case]) -> list[str]:
 def _cell(case: Case, name: str) -> str:
     if name not in case.times:
         return "failed" if name in case.outcomes and case.outcomes[name].failed else "-"
-    if case.on_host:
+    if not case.is_large:
         return f"{case.times[name]:.1f}"
     teraflops = case.flops / case.times[name] / 1e6
     return f"{teraflops:.0f}" if teraflops >= 100 else f"{teraflops:.3g}"

@@ -63,22 +63,30 @@ STANDARD = (
     Shape(name="packed-causal", packed=(4096, 1000, 0, 3096, 8192), causal=True),
     Shape(name="decode", batch=32, length=1, keys=8192, heads=32, kv_heads=8, backward=False),
 )
+# Here the host's time and the GPU's are close. They are ranked, and count towards no target.
+SMALL = (
+    Shape(name="small-causal-1k", length=1024, causal=True),
+    Shape(name="small-causal-4k", length=4096, causal=True),
+    Shape(name="small-gqa-2k", length=2048, heads=32, kv_heads=8, causal=True),
+    Shape(name="small-packed", packed=(1024, 300, 724), causal=True),
+    Shape(name="small-decode", length=1, keys=8192, heads=32, kv_heads=8, backward=False),
+)
 # So small that the GPU waits for the host.
 TINY = (
     Shape(name="tiny-dense", length=128, heads=2, dim=64, causal=True),
     Shape(name="tiny-packed", packed=(48, 80), heads=2, dim=64, causal=True),
 )
+NAMED = {shape.name: shape for shape in (*STANDARD, *SMALL, *TINY)}
 
 
 def parse(text: str) -> Shape:
     """A standard shape's name, or fields such as `batch=4,length=2048,causal=true`."""
-    standard = {shape.name: shape for shape in STANDARD}
-    if text in standard:
-        return standard[text]
+    if text in NAMED:
+        return NAMED[text]
     pairs = [[part.strip() for part in field.split("=")] for field in text.split(",")]
     if any(len(pair) != 2 for pair in pairs) or len(dict(pairs)) < len(pairs):
         raise ValueError(
-            f"got {text!r}; expected one of {', '.join(standard)}, or FIELD=VALUE,... "
+            f"got {text!r}; expected one of {', '.join(NAMED)}, or FIELD=VALUE,... "
             f"with each of these at most once: {', '.join(Shape.model_fields)}"
         )
     try:

@@ -55,7 +55,8 @@ def _attempt(
     child = context.Process(target=_child, args=(work, progress, sender))
     child.start()
     sender.close()
-    step = crash = None
+    step: Step | None = None
+    crash: str | None = None
     try:
         while receiver.poll(_PATIENCE_SECONDS):
             match receiver.recv():
@@ -63,7 +64,8 @@ def _attempt(
                     progress.machine = machine
                 case Case() as case:
                     progress.cases[case.name] = case
-                case Step() as step:
+                case Step() as begun:
+                    step = begun
                     announce(step)
                 case CannotRun() as error:
                     raise error

@@ -60,7 +60,7 @@ def preferences(runs: Sequence[Results]) -> TuningFile:
         raise ValueError(f"needs results from one kind of GPU, got {', '.join(sorted(gpus))}")
     timings: dict[tuple[str, Workload], list[dict[str, float]]] = defaultdict(list)
     for case in (case for run in runs for case in run.cases):
-        if case.workload is not None and case.forced_times and not case.on_host:
+        if case.workload is not None and case.forced_times:
             timings[case.shape, case.workload].append(case.forced_times)
     method = (
         f"{_method(min(run.rounds for run in runs))} Each generation ran in its own environment; runs are "
@@ -73,7 +73,7 @@ def preferences(runs: Sequence[Results]) -> TuningFile:
 
 
 def _method(rounds: int) -> str:
-    return f"attn held to each backend, in bfloat16, checked first; median of {rounds} interleaved rounds."
+    return f"attn held to each backend, in bfloat16, checked; medians of up to {rounds} interleaved rounds."
 
 
 def _joined(runs: list[dict[str, float]]) -> dict[str, float]:

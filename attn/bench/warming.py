@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import multiprocessing
 import os
+import sys
 import threading
 import warnings
 from collections.abc import Iterator
@@ -32,9 +33,29 @@ def filling_fa4_cache(settings: Settings, device: torch.device) -> Iterator[None
     names = [FORCED + "fa4", *["fa4"] * settings.compares]
     # The results are not looked at: whatever fails there fails again when it is measured, and is reported.
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _end_with_parent) as pool:
-        for trial in sorted(settings.trials, key=lambda trial: not trial.training):
+        for trial in _distinct_first(settings.trials):
             pool.submit(_compile, trial, names, device)
         yield
+
+
+def hide_deprecations() -> None:
+    """FA4's stack has hundreds, and the DSL undoes any filter when it is imported."""
+
+    def show(message: Warning | str, category: type[Warning], *_: object, **__: object) -> None:
+        if "Deprecat" not in category.__name__:
+            print(f"{category.__name__}: {message}", file=sys.stderr)
+
+    warnings.showwarning = show
+
+
+def _distinct_first(trials: list[Trial]) -> list[Trial]:
+    """Shapes that differ only in size mostly share kernels, so the later of them find theirs on the disk."""
+    firsts: dict[object, Trial] = {}
+    for trial in sorted(trials, key=lambda trial: not trial.training):
+        shape = trial.shape
+        kind = (shape.dim, shape.causal, bool(shape.window), bool(shape.packed), bool(shape.kv_heads))
+        firsts.setdefault((*kind, shape.length == 1, trial.training), trial)
+    return list(dict.fromkeys([*firsts.values(), *trials]))
 
 
 def _end_with_parent() -> None:
@@ -49,7 +70,7 @@ def _end_with_parent() -> None:
 
 
 def _compile(trial: Trial, names: list[str], device: torch.device) -> None:
-    warnings.simplefilter("ignore")
+    hide_deprecations()
     torch.cuda.set_device(device)
     inputs = Inputs(trial, device)
     for name in names:

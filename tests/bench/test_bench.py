@@ -12,6 +12,7 @@ from attn.bench import contenders, measure, ratios, report, shapes
 from attn.bench.records import Case, Machine, Outcome, Results, Settings, Trial
 from attn.bench.supervisor import CannotRun, Progress, Step, supervise
 
+pytestmark = pytest.mark.usefixtures("recwarn")  # puts back the handler of warnings, which measuring replaces
 SMALL = "name=small,batch=2,length=16,heads=4,kv_heads=2,dim=16,causal=true"
 
 
@@ -101,10 +102,25 @@ def test_the_figures():
         ("0.900 (a|b, forward and backward)", False),
         ("1.200 (fa3, 2 of 2 shapes)", True),
         ("4.000 (sdpa, 2 of 2 shapes)", True),
-        ("8.0 µs (on fa3)", True),
+        ("8.0 µs (fa3, against fa3 directly)", True),
         ("1.030 (a|b, forward and backward)", False),
     ]
     assert r"| a\|b, forward and backward |" in report.markdown([run])
+
+
+def test_a_ratio_is_taken_within_rounds():
+    outcomes = {"attn": Outcome(30, rounds=[10, 20, 30, 40, 50]), "sdpa": Outcome(40, rounds=[20, 40, 60])}
+    assert ratios.speed(Case("a", True, False, 1, outcomes=outcomes), "sdpa") == 2
+
+
+def test_tuning_saves_each_case_before_it_is_compared(tuning_file):
+    progress, trial = Progress(), Trial(shapes.parse(SMALL), training=False, small=True)
+    measure.measure(Settings([trial], "cpu", 9, tunes=True, compares=True), progress, lambda message: None)
+    (profile,) = tuning.read(tuning_file, tuning.TuningFile).profiles
+    assert [each.relative_times for each in profile.measurements] == [{"sdpa": 1}]
+    rounds = {name: len(each.rounds) for name, each in progress.cases[trial.name].outcomes.items()}
+    assert rounds["attn"] == 9
+    assert rounds["torch"] in (7, 9)
 
 
 def test_flops_count_the_visible_scores():

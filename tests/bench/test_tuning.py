@@ -77,6 +77,22 @@ def test_a_ranking_is_not_stretched(tuning_file, unlike):
     assert tuning.ranking(unlike) is None
 
 
+def test_a_decode_ranking_leaves_out_lengths_that_cudnn_serves_from_a_bucket(tuning_file):
+    save(tuning_file, call(32, 1, keys=8192, right=None), cudnn=1, fa3=2)
+    assert tuning.ranking(call(32, 1, keys=4096, right=None)).order == ("cudnn", "fa3")
+    assert tuning.ranking(call(32, 1, keys=6144, right=None)) is None
+
+
+def test_a_tiny_measurement_covers_what_the_host_bounds(tuning_file):
+    save(tuning_file, call(1, 128), cudnn=1, sdpa=2, fa3=3)
+    save(tuning_file, call(1, 1024), fa3=1, sdpa=2)
+    assert tuning.ranking(call(1, 512)).order == ("cudnn", "sdpa", "fa3")
+    assert tuning.ranking(call(1, 1, keys=333, heads_kv=2, right=None)).order == ("sdpa", "fa3")
+    assert tuning.ranking(call(1, 2048)).order == ("fa3", "sdpa")
+    assert tuning.ranking(call(64, 1, keys=2048, right=None)) is None
+    assert tuning.ranking(call(1, 128, needs_grad=True)) is None
+
+
 def test_the_users_file_wins_only_for_its_own_versions(tuning_file, shipped):
     ship(shipped, case(call(), cudnn=2, fa3=1))
     save(tuning_file, call(), versions=STACK | {"cudnn": "9.20.0"}, cudnn=1, fa3=2)
