@@ -35,6 +35,7 @@ TARGETS = {"dense": 0.9, "packed": 0.8}
 # The packed batch of `attn bench`, stretched to the ring's length.
 DOCUMENTS = (4096, 1000, 0, 3096, 8192)
 _STOCK = 8  # buffers that take turns, so that keys seldom arrive already in the GPU's cache
+say = partial(print, flush=True)
 
 
 class Replay(Peers):
@@ -204,7 +205,7 @@ def peak_bytes(call: Callable[[], object], device: torch.device) -> int:
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     call()
-    return torch.cuda.max_memory_allocated() - before
+    return int(torch.cuda.max_memory_allocated() - before)
 
 
 def memory(work: Workload) -> dict[str, Any]:
@@ -217,7 +218,7 @@ def memory(work: Workload) -> dict[str, Any]:
     return {"ranks": work.ranks, "peak_bytes": peak, "shards": peak / shard_bytes}
 
 
-def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+def parse() -> argparse.Namespace:
     def positive(text: str) -> int:
         if int(text) < 1:
             raise argparse.ArgumentTypeError(f"must be at least 1, got {text}")
@@ -238,58 +239,53 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         "--memory-ranks", type=positive, nargs="*", default=[1, 2, 4, 8, 16, 32], help="rings to measure"
     )
     parser.add_argument("--json", type=Path, help="a file for all the figures")
-    options = parser.parse_args(arguments)
+    options = parser.parse_args()
     options.kv_heads = options.kv_heads or options.heads
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("no GPU is visible; rehearse with --device cpu --tokens 64")
     return options
 
 
-def measure(options: argparse.Namespace) -> dict[str, Any]:
-    device = torch.cuda.get_device_name() if options.device == "cuda" else "cpu"
-    settings = {name: value for name, value in vars(options).items() if name != "json"}
-    result: dict[str, Any] = {"version": FORMAT, "hardware": device, "torch": torch.__version__, **settings}
-    # All timing comes first: once the profiler has been used, launches stay slower.
-    timings = {name: efficiency(Workload(options, options.ranks, name == "packed")) for name in TARGETS}
-    for name, (timed, slowest) in timings.items():
-        result[name] = {
-            "target": TARGETS[name],
-            **timed,
-            "breakdown": breakdown(slowest, torch.device(options.device)),
-            "memory": [memory(Workload(options, ranks, name == "packed")) for ranks in options.memory_ranks],
-        }
-        print(*report(f"{name} on {device}", result[name]), sep="\n", flush=True)
-    return result
+def measure(options: argparse.Namespace) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Prints each part's figures as it finishes, and yields them under their layout's name."""
+    slowest = {}
+    for name, target in TARGETS.items():
+        say(f"{name}: timing; a first run may compile kernels")
+        timed, slowest[name] = efficiency(Workload(options, options.ranks, name == "packed"))
+        say(f"  compute efficiency {timed['efficiency']:.1%} (target {target:.0%})")
+        say(f"  ideal {timed['ideal_ms']:.2f} ms; ranks {' '.join(f'{ms:.2f}' for ms in timed['rank_ms'])}")
+        say(f"  the slowest rank's host takes {timed['slowest_host_ms']:.2f} ms")
+        yield name, {"target": target, **timed}
+    for name in TARGETS:
+        rows = [memory(Workload(options, ranks, name == "packed")) for ranks in options.memory_ranks]
+        for row in rows:
+            size = f"{row['peak_bytes'] / 2**20:.1f} MiB, {row['shards']:.2f} times its q, k and v"
+            say(f"{name}, {row['ranks']} ranks: a rank's peak memory is {size}")
+        yield name, {"memory": rows}
+    for name in TARGETS:  # last, since launches stay slower once the profiler has been used
+        parts = breakdown(slowest[name], torch.device(options.device))
+        blocks = f"{parts['blocks']} blocks alone take {parts['blocks_alone_ms']:.2f} ms"
+        say(f"{name}, slowest rank: its {blocks} on {parts['backend']} {parts['backend_version']}")
+        for kernel, ms in parts["kernel_ms"].items():
+            say(f"  {ms:8.3f} ms  {kernel}")
+        yield name, {"breakdown": parts}
 
 
-def report(title: str, figures: dict[str, Any]) -> Iterator[str]:
-    parts = figures["breakdown"]
-    yield f"{title}, {parts['backend']} {parts['backend_version']}"
-    yield f"  compute efficiency {figures['efficiency']:.1%} (target {figures['target']:.0%})"
-    yield f"  ideal {figures['ideal_ms']:.2f} ms; ranks {' '.join(f'{ms:.2f}' for ms in figures['rank_ms'])}"
-    yield (
-        f"  slowest rank: its {parts['blocks']} blocks alone take {parts['blocks_alone_ms']:.2f} ms, "
-        f"and the host {figures['slowest_host_ms']:.2f} ms"
-    )
-    for kernel, ms in parts["kernel_ms"].items():
-        yield f"  {ms:8.3f} ms  {kernel}"
-    for row in figures["memory"]:
-        yield (
-            f"  {row['ranks']:3} ranks: peak memory {row['peak_bytes'] / 2**20:.1f} MiB, "
-            f"{row['shards']:.2f} times the rank's q, k and v"
-        )
-
-
-def main(arguments: Sequence[str] | None = None) -> None:
-    options = parse(arguments)
+def main() -> None:
+    options = parse()
     torch.manual_seed(0)
+    hardware = torch.cuda.get_device_name() if options.device == "cuda" else "cpu"
+    settings = {name: value for name, value in vars(options).items() if name != "json"}
+    result: dict[str, Any] = {"version": FORMAT, "hardware": hardware, "torch": torch.__version__, **settings}
+    say(f"{options.ranks} ranks of {options.tokens} tokens, replayed on {hardware}")
     try:
-        result = measure(options)
-    except (attn.BackendError, ValueError) as error:
+        for name, figures in measure(options):
+            result.setdefault(name, {}).update(figures)
+            if options.json:  # each time, so that a run which is cut short keeps what it measured
+                options.json.parent.mkdir(parents=True, exist_ok=True)
+                options.json.write_text(json.dumps(result, indent=2) + "\n")
+    except (attn.BackendError, ValueError, OSError) as error:
         sys.exit(f"error: {error}")
-    if options.json:
-        options.json.parent.mkdir(parents=True, exist_ok=True)
-        options.json.write_text(json.dumps(result, indent=2) + "\n")
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ def take(x: Tensor, order: Order, dim: int, tokens: slice, fill: float = 0) -> T
 def cut(x: Tensor, order: Order, dim: int, ranks: int) -> Tensor:
     """Every rank's shard of `x`, along a new first axis."""
     shards = take(x, order, dim, slice(None))
-    return shards.unflatten(dim, (ranks, shards.shape[dim] // ranks)).movedim(dim - 1, 0)
+    return torch.unflatten(shards, dim, (ranks, shards.shape[dim] // ranks)).movedim(dim - 1, 0)
 
 
 def join(shards: Tensor, order: Order, dim: int) -> Tensor:

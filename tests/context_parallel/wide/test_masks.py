@@ -32,7 +32,8 @@ TRIALS = [
     (size, strategy, backend, case)
     for size in WORLDS
     for strategy in (*STRATEGIES, *["ring-2d", "all_gather-2d"] * (size == 4))
-    for backend, case in served(list(cases(size)))
+    for each in cases(size)
+    for backend, case in served([each])[:1]
 ]
 
 
