@@ -1,5 +1,6 @@
 """The fewest items that still cause a failure."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -9,7 +10,7 @@ Fails = Callable[[Sequence[T]], bool]
 
 def smallest_failing(items: Sequence[T], fails: Fails[T]) -> list[T]:
     """`items` together must fail, and none of them must pass. Between equals, earlier items win."""
-    best = _irreducible([], list(items), fails)
+    best = _irreducible(items, fails)
     # A smaller cause would have to do without one of these.
     for left_out in list(best) if len(best) > 1 else ():
         rest = [item for item in items if item != left_out]
@@ -18,12 +19,11 @@ def smallest_failing(items: Sequence[T], fails: Fails[T]) -> list[T]:
     return best
 
 
-def _irreducible(given: list[T], items: list[T], fails: Fails[T]) -> list[T]:
-    """Junker's QuickXplain: `given` passes alone and fails with `items`. One cause takes log2(n) runs."""
-    if len(items) == 1:
-        return items
-    first, second = items[: len(items) // 2], items[len(items) // 2 :]
-    if fails(given + first):
-        return _irreducible(given, first, fails)
-    late = _irreducible(given + first, second, fails)
-    return late if fails(given + late) else _irreducible(given + late, first, fails) + late
+def _irreducible(items: Sequence[T], fails: Fails[T]) -> list[T]:
+    """The last item of the shortest failing prefix is needed. Finding each takes log2(n) runs."""
+    needed: list[T] = []
+    while items and not (needed and fails(needed)):
+        last = bisect_left([[*items[:size], *needed] for size in range(1, len(items))], True, key=fails)
+        needed.insert(0, items[last])
+        items = items[:last]
+    return needed
