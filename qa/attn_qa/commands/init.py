@@ -118,6 +118,8 @@ def _advice(matrix: Matrix, stack: Stack) -> list[str]:
     advice = []
     if b"attn_qa" not in (matrix.root / "noxfile.py").read_bytes():
         advice.append("Add to your noxfile.py: `import attn_qa` and `attn_qa.register()`.")
+    if any(each.uv_lock for each in matrix.environments.values()) and "pytest" not in stack.locked:
+        advice.append("Your uv.lock has no pytest: run `uv add --dev pytest`.")
     if (torch := stack.version("torch")) and torch.local:
         advice.append(
             f"Your torch is the build {torch}. To test that very build, name its index in envs/*.in, "

@@ -46,7 +46,7 @@ KINDS: dict[Generation, Kind] = {
 
 def share_tests(sources: Sources, generations: Sequence[Generation]) -> dict[Generation, list[str]]:
     """Give every test file to a suite: those of the generations that it imports, or else the CPU's."""
-    kernels = [generation for generation in generations if generation != "none"]
+    kernels: list[Generation] = [generation for generation in generations if generation != "none"]
 
     def owners(test: TestFile) -> Sequence[Generation]:
         if not kernels or not (test.generations or test.mentions_cuda):

@@ -46,7 +46,7 @@ def read_sources(root: Path, test_folders: Sequence[str]) -> Sources:
             by_module[".".join(parts[start:])].append(file)
 
     def reached(test: PurePosixPath) -> frozenset[Generation]:
-        seen, waiting, names = {test}, [test], set()
+        seen, waiting, names = {test}, [test], set[str]()
         while waiting:
             found = imports(waiting.pop())
             names |= found

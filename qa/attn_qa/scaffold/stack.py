@@ -134,8 +134,8 @@ def _installed(root: Path, python: str | None) -> dict[str, str]:
 
 
 def _usual_pythons(root: Path) -> Iterator[str]:
-    active = filter(None, map(os.environ.get, ("VIRTUAL_ENV", "CONDA_PREFIX")))
-    paths = [str(Path(venv, "bin", "python")) for venv in (root / ".venv", root / "venv", *active)]
+    active = [Path(os.environ[name]) for name in ("VIRTUAL_ENV", "CONDA_PREFIX") if os.environ.get(name)]
+    paths = [str(venv / "bin" / "python") for venv in (root / ".venv", root / "venv", *active)]
     yield from filter(None, map(shutil.which, [*paths, "python3"]))
 
 

@@ -1,0 +1,194 @@
+"""The workflow that init writes, unedited, under act in host mode.
+
+GitHub's actions cannot be fetched without GitHub, so a shell step stands in for each. For the real ones, set
+ACT_ACTIONS to a folder with `setup-uv`, `upload-artifact`, `download-artifact` and `bin/node` (24).
+"""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import yaml
+from ci_project import commit_all, write_files
+from uv import find_uv_bin
+
+from attn_qa.render.workflow import ACTIONS, UV_VERSION
+
+TEST = """\
+import pathlib, time
+def test_it():
+    ending = pathlib.Path({ending!r})
+    if ending.read_text() == "hang":
+        ending.write_text("hanging")
+        time.sleep(600)
+    assert ending.read_text() == "pass"
+"""
+STAND_INS = {
+    "checkout": ("", "false"),  # act copies the project in by itself.
+    "setup-uv": (
+        "version enable-cache tool-dir tool-bin-dir",
+        'echo "UV_TOOL_DIR=${{ inputs.tool-dir }}" >> "$GITHUB_ENV"\n'
+        'echo "UV_TOOL_BIN_DIR=${{ inputs.tool-bin-dir }}" >> "$GITHUB_ENV"\n'
+        'printf "%s\\n" "$UV_FOLDER" "${{ inputs.tool-bin-dir }}" >> "$GITHUB_PATH"',
+    ),
+    "upload-artifact": (
+        "name path if-no-files-found",
+        'test ! -d "${{ inputs.path }}" || cp -r "${{ inputs.path }}" "$ARTIFACTS/${{ inputs.name }}"',
+    ),
+    "download-artifact": (
+        "pattern path",
+        'mkdir "${{ inputs.path }}"\n'
+        'find "$ARTIFACTS" -maxdepth 1 -name "${{ inputs.pattern }}" -exec cp -r {} "${{ inputs.path }}" ";"',
+    ),
+}
+# act looks up a route to the internet as it starts. Where the system allows it, it gets loopback alone.
+ISOLATED = [
+    "unshare",
+    "--map-root-user",
+    "--net",
+    "sh",
+    "-c",
+    'ip link set lo up 2>/dev/null; exec "$@"',
+    "sh",
+]
+
+
+@dataclass
+class Run:
+    code: int
+    events: list
+
+    @property
+    def endings(self):
+        return {event["jobID"]: event["jobResult"] for event in self.events if "jobResult" in event}
+
+    def log(self, job=None):
+        return "\n".join(event["msg"] for event in self.events if job in (None, event.get("jobID")))
+
+
+class Act:
+    def __init__(self, user, program, folder):
+        self.user, self.program, self.folder, self.root = user, program, folder, folder / "project"
+        self.ending = folder / "ending"
+        write_files(self.root, {"tests/test_it.py": TEST.format(ending=str(self.ending))})
+        self.attn_qa("init")
+        self.base = commit_all(self.root)
+
+    def attn_qa(self, *arguments):
+        self.user.run(
+            self.user.install("attn-qa", "wheel") / "attn-qa", *arguments, cwd=self.root
+        ).succeeded()
+
+    def actions(self):
+        if real := os.environ.get("ACT_ACTIONS"):
+            cached = self.folder / "cache" / "tool_cache" / "uv" / UV_VERSION / os.uname().machine
+            cached.mkdir(parents=True)
+            (cached / "uv").symlink_to(find_uv_bin())
+            cached.with_suffix(".complete").touch()
+            return Path(real), [f"--artifact-server-path={self.folder / 'artifacts'}"]
+        for name, (inputs, script) in STAND_INS.items():
+            runs = {"using": "composite", "steps": [{"if": "always()", "shell": "bash", "run": script}]}
+            action = {
+                "name": name,
+                "inputs": {key: {"description": key} for key in inputs.split()},
+                "runs": runs,
+            }
+            write_files(self.folder / "actions", {f"{name}/action.yml": yaml.safe_dump(action)})
+        return self.folder / "actions", []
+
+    def pull_request(self, ending, *, fork=False):
+        self.ending.write_text(ending)
+        request = {
+            "head": {"sha": commit_all(self.root), "repo": {"full_name": "fork/x" if fork else "own/x"}},
+            "base": {"sha": self.base, "repo": {"full_name": "own/x"}},
+            "labels": [],
+        }
+        (self.folder / "event.json").write_text(
+            json.dumps({"action": "synchronize", "pull_request": request})
+        )
+        (self.folder / "artifacts" / "1").mkdir(parents=True)  # act's server cannot list a run with none.
+        actions, options = self.actions()
+        options += [
+            f"--local-repository={n}@{pin[0]}={actions / n.split('/')[1]}" for n, pin in ACTIONS.items()
+        ]
+        options += [f"--platform={label}=-self-hosted" for label in ("ubuntu-latest", "self-hosted")]
+        options += [
+            f"--eventpath={self.folder / 'event.json'}",
+            f"--action-cache-path={self.folder / 'cache'}",
+        ]
+        options += ["--artifact-server-addr=127.0.0.1", "--cache-server-addr=127.0.0.1", "--no-cache-server"]
+        options += [
+            "--action-offline-mode",
+            "--container-daemon-socket=-",
+            "--json",
+            "--env=GITHUB_REPOSITORY=own/x",
+        ]
+        variables = self.user.variables | {
+            "HOME": str(self.folder),
+            "PATH": os.pathsep.join([str(actions / "bin"), self.user.variables["PATH"], "/usr/sbin"]),
+            "ACT_DISABLE_VERSION_CHECK": "1",
+            "ARTIFACTS": str(self.folder / "artifacts"),
+            "UV_FOLDER": str(Path(find_uv_bin()).parent),
+        }
+        with (self.folder / "log").open("w+") as log:
+            command = [*self.program, "pull_request", *options]
+            with subprocess.Popen(command, cwd=self.root, env=variables, stdout=log, stderr=log) as act:
+                while act.poll() is None:
+                    if self.ending.read_text() == "hanging":
+                        self.ending.write_text("cancelled")
+                        act.send_signal(signal.SIGINT)  # The first one cancels the run's jobs.
+                    time.sleep(0.1)
+            log.seek(0)
+            return Run(
+                act.returncode, [json.loads(line) if line[0] == "{" else {"msg": line} for line in log]
+            )
+
+
+@pytest.fixture(scope="session")
+def program(user):
+    path = subprocess.check_output(
+        [sys.executable, user.checkout / "tools" / "conda_tools.py", "act"], text=True
+    )
+    can_isolate = subprocess.run(["env", *ISOLATED, "true"], capture_output=True).returncode == 0
+    return [*(ISOLATED if can_isolate else ()), path.strip()]
+
+
+@pytest.fixture
+def act(user, program, tmp_path):
+    return Act(user, program, tmp_path)
+
+
+def assert_red(run, *causes):
+    assert (run.code, run.endings.get("gate")) == (1, "failure"), run.log()
+    for cause in ("Gate failed", *causes):
+        assert cause in run.log("gate"), run.log()
+
+
+def test_green_when_every_job_passes(act):
+    run = act.pull_request("pass")
+    assert run.endings == {"matrix": "success", "l0_cpu--cpu": "success", "gate": "success"}, run.log()
+    assert run.code == 0
+    assert "Gate passed: 1 passed" in run.log("gate")
+
+
+def test_red_when_a_job_fails(act):
+    assert_red(act.pull_request("fail"), "l0_cpu--cpu ended as failure", "file=tests/test_it.py,line=7")
+
+
+def test_red_when_a_job_is_cancelled(act):
+    run = act.pull_request("hang")
+    assert act.ending.read_text() == "cancelled", run.log()
+    assert_red(run, "l0_cpu--cpu ended as")  # act says `failure` where GitHub says `cancelled`.
+
+
+def test_red_when_a_job_is_skipped(act):
+    matrix = act.root / "matrix.yaml"
+    matrix.write_text(matrix.read_text().replace("cpu: {}", "cpu: {runner: self-hosted}"))
+    act.attn_qa("workflow")
+    assert_red(act.pull_request("pass", fork=True), "l0_cpu--cpu ended as skipped", "adds the label run-l3")
