@@ -43,7 +43,7 @@ def attend(
     backend: Backend, q: Tensor, k: Tensor, v: Tensor, call: Call, offsets: Offsets | None
 ) -> tuple[Tensor, Tensor]:
     """The differentiable output, and the LSE, which carries no gradient."""
-    if not call.needs_grad:
+    if not call.needs_grad or (backend.differentiates_itself(call) and not _is_empty(call)):
         return forward(backend, q, k, v, call, offsets)[:2]
     result: tuple[Tensor, list[Tensor]] = _Attention.apply(q, k, v, (backend, call, offsets))
     return result[0], result[1][0]

@@ -78,6 +78,10 @@ class Backend(ABC):
         offsets: Offsets | None,
     ) -> Gradients: ...
 
+    def differentiates_itself(self, call: Call) -> bool:
+        """Whether autograd can follow `forward` unaided, which spares a small call much of its host time."""
+        return False
+
     def describe_stack(self, version: str) -> str:
         """The versions that someone repairing a broken installation needs."""
         return f"{self.name} {version} with torch {torch.__version__}"

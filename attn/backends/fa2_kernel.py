@@ -37,7 +37,7 @@ def packed_bounds(call: Call) -> tuple[int, int]:
 def lse_from_kernel(lse: Tensor, call: Call) -> Tensor:
     """The kernel marks a query that sees no key with +inf."""
     if call.needs_lse and call.has_blind_rows:
-        return lse.nan_to_num_(math.nan, posinf=-math.inf, neginf=-math.inf)
+        return lse.nan_to_num(math.nan, posinf=-math.inf, neginf=-math.inf)
     return lse
 
 

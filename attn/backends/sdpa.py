@@ -38,6 +38,9 @@ class Sdpa(Backend):
         elif not _suits_flash(call):
             yield from _efficient_limits(call)
 
+    def differentiates_itself(self, call: Call) -> bool:
+        return isinstance(_kernel(call), _GpuFlash)
+
     def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, offsets: Offsets | None) -> Forward:
         return _kernel(call).forward(q, k, v, call, offsets)
 

@@ -69,6 +69,18 @@ def test_empty_sides(backend, case):
     assert not any(x.any() for x in (result.out, result.dq, result.dk, result.dv))
 
 
+@pytest.mark.parametrize("layout", ["dense", "packed"])
+@pytest.mark.parametrize("keys", [64, 200])
+def test_scores_far_below_zero(backend, layout, keys):
+    """An absent key that a kernel leaves unmasked scores 0, and exp(0 - lse) then overflows."""
+    problem = Case("negative", (200, 200), (keys, keys), layout).build(DEVICE)
+    with torch.no_grad():
+        problem.q[..., 0], problem.k[..., 0] = 32, -32
+    result = problem.run(backend=backend)
+    assert result.lse.max() < -100
+    problem.check(result)
+
+
 def test_c4_causal_aligns_bottom_right(backend):
     q = torch.zeros(1, 2, 2, 64, dtype=torch.bfloat16, device=DEVICE)
     v = torch.arange(5, device=DEVICE).view(1, 5, 1, 1).expand(1, 5, 2, 64).to(q.dtype)

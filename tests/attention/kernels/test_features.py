@@ -71,7 +71,7 @@ def test_a_second_derivative_is_refused(backend):
     problem = BY_NAME["causal"].build(DEVICE)
     out = attn.attention(*problem.inputs, causal=True, backend=backend)
     (dq,) = torch.autograd.grad(out.square().sum(), problem.q, create_graph=True)
-    with pytest.raises(RuntimeError, match="differentiate twice"):
+    with pytest.raises(RuntimeError, match=r"differentiate twice|derivative .* is not implemented"):
         dq.sum().backward()
 
 
