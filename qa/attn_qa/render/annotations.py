@@ -5,7 +5,7 @@ import os
 import secrets
 from collections.abc import Iterator
 
-from attn_qa.render.page import printable
+from attn_qa.render.text import printable
 
 _DATA = {ord("%"): "%25", ord("\n"): "%0A"}
 _PROPERTY = _DATA | {ord(":"): "%3A", ord(","): "%2C"}

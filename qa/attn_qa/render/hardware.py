@@ -1,5 +1,6 @@
 """Which suite last passed on which real hardware, from result files alone."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from datetime import UTC
 
@@ -36,11 +37,15 @@ def hardware_page(matrix: Matrix, evidence: Evidence, lock_hashes: Mapping[str, 
     if others := [job.title for job, _ in runs if not job.architecture.needs_gpu and job.key not in passes]:
         yield Paragraph(f"These need no GPU, and have no recorded pass: {', '.join(others)}.")
 
-    if conceded := [(job, result) for job, result, _ in passed if result.concessions]:
+    conceded: dict[tuple[str, str], list[Line]] = defaultdict(list)
+    for job, result, _ in passed:
+        for concession in result.concessions:
+            conceded[concession.kind, concession.detail].append(job.title)
+    if conceded:
         yield Heading("Concessions")
-        yield Paragraph("How each of these passes fell short of what the matrix describes.")
-        rows: list[list[Cell]] = [[job.title, phrases.concessions(result)] for job, result in conceded]
-        yield Table(("Run", "Concessions"), rows)
+        yield Paragraph("How these passes fell short of what the matrix describes.")
+        rows: list[list[Cell]] = [[kind, Code(text), conceded[kind, text]] for kind, text in sorted(conceded)]
+        yield Table(("Concession", "Detail", "Runs"), rows)
 
 
 def _runs(matrix: Matrix, job: Job, evidence: Evidence) -> list[Result]:

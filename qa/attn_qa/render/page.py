@@ -14,7 +14,8 @@ import rich.padding
 import rich.table
 import rich.text
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+from attn_qa.render.text import printable
+
 # An underscore inside a word is no emphasis, and names are full of them.
 _MARKUP = re.compile(r"[\\`*\[\]<>&~$#]|(?<![^\W_])_|_(?![^\W_])")
 _UNWRAPPED = 100_000
@@ -59,11 +60,6 @@ class Table:
 
 
 Block = Heading | Paragraph | Verbatim | Table
-
-
-def printable(text: str) -> str:
-    """Spell out control characters, which could repaint a terminal or reorder a line."""
-    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
 
 
 def markdown(blocks: Iterable[Block]) -> str:

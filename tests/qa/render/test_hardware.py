@@ -22,7 +22,7 @@ def test_it_shows_the_last_pass_and_names_what_never_passed(project, record):
     assert "h100" not in never
     for fact in ("2026-03-02", project.head[:12], "1 x NVIDIA H100 (9.0)", "5 passed", "fa4 backward: 7"):
         assert fact in passes
-    assert "image_torch: `torch 2.12`" in passes
+    assert "| image_torch | `torch 2.12` | l3 on h100 |" in passes
 
 
 @pytest.mark.parametrize(
