@@ -162,6 +162,7 @@ suites:
       - environment: fa4_valid
         tests:
           - tests/guards/test_rules.py
+          - tests/guards/test_compatibility.py
           - tests/guards/stacks/test_fa4_valid.py
           - tests/guards/doctor
         args: [-n, 2, --dist, loadfile]

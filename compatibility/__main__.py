@@ -1,0 +1,37 @@
+"""Measure the table, write it and its page, and fail where the guard disagrees with it."""
+
+import argparse
+import sys
+
+from compatibility import page, table
+from compatibility.check import disagreements
+from compatibility.measure import measure
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="nox -s compatibility --", description=__doc__)
+    parser.add_argument(
+        "--missing", action="store_true", help="measure only the stacks that have no cell yet"
+    )
+    only_missing = parser.parse_args().missing
+    try:
+        cells = table.load() if table.PATH.exists() else {}
+    except ValueError as error:
+        parser.error(f"cannot read {table.PATH}: {error}")
+    stacks = [stack for stack in table.STACKS if not (only_missing and stack in cells)]
+    for number, cell in enumerate(measure(stacks), start=1):
+        outcome = f"{cell.failed_at} fails: {cell.error}" if cell.failed_at else "compiles"
+        print(f"[{number}/{len(stacks)}] {cell.stack}: {outcome}", flush=True)
+        cells[cell.stack] = cell
+        table.save(cells)
+    cells = {stack: cells[stack] for stack in table.STACKS}
+    table.save(cells)
+    page.PATH.write_text(page.updated(page.PATH.read_text(encoding="utf-8"), cells), encoding="utf-8")
+    problems = list(disagreements(cells))
+    for problem in problems:
+        print(f"error: {problem}", file=sys.stderr)
+    return 1 if problems else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
