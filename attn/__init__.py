@@ -33,7 +33,7 @@ _HOMES = {
     "Explanation": "select",
 }
 _SUBMODULES = ("compat", "integrations")
-__all__ = [*_HOMES]  # noqa: PLE0604
+__all__ = [*_HOMES]
 
 
 def __getattr__(name: str) -> Any:

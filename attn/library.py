@@ -118,5 +118,6 @@ def _plan(
         extent = Extent.unread(len(cu_q) - 1, min(max_q, len(q)), min(max_kv, len(k)))
         offsets = Offsets(cu_q, cu_kv, None, None, extent)
     extent = call.extent if offsets is None else offsets.extent
-    call = call._replace(gpu=gpu_of(q.device)).fit(extent, call.left, call.right)
+    deterministic = call.deterministic or torch.are_deterministic_algorithms_enabled()
+    call = call._replace(gpu=gpu_of(q.device), deterministic=deterministic).fit(extent, call.left, call.right)
     return dispatch.backend_for(call, forced), call, offsets

@@ -65,7 +65,7 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dout: Tensor, _: None) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():  # create_graph=True: the results must refuse a second derivative
-            return _backward_once(ctx, dout, _)  # type: ignore[no-any-return]
+            return _backward_once(ctx, dout, _)
         backend, call, offsets = ctx.plan
         q, k, v, out, lse, seeds = ctx.saved_tensors
         if _is_empty(call):

@@ -150,7 +150,7 @@ def _may_read(given: dict[str, Integers], device: torch.device) -> bool:
     for name, value in given.items():
         if not isinstance(value, Tensor) or value.device != device:
             raise ValueError(
-                f"{name} must be a tensor on {device} during CUDA graph capture; or build a Packing beforehand"
+                f"{name} must be a tensor on {device} during CUDA graph capture, or in an earlier Packing"
             )
     return False
 

@@ -20,21 +20,21 @@ class Places(NamedTuple):
 
     shape: tuple[int, ...]  # (batch, length) or (tokens,)
     room: int
-    index: Tensor | None  # None when every token is real
+    where: Tensor | None  # None when every token is real
     has_spare: bool  # the count of real tokens is unknown, so surplus entries point at one spare row
 
     def gather(self, x: Tensor) -> Tensor:
         x = x.flatten(0, len(self.shape) - 1)
-        if self.index is None:
+        if self.where is None:
             return x
         if self.has_spare:
             x = torch.cat([x, x.new_zeros(1, *x.shape[1:])])
-        return x.index_select(0, self.index)
+        return x.index_select(0, self.where)
 
     def scatter(self, x: Tensor, fill: float) -> Tensor:
-        if self.index is not None:
-            x = x.new_full((self.room + 1, *x.shape[1:]), fill).index_copy_(0, self.index, x)[: self.room]
-        return x.unflatten(0, self.shape)
+        if self.where is not None:
+            x = x.new_full((self.room + 1, *x.shape[1:]), fill).index_copy_(0, self.where, x)[: self.room]
+        return x.reshape(*self.shape, *x.shape[1:])
 
 
 class Placement(NamedTuple):
@@ -71,7 +71,7 @@ def _place_packed(packing: Packing, tokens_q: int, tokens_kv: int) -> Placement:
 
 def _place_dense(packing: Packing, q: Tensor, k: Tensor) -> Placement:
     (query, places_q), (key, places_kv) = _dense_side(packing.q, q, "q"), _dense_side(packing.kv, k, "k")
-    if places_q.index is None and places_kv.index is None:
+    if places_q.where is None and places_kv.where is None:
         return Placement(None, None)
     return Placement(offsets_of(query, key, q.shape[1], k.shape[1]), (places_q, places_kv))
 

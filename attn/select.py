@@ -12,7 +12,7 @@ from attn.call import Call
 from attn.errors import BackendError
 
 # By major capability, for calls that no measurement covers.
-_ORDERS = {
+_ORDERS: dict[int, tuple[str, ...]] = {
     9: ("fa3", "fa4", "cudnn", "fa2", "sdpa", "math"),
     10: ("fa4", "cudnn", "fa2", "sdpa", "fa3", "math"),
     11: ("fa4", "cudnn", "fa2", "sdpa", "fa3", "math"),

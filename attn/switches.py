@@ -42,7 +42,8 @@ class Switches(NamedTuple):
             allowed = set(listed.lower().replace(",", " ").split())
             if unknown := allowed - set(backends):
                 raise ValueError(
-                    f"ATTN_BACKENDS names {', '.join(sorted(unknown))}; the backends are {', '.join(backends)}"
+                    f"ATTN_BACKENDS names {', '.join(sorted(unknown))}; "
+                    f"the backends are {', '.join(backends)}"
                 )
             return Switches(
                 {name: f"ATTN_BACKENDS={listed}" for name in backends if name not in allowed}, log_level

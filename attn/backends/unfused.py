@@ -93,7 +93,7 @@ def _mix(bits: Tensor) -> Tensor:
 
 
 def _grouped(x: Tensor, call: Call) -> Tensor:
-    return x.to(call.lse_dtype).unflatten(1, (call.heads_kv, -1))
+    return torch.unflatten(x.to(call.lse_dtype), 1, (call.heads_kv, -1))
 
 
 def _scores(q: Tensor, k: Tensor, call: Call) -> Tensor:

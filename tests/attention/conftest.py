@@ -1,7 +1,7 @@
 import pytest
-from support.serving import skip_if_cudnn_cannot_pack
 
 import attn
+from support.serving import skip_if_cudnn_cannot_pack
 
 
 @pytest.hookimpl(wrapper=True)

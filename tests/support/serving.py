@@ -40,7 +40,7 @@ def skip_if_cudnn_cannot_pack(reasons):
 
 
 def serves(backend, problem, **arguments):
-    """Whether to go on and run it. A refusal must be an expected one, and forcing the backend must raise it."""
+    """Whether to run it. A refusal must be an expected one, and forcing the backend must raise it."""
     arguments = {**problem.arguments, **arguments, "backend": backend}
     reasons = attn.explain(*problem.inputs, **arguments).rejected.get(backend)
     if reasons is None:

@@ -81,7 +81,7 @@ class Site:
 
 @contextlib.contextmanager
 def staged(folder, *, on_cpu=False):
-    """Fresh FlashAttention backends that see `folder`. With `on_cpu`, they accept CPU tensors of any dtype."""
+    """Fresh FlashAttention backends that see `folder`. With `on_cpu`, they accept any CPU tensors."""
     originals = dict(BACKENDS)
     for name in ("fa2", "fa3", "fa4"):
         BACKENDS[name] = type(originals[name])()

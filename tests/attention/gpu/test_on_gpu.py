@@ -5,10 +5,10 @@ import warnings
 
 import pytest
 import torch
-from support.cases import BY_NAME, Case
-from support.target import BACKENDS, DEVICE
 
 import attn
+from support.cases import BY_NAME, Case
+from support.target import BACKENDS, DEVICE
 
 every_backend = pytest.mark.parametrize("backend", BACKENDS)
 

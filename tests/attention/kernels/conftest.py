@@ -1,4 +1,5 @@
 import pytest
+
 from support.target import BACKENDS
 
 

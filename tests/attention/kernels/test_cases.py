@@ -4,11 +4,11 @@ import dataclasses
 
 import pytest
 import torch
+
+import attn
 from support.cases import BY_NAME, CASES, Case
 from support.serving import run_or_refuse
 from support.target import DEVICE
-
-import attn
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)

@@ -4,13 +4,13 @@ import dataclasses
 
 import pytest
 import torch
-from support.cases import BY_NAME, Case
-from support.serving import serves
-from support.target import DEVICE
 
 import attn
 from attn import library
 from attn.arguments import Options
+from support.cases import BY_NAME, Case
+from support.serving import serves
+from support.target import DEVICE
 
 
 @pytest.fixture(autouse=True)

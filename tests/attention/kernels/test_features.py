@@ -4,13 +4,13 @@ import dataclasses
 
 import pytest
 import torch
-from support.cases import BY_NAME, Case
-from support.serving import run_or_refuse, serves
-from support.target import DEVICE
 from torch.utils.checkpoint import checkpoint
 
 import attn
 import attn.compat
+from support.cases import BY_NAME, Case
+from support.serving import run_or_refuse, serves
+from support.target import DEVICE
 
 EIGHT_TOKENS = Case("eight", (3, 5), layout="packed", causal=True)
 

@@ -4,11 +4,11 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
+
+import attn
 from support.cases import Case
 from support.serving import serves
 from support.target import DEVICE
-
-import attn
 
 # Kernels that are built on first use cost seconds for each new configuration.
 EXAMPLES = {"fa4": 6, "cudnn": 8}

@@ -1,7 +1,7 @@
 import pytest
-from support import stand_ins
 
 from attn import dispatch
+from support import stand_ins
 
 
 @pytest.fixture(autouse=True)

@@ -7,13 +7,13 @@ import warnings
 
 import pytest
 import torch
-from support import stand_ins
-from support.cases import BY_NAME
 
 import attn
 from attn import dispatch
 from attn.backends import BACKENDS
 from attn.call import Gpu
+from support import stand_ins
+from support.cases import BY_NAME
 
 HOPPER = Gpu("test", (9, 0))
 CAUSAL = BY_NAME["causal"].call("cuda:0", HOPPER)

@@ -4,14 +4,14 @@ import logging
 
 import pytest
 import torch
-from support.cases import BY_NAME
-from support.stand_ins import CALLS
 
 import attn
 from attn import dispatch, tuning
 from attn.backends import BACKENDS
 from attn.call import Gpu
 from attn.select import choose
+from support.cases import BY_NAME
+from support.stand_ins import CALLS
 
 ALL = ("fa2", "fa3", "fa4", "cudnn")
 SMS = (80, 86, 89, 90, 100, 103, 110, 120)
@@ -166,12 +166,14 @@ def test_nvte_debug_logs_the_selection(monkeypatch, caplog, level, lines):
     assert caplog.messages.count(f"Selected backend = sdpa ({torch.__version__})") == lines
 
 
-def test_pytorchs_global_switch_asks_for_determinism(cpu_site):
+@pytest.mark.parametrize("compiled", [False, True])
+def test_pytorchs_global_switch_asks_for_determinism(cpu_site, compiled):
+    attention = torch.compile(attn.attention, backend="eager") if compiled else attn.attention
     cpu_site.fa3()
     q = torch.ones(1, 4, 2, 8, requires_grad=True)
     torch.use_deterministic_algorithms(True)
     try:
-        attn.attention(q, q, q, backend="fa3").sum().backward()
+        attention(q, q, q, backend="fa3").sum().backward()
     finally:
         torch.use_deterministic_algorithms(False)
     assert CALLS[-1][1]["deterministic"] is True

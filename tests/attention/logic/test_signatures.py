@@ -4,11 +4,11 @@ import dataclasses
 
 import pytest
 import torch
+
+import attn
 from support import stand_ins
 from support.cases import Case
 from support.stand_ins import CALLS, SIGNATURES
-
-import attn
 
 SUPPORTED = [
     *(("fa2", release) for release in ("2.6.3", "2.7.4", "2.8.3")),

@@ -4,12 +4,12 @@ import dataclasses
 
 import pytest
 import torch
-from support import reference
-from support.cases import BY_NAME, Case
 
 from attn import ops
 from attn.backends import BACKENDS
 from attn.call import Extent, Offsets
+from support import reference
+from support.cases import BY_NAME, Case
 
 
 @pytest.mark.parametrize("name", ["packed", "packed-cross", "packed-window"])
