@@ -200,12 +200,12 @@ def peak_bytes(call: Callable[[], object], device: torch.device) -> int:
     if device.type != "cuda":
         with LiveBytes() as live:
             call()
-        return live.peak
+        return int(live.peak)
     torch.cuda.synchronize()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     call()
-    return int(torch.cuda.max_memory_allocated() - before)
+    return torch.cuda.max_memory_allocated() - before
 
 
 def memory(work: Workload) -> dict[str, Any]:
