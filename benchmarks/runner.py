@@ -45,7 +45,7 @@ import time
 start = time.perf_counter()
 import torch
 middle = time.perf_counter()
-import attn
+{statement}
 print((time.perf_counter() - middle) / (middle - start))
 """
 
@@ -176,10 +176,13 @@ def scaling(folder: Path, rounds: int) -> Iterator[Row]:
 
 
 def imports(ours: matrix.Matrix, rounds: int) -> Iterator[Row]:
-    with envs.prepare(ours, "fa4") as venv:
-        shares = [float(run(venv.python, "-c", IMPORTS, cwd=REPOSITORY)) for _ in range(rounds + 1)]
-    share = statistics.median(shares[1:])
-    yield "`import attn` over `import torch`", f"{share:+.1%}", "at most 5%", share <= 0.05
+    """`import attn` loads its modules on first use, so the second statement shows what that costs."""
+    for statement in ("import attn", "from attn import attention"):
+        code = IMPORTS.format(statement=statement)
+        with envs.prepare(ours, "fa4") as venv:
+            shares = [float(run(venv.python, "-c", code, cwd=REPOSITORY)) for _ in range(rounds + 1)]
+        share = statistics.median(shares[1:])
+        yield f"`{statement}` over `import torch`", f"{share:+.1%}", "at most 5%", share <= 0.05
 
 
 def main() -> None:
