@@ -90,7 +90,8 @@ def _origin(distribution: importlib.metadata.Distribution) -> str | None:
 def torch_facts() -> dict[str, Any]:
     import torch
 
-    facts = {"version": str(torch.__version__), "cuda": torch.version.cuda, "gpus": [], "cuda_error": None}
+    facts: dict[str, Any] = {"version": str(torch.__version__), "cuda": torch.version.cuda}
+    facts.update(gpus=[], cuda_error=None)
     try:
         torch.cuda.init()
         gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
@@ -123,8 +124,8 @@ def launches(generation: str) -> dict[str, Any]:
                 return {"launched": False}
             errors.append(error)
             continue
-        heads_first = (x.float().transpose(1, 2) for x in (q, k, v))
-        expected = torch.nn.functional.scaled_dot_product_attention(*heads_first, is_causal=True)  # type: ignore[misc]
+        q, k, v = (x.float().transpose(1, 2) for x in (q, k, v))
+        expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
         difference = (out - expected.transpose(1, 2)).abs().max().item()
         if not difference < 0.05:
             raise ArithmeticError(f"the output differs from plain attention's by {difference:.3g}")

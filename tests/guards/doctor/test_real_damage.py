@@ -38,14 +38,15 @@ def python():
         venv.create(folder, symlinks=True)
         source = Path(sysconfig.get_path("purelib"))
         target = Path(folder, source.relative_to(sys.prefix))
-        unwanted = shutil.ignore_patterns("include", "attn_qa_plugin*", "pip", "pip-*")
+        # ATen is thousands of torch's headers, and with no pip the doctor prescribes uv.
+        unwanted = shutil.ignore_patterns("ATen", "attn_qa_plugin*", "pip", "pip-*")
         shutil.copytree(source, target, copy_function=os.link, ignore=unwanted, dirs_exist_ok=True)
         yield Path(folder, "bin", "python")
 
 
 def stand_in_for_the_extension(python):
     """FA2's extension takes hours to build, and an import asks nothing of it."""
-    next(python.parents[1].glob("lib/*/site-packages")).joinpath("flash_attn_2_cuda.py").write_text("")
+    next(python.parents[1].glob("lib/*/site-packages")).joinpath("flash_attn_2_cuda.py").write_text("pass")
 
 
 def assert_healthy_fa4(examination):
