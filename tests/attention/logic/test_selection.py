@@ -1,6 +1,7 @@
 """Selection as a table over GPUs, calls, installed stacks and switches."""
 
 import logging
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -11,7 +12,6 @@ from attn.backends import BACKENDS
 from attn.call import Gpu
 from attn.select import choose
 from support.cases import BY_NAME
-from support.stand_ins import CALLS
 
 ALL = ("fa2", "fa3", "fa4", "cudnn")
 SMS = (80, 86, 89, 90, 100, 103, 110, 120)
@@ -167,13 +167,16 @@ def test_nvte_debug_logs_the_selection(monkeypatch, caplog, level, lines):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_pytorchs_global_switch_asks_for_determinism(cpu_site, compiled):
+def test_pytorchs_global_switch_asks_for_determinism(monkeypatch, compiled):
     attention = torch.compile(attn.attention, backend="eager") if compiled else attn.attention
-    cpu_site.fa3()
+    backward = Mock(wraps=BACKENDS["sdpa"].backward)
+    monkeypatch.setattr(BACKENDS["sdpa"], "backward", backward)
     q = torch.ones(1, 4, 2, 8, requires_grad=True)
-    torch.use_deterministic_algorithms(True)
-    try:
-        attention(q, q, q, backend="fa3").sum().backward()
-    finally:
-        torch.use_deterministic_algorithms(False)
-    assert CALLS[-1][1]["deterministic"] is True
+    for switch in (True, False):
+        torch.use_deterministic_algorithms(switch)
+        try:
+            attention(q, q, q).sum().backward()
+        finally:
+            torch.use_deterministic_algorithms(False)
+        *_, call, _ = backward.call_args.args
+        assert call.deterministic is switch

@@ -112,6 +112,14 @@ def test_num_splits_is_passed_on_only_as_a_number(cpu_site, backend):
     assert [arguments.get("num_splits", "absent") for _, arguments in CALLS] == ["absent", 3]
 
 
+@pytest.mark.parametrize("backend", ["fa2", "fa3", "fa4"])
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_deterministic_reaches_the_backward(cpu_site, backend, deterministic):
+    getattr(cpu_site, backend)()
+    SMALL.build("cpu").run(backend=backend, deterministic=deterministic)
+    assert CALLS[-1][1]["deterministic"] is deterministic
+
+
 def test_a_release_without_num_splits_declines_a_number(cpu_site):
     cpu_site.fa4(interface=stand_ins.source("flash-attn-4", "4.0.0b43").replace("num_splits=..., ", ""))
     inputs = SMALL.build("cpu").inputs
