@@ -55,7 +55,7 @@ jobs:
       - name: This workflow is up to date
         run: attn-qa workflow --check
   nox-lint:
-    name: lint
+    name: nox -s lint
     runs-on: ubuntu-latest
     timeout-minutes: 60
     permissions:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import get_args
 
 from attn_qa import envs
+from attn_qa.errors import QaError
 from attn_qa.gate import coverage, report, repository
 from attn_qa.gate.event import read_event
 from attn_qa.gate.evidence import read_folder
@@ -34,6 +35,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if "" in (args.base, args.commit):  # An unset variable in a script must not switch a check off.
+        raise QaError("--base or --commit is empty; expected a revision")
     matrix = load(args.matrix)
     event = read_event(matrix, trigger=args.event, labels=args.label, base=args.base, commit=args.commit)
     due = [job for job in plan.jobs(matrix) if job.covered and job.due(event.trigger)]

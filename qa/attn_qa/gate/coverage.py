@@ -8,6 +8,7 @@ from packaging.specifiers import SpecifierSet
 
 from attn_qa.gate import repository
 from attn_qa.matrix import Matrix, MatrixError, Suite, loads
+from attn_qa.render.workflow import workflow_path
 
 
 @dataclass(frozen=True)
@@ -17,16 +18,26 @@ class Coverage:
 
 
 def since(matrix: Matrix, revision: str | None) -> Coverage:
-    text = repository.matrix_text(matrix, revision) if revision else None
-    if text is None:
-        return Coverage((), matrix.ci.coverage_label)
     try:
-        base = loads(text, matrix.path.name)
+        base = None if revision is None else _base(matrix, revision)
     except MatrixError as error:
         doubt = f"the base's matrix cannot be read, so a loss cannot be ruled out: {error}"
         return Coverage((doubt,), matrix.ci.coverage_label)
+    if base is None:
+        return Coverage((), matrix.ci.coverage_label)
     # The base's label, or a pull request could name one that it already has.
     return Coverage(tuple(losses(base, matrix)), base.ci.coverage_label)
+
+
+def _base(matrix: Matrix, revision: str) -> Matrix | None:
+    """None only for the pull request that brings attn-qa in."""
+    root, folder = repository.locate(matrix)
+    name = matrix.path.name
+    if (text := repository.file_at(matrix, revision, root / folder / name)) is not None:
+        return loads(text, name)
+    if repository.file_at(matrix, revision, workflow_path(root, folder)) is not None:
+        raise MatrixError(f"the base has the workflow but no {name}; was the matrix renamed?")
+    return None
 
 
 def losses(base: Matrix, head: Matrix) -> Iterator[str]:
@@ -84,6 +95,18 @@ def _scope(base: Matrix, old: Suite, head: Matrix, new: Suite) -> Iterator[str]:
         for argument in dict.fromkeys(argument for step in after for argument in step.args):
             if argument not in known:
                 yield f"pytest gets the new argument {argument} in {environment}"
+        # Variables choose backends, sizes and pytest's options, so a change can test less.
+        settings, changed = _variables(head, new, environment), set[str]()
+        for setting in _variables(base, old, environment):
+            changed.update(name for name, _ in min((setting ^ other for other in settings), key=len))
+        if changed:
+            yield f"its variables change in {environment}: {', '.join(sorted(changed))}"
+
+
+def _variables(matrix: Matrix, suite: Suite, environment: str) -> list[set[tuple[str, str]]]:
+    """Those of each step."""
+    shared = matrix.environments[environment].variables
+    return [set((shared | step.variables).items()) for step in suite.steps_in(environment)]
 
 
 def _strictness(base: Matrix, old: Suite, head: Matrix, new: Suite) -> Iterator[str]:

@@ -8,7 +8,7 @@ from attn_qa.gate.event import Event
 from attn_qa.gate.evidence import Evidence, wrong_hardware
 from attn_qa.matrix import Matrix
 from attn_qa.render.plan import Job, jobs
-from attn_qa.render.workflow import check_id
+from attn_qa.render.workflow import MATRIX_JOB, check_id
 from attn_qa.run.result import Result
 
 
@@ -95,7 +95,7 @@ def _other_jobs(matrix: Matrix, planned: list[Job], event: Event) -> Iterator[st
     """Every job that the gate waits for must succeed. Only one that is not due may be skipped."""
     by_id = {job.id: job for job in planned if job.covered}
     endings = event.job_results or {}
-    for job_id in dict.fromkeys([*map(check_id, matrix.ci.checks), *endings]):
+    for job_id in dict.fromkeys([MATRIX_JOB, *map(check_id, matrix.ci.checks), *endings]):
         job = by_id.get(job_id)
         if job is None or (not job.due(event.trigger) and endings[job_id] != "skipped"):
             yield from _ending(job_id, event)
@@ -120,15 +120,21 @@ def _locks(job: Job, result: Result, locks: Mapping[str, str]) -> Iterator[str]:
 def _shortfalls(matrix: Matrix, job: Job, result: Result) -> Iterator[str]:
     """The word `passed` is not taken on trust: the figures beside it must bear it out."""
     suite = job.suite
+    permitted = matrix.permitted_concessions(suite)
     for concession in result.concessions:
-        if concession.kind not in matrix.permitted_concessions(suite):
+        if concession.kind not in permitted:
             yield f"the matrix does not permit the concession {concession.kind}: {concession.detail}"
+    if 0 < len(result.gpus) < suite.gpus and "shared_gpu" not in permitted:
+        yield f"it had {len(result.gpus)} of {suite.gpus} GPUs, and the matrix does not permit shared_gpu"
     if result.generation != matrix.generation(suite):
         yield f"it tested the generation {result.generation}; expected {matrix.generation(suite)}"
     if result.counts.failed or result.failures:
         yield "it says passed, but records failed tests"
     if result.counts.passed < suite.min_passed:
         yield f"{result.counts.passed} tests passed; min_passed is {suite.min_passed}"
+    for reason in result.skip_reasons:
+        if not any(allowed in reason for allowed in suite.allowed_skips):
+            yield f"it left tests out for a reason not in allowed_skips: {reason}"
     for kernel in matrix.witnessed_kernels(suite):
         for direction in suite.directions:
             if not result.calls(kernel, direction):

@@ -1,5 +1,6 @@
 """What the gate and the workflow ask of git."""
 
+import os
 import subprocess
 from pathlib import Path, PurePosixPath
 
@@ -23,9 +24,9 @@ def parents(matrix: Matrix) -> list[str]:
     return _git(matrix, "rev-parse", "HEAD^@").decode().split()
 
 
-def matrix_text(matrix: Matrix, revision: str) -> bytes | None:
-    """The matrix file as it was at `revision`, or None if there was none."""
-    name, known = f"./{matrix.path.name}", commit(matrix, revision)
+def file_at(matrix: Matrix, revision: str, path: Path) -> bytes | None:
+    """The file as it was at `revision`, or None if there was none."""
+    name, known = f"./{os.path.relpath(path, matrix.root.resolve())}", commit(matrix, revision)
     if not _git(matrix, "ls-tree", known, "--", name):
         return None
     return _git(matrix, "cat-file", "blob", f"{known}:{name}")

@@ -43,7 +43,9 @@ class Job:
 
     @property
     def self_hosted(self) -> bool:
-        return not all(label.lower().startswith(_HOSTED_LABELS) for label in self.architecture.labels)
+        """A GPU runner is the repository's own, even when its label looks like one of GitHub's."""
+        hosted = all(label.lower().startswith(_HOSTED_LABELS) for label in self.architecture.labels)
+        return self.covered and (self.architecture.needs_gpu or not hosted)
 
     def due(self, event: Trigger) -> bool:
         """`label` stands for a pull request that carries the label, so it is a pull request too."""

@@ -19,6 +19,7 @@ EVENTS: dict[Trigger, str] = {
     "nightly": "schedule",
     "manual": "workflow_dispatch",
 }
+MATRIX_JOB = "matrix"
 NEEDS_VARIABLE = "ATTN_QA_NEEDS"
 NO_INSTALL = (
     "The matrix has no ci.install, so jobs will install attn-qa from the repository variable "
@@ -54,10 +55,14 @@ def check_id(target: str) -> str:
     return f"nox-{target}"
 
 
+def workflow_path(root: Path, folder: PurePosixPath) -> Path:
+    return root / ".github" / "workflows" / f"{_name(folder)}.yml"
+
+
 def files(matrix: Matrix, root: Path, folder: PurePosixPath) -> dict[Path, str]:
     """The workflow, then its linter's settings, for a matrix in `folder` of the repository at `root`."""
     github = root / ".github"
-    texts = {github / "workflows" / f"{_name(folder)}.yml": _workflow(matrix, folder)}
+    texts = {workflow_path(root, folder): _workflow(matrix, folder)}
     # These settings serve the whole repository, so a matrix in a subfolder leaves them alone.
     if not folder.parts and not (github / "actionlint.yml").exists():
         texts[github / "actionlint.yaml"] = _actionlint_settings(matrix)
@@ -66,7 +71,7 @@ def files(matrix: Matrix, root: Path, folder: PurePosixPath) -> dict[Path, str]:
 
 def _workflow(matrix: Matrix, folder: PurePosixPath) -> str:
     planned = [job for job in jobs(matrix) if job.covered]
-    gated = [("matrix", _matrix_job(matrix))]
+    gated = [(MATRIX_JOB, _matrix_job(matrix))]
     gated += [(check_id(target), _check_job(matrix, target)) for target in matrix.ci.checks]
     gated += [(job.id, _suite_job(matrix, job)) for job in planned]
     # One canary for a suite is enough: it looks for a package, not for a GPU.
@@ -169,12 +174,14 @@ def _matrix_job(matrix: Matrix) -> Mapping:
         {"name": "Every test file has a suite", "run": f"attn-qa check{option}"},
         {"name": "This workflow is up to date", "run": f"attn-qa workflow --check{option}"},
     ]
-    return {"name": "matrix", "runs-on": _HOSTED, **_limits(15), "steps": steps}
+    return {"name": MATRIX_JOB, "runs-on": _HOSTED, **_limits(15), "steps": steps}
 
 
 def _check_job(matrix: Matrix, target: str) -> Mapping:
-    steps = [_checkout(), *_tools(matrix), {"name": f"Run {target}", "run": f"nox -s {target}"}]
-    return {"name": target, "runs-on": _HOSTED, **_limits(60), "steps": steps}
+    command = f"nox -s {target}"
+    steps = [_checkout(), *_tools(matrix), {"name": f"Run {target}", "run": command}]
+    # Not the target's bare name: a job called `gate` would stand in for the required check.
+    return {"name": command, "runs-on": _HOSTED, **_limits(60), "steps": steps}
 
 
 def _gate_job(matrix: Matrix, folder: PurePosixPath, needs: list[str]) -> Mapping:

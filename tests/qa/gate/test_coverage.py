@@ -4,7 +4,7 @@ import operator
 
 import pytest
 import yaml
-from ci_project import MATRIX, commit_all
+from ci_project import MATRIX, attn_qa, commit_all, git
 
 from attn_qa.gate.coverage import losses
 from attn_qa.matrix import loads
@@ -60,6 +60,13 @@ def losses_after(field, value):
             ["--ignore=tests/cpu/a"],
             "l0: pytest gets the new argument --ignore=tests/cpu/a in plain",
         ),
+        (
+            "suites.l0.variables",
+            {"PYTEST_ADDOPTS": "--ignore=tests/cpu/a"},
+            "l0: its variables change in plain: PYTEST_ADDOPTS",
+        ),
+        ("suites.l3.steps", [{}, {"variables": {"SPLITS": "1"}}], "l3: its variables change in fa4: SPLITS"),
+        ("environments.fa4.variables", {"FAKE": "1"}, "l3: its variables change in fa4: FAKE"),
         ("suites.l3.witness", None, "l3: cudnn forward no longer has to be witnessed"),
         ("suites.l3.directions", None, "l3: fa4 backward no longer has to be witnessed"),
         ("suites.l3.context_parallel", None, "l3: it no longer tests context parallelism"),
@@ -81,6 +88,7 @@ def test_a_loss_is_named(field, value, loss):
         ("suites.l3.tests", ["tests"]),
         ("suites.l3.when", ["pull_request", "merge_queue", "nightly", "manual"]),
         ("suites.l3.timeout", 60),
+        ("suites.l3.steps", [{"variables": {"SPLITS": "4"}}, {"variables": {"SPLITS": "2"}}, {}]),
         ("architectures.b200.runner", ["self-hosted", "b200"]),
         ("architectures.h100.capability", "== 9.0"),
     ],
@@ -109,3 +117,18 @@ def test_a_base_with_no_matrix_has_nothing_to_lose_and_any_other_doubt_fails(pro
     project.gate("--base", without).succeeded()
     project.gate("--base", unreadable).failed("the base's matrix cannot be read")
     project.gate("--base", "f" * 40).failed("ffffffff")
+    project.gate("--base", "").failed("is empty")
+
+
+@pytest.mark.parametrize("folder", [".", "kernels"])
+def test_renaming_the_matrix_does_not_hide_a_loss(project, capsys, folder):
+    here = project.root / folder
+    if folder != ".":
+        here.mkdir()
+        git(project.root, "mv", "matrix.yaml", "envs", folder)
+    attn_qa(capsys, "workflow", "--matrix", here / "matrix.yaml").succeeded()
+    base = commit_all(project.root)
+    gate = functools.partial(attn_qa, capsys, "gate", project.results, "--base", base, "--matrix")
+    assert "Coverage lost" not in gate(here / "matrix.yaml").text
+    git(here, "mv", "matrix.yaml", "other.yaml")
+    gate(here / "other.yaml").failed("Coverage lost", "was the matrix renamed?")

@@ -49,7 +49,9 @@ def test_a_good_result_does_not_excuse_a_job_that_did_not_succeed(github, job, e
 def test_a_job_that_the_workflow_lacks_fails(github, project):
     project.matrix["ci"]["checks"] = ["lint"]
     project.commit()
-    github(needs={"l0--cpu": None}).failed("does not wait for the job l0--cpu", "the job nox-lint")
+    github(needs={"l0--cpu": None, "matrix": None}).failed(
+        "does not wait for the job l0--cpu", "the job nox-lint", "the job matrix"
+    )
 
 
 def test_a_fork_is_told_how_to_reach_the_gpus(github):

@@ -42,6 +42,7 @@ def test_good_results_pass_and_show_their_evidence(green):
         ({"generation": "fa3"}, "generation fa3; expected fa4"),
         ({"counts": {"passed": 2}}, "2 tests passed; min_passed is 3"),
         ({"counts": {"passed": 5, "failed": 1}}, "records failed tests"),
+        ({"skip_reasons": {"no cuda": 2}}, "not in allowed_skips: no cuda"),
         ({"kernel_calls": [{"kernel": "fa4", "direction": "forward", "calls": 1}]}, "no fa4 backward call"),
         ({"concessions": [{"kind": "image_torch", "detail": "2.12"}]}, "concession image_torch: 2.12"),
         ({"concessions": [{"kind": "extra_args", "detail": "-k one"}]}, "concession extra_args: -k one"),
@@ -68,6 +69,23 @@ def test_a_permitted_concession_passes_and_is_shown(project):
     project.commit()
     project.result("l0", "cpu", concessions=[{"kind": "image_torch", "detail": "torch 2.12"}])
     project.gate().succeeded("with concessions", "image_torch: torch 2.12")
+
+
+def test_an_allowed_skip_passes_and_is_shown(project):
+    project.matrix["suites"]["l0"]["allowed_skips"] = ["no fp8"]
+    project.commit()
+    project.result("l0", "cpu", skip_reasons={"no fp8 here": 2})
+    project.gate().succeeded("2 x no fp8 here")
+
+
+@pytest.mark.parametrize(("gpus", "permitted", "code"), [(4, [], 0), (2, [], 1), (2, ["shared_gpu"], 0)])
+def test_fewer_gpus_than_the_matrix_asks_for_need_its_permission(project, gpus, permitted, code):
+    project.matrix["suites"]["l3"] |= {"gpus": 4, "concessions": permitted}
+    project.commit()
+    project.result("l0", "cpu")
+    project.result("l3", "h100", gpus=[H100] * gpus)
+    output = nightly(project)
+    assert (output.code, "it had 2 of 4 GPUs" in output.text) == (code, bool(code))
 
 
 def test_a_missing_folder_is_missing_results(project):

@@ -50,7 +50,9 @@ def test_jobs_start_exactly_when_the_plan_says(project):
         ]
 
 
-def test_a_fork_reaches_a_self_hosted_runner_only_as_the_label_is_added(project):
+@pytest.mark.parametrize("runner", [["self-hosted", "h100"], "ubuntu-h100"])
+def test_a_fork_reaches_a_gpu_runner_only_as_the_label_is_added(project, runner):
+    project.matrix["architectures"]["h100"]["runner"] = runner
     project.matrix["suites"]["l3"]["when"] = ["pull_request"]
     jobs = generate(project)["jobs"]
     assert starts(jobs["l0--cpu"], "pull_request", fork=True)
@@ -68,6 +70,11 @@ def test_the_gate_always_runs_and_waits_for_all_but_the_canary(project):
     assert gate["runs-on"] == "ubuntu-latest"
     assert canary["steps"][-1]["run"] == "attn-qa canary l3"
     assert [event for event in TIERS.values() if starts(canary, event)] == ["schedule"]
+
+
+def test_no_other_job_can_take_the_required_checks_name(project):
+    project.matrix["ci"]["checks"] = ["gate"]
+    assert [name for name, job in generate(project)["jobs"].items() if job["name"] == "gate"] == ["gate"]
 
 
 def test_every_job_is_pinned_limited_and_read_only(project):
