@@ -19,10 +19,10 @@ def hardware_page(matrix: Matrix, evidence: Evidence, lock_hashes: Mapping[str, 
     runs = [(job, _runs(matrix, job, evidence)) for job in jobs(matrix)]
     passes = {job.key: result for job, results in runs for result in results if result.status == "passed"}
 
-    yield Heading("Never passed on real hardware")
+    yield Heading("No pass on record")
     never = [(job, results) for job, results in runs if job.architecture.needs_gpu and job.key not in passes]
     if never:
-        yield Paragraph("No result shows these passing on such a GPU. Take them as untested there.")
+        yield Paragraph("No pass on such a GPU is on record. Take each as never having passed there.")
         yield Table(("Suite", "Architecture", "Status"), [_never(job, results) for job, results in never])
     else:
         yield Paragraph("None: every suite that needs a GPU has passed on each of its architectures.")
@@ -33,9 +33,9 @@ def hardware_page(matrix: Matrix, evidence: Evidence, lock_hashes: Mapping[str, 
         columns = ("Suite", "Architecture", "Last passed", "Hardware", "Versions", "Tests", "Kernel calls")
         yield Table((*columns, "Concessions"), [_pass(*entry, lock_hashes) for entry in passed])
     else:
-        yield Paragraph("No pass is recorded.")
+        yield Paragraph("None is on record.")
     if others := [job.title for job, _ in runs if not job.architecture.needs_gpu and job.key not in passes]:
-        yield Paragraph(f"These need no GPU, and have no recorded pass: {', '.join(others)}.")
+        yield Paragraph(f"These need no GPU, and have no pass on record: {', '.join(others)}.")
 
     conceded: dict[tuple[str, str], list[Line]] = defaultdict(list)
     for job, result, _ in passed:
@@ -60,7 +60,7 @@ def _runs(matrix: Matrix, job: Job, evidence: Evidence) -> list[Result]:
 
 
 def _never(job: Job, results: list[Result]) -> list[Cell]:
-    status: list[Line] = [Bad("never passed")]
+    status: list[Line] = [Bad("no pass on record")]
     if results:
         status.append(f"last run: {results[-1].status}, {_day(results[-1])}")
     if not job.covered:

@@ -18,7 +18,8 @@ def test_it_shows_the_last_pass_and_names_what_never_passed(project, record):
     record("l3", "h100", folder=project.root / "results" / "old", counts={"passed": 3})
     record("l3", "h100", minute=24 * 60, concessions=[{"kind": "image_torch", "detail": "torch 2.12"}])
     never, passes = sections(project)
-    assert "| `l3` | b200 `>=10.0` | **never passed**" in never
+    assert "| `l3` | b200 `>=10.0` | **no pass on record**" in never
+    assert "Take each as never having passed there." in never
     assert "h100" not in never
     for fact in ("2026-03-02", project.head[:12], "1 x NVIDIA H100 (9.0)", "5 passed", "fa4 backward: 7"):
         assert fact in passes
@@ -38,7 +39,7 @@ def test_it_shows_the_last_pass_and_names_what_never_passed(project, record):
 )
 def test_what_was_not_the_suite_passing_there_does_not_count(project, record, changes):
     record("l3", "h100", **changes)
-    assert "| `l3` | h100 `==9.0` | **never passed**" in sections(project)[0]
+    assert "| `l3` | h100 `==9.0` | **no pass on record**" in sections(project)[0]
 
 
 def test_a_later_failure_is_not_hidden(project, record):
