@@ -97,10 +97,13 @@ def _other_files(matrix: Matrix, stack: Stack) -> dict[Path, bytes]:
         if not environment.uv_lock:
             lines = environments.draft(stack, environment.generation, uv_lock=False, extras=[]).lines
             texts[matrix.root / "envs" / f"{name}.in"] = "".join(f"{line}\n" for line in lines)
-    argument = "" if matrix.path.name == "matrix.yaml" else repr(matrix.path.name)
-    texts[matrix.root / "noxfile.py"] = files.NOXFILE.format(argument)
+    texts[matrix.root / "noxfile.py"] = f"import attn_qa\n\n{_registration(matrix)}\n"
     texts |= workflow.files(matrix, *repository.locate(matrix))
     return {path: text.encode() for path, text in texts.items()}
+
+
+def _registration(matrix: Matrix) -> str:
+    return f"attn_qa.register({'' if matrix.path.name == 'matrix.yaml' else repr(matrix.path.name)})"
 
 
 def _create(path: Path, content: bytes) -> None:
@@ -117,7 +120,7 @@ def _create(path: Path, content: bytes) -> None:
 def _advice(matrix: Matrix, stack: Stack) -> list[str]:
     advice = []
     if b"attn_qa" not in (matrix.root / "noxfile.py").read_bytes():
-        advice.append("Add to your noxfile.py: `import attn_qa` and `attn_qa.register()`.")
+        advice.append(f"Add to your noxfile.py: `import attn_qa` and `{_registration(matrix)}`.")
     if any(each.uv_lock for each in matrix.environments.values()) and "pytest" not in stack.locked:
         advice.append("Your uv.lock has no pytest: run `uv add --dev pytest`.")
     if (torch := stack.version("torch")) and torch.local:

@@ -7,7 +7,7 @@ from packaging.version import Version
 
 from attn_qa.envs.installed import GENERATIONS
 from attn_qa.matrix import Generation
-from attn_qa.scaffold.stack import Stack
+from attn_qa.scaffold.stack import OWN_PYTHON, Stack
 
 # Used only for a package of which the repository names no version.
 TESTED = {
@@ -33,6 +33,8 @@ class Draft:
 
 def draft(stack: Stack, generation: Generation, *, uv_lock: bool, extras: list[str]) -> Draft:
     record: dict[str, Any] = {"generation": generation}
+    if stack.python != OWN_PYTHON:
+        record["python"] = stack.python
     if stack.project.installable:
         record["project"] = "editable"
     foreign = {name for name, its in GENERATIONS.items() if its != generation}

@@ -1,20 +1,16 @@
-"""The text of a first matrix, its `.in` files and its noxfile."""
+"""The text of a first matrix."""
 
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import yaml
-from packaging.specifiers import SpecifierSet
 
 from attn_qa.matrix import Generation
 from attn_qa.matrix.records import ALWAYS
 from attn_qa.scaffold.environments import Draft
 from attn_qa.scaffold.sources import Sources, TestFile
-from attn_qa.scaffold.stack import Stack
-
-NOXFILE = "import attn_qa\n\nattn_qa.register({})\n"
+from attn_qa.scaffold.stack import OWN_PYTHON, Stack
 
 _INTRODUCTION = """\
 # Which tests run on which GPU, each suite with one FlashAttention generation.
@@ -75,20 +71,25 @@ def matrix_text(
     install: Sequence[str],
 ) -> str:
     kinds = [KINDS[generation] for generation in shares]
+    ci_python = OWN_PYTHON if stack.python == "3.10" else stack.python  # attn-qa itself needs 3.11.
     sections: dict[str, Any] = {
         "version": 1,
         "architectures": {kind.architecture: _architecture(kind, runner) for kind in kinds},
         "environments": {KINDS[generation].environment: each.record for generation, each in drafts.items()},
         "suites": {KINDS[name].suite: _suite(stack, KINDS[name], tests) for name, tests in shares.items()},
         "test_folders": [folder for folder in sources.test_folders if not folder.endswith(".py")],
-        "ci": {"install": list(install), "python": _python(stack)},
+        "ci": {"install": list(install), "python": ci_python},
     }
     parts = [_COMMENTS.get(name, "") + _dump({name: value}) for name, value in sections.items()]
     return _INTRODUCTION + "\n".join(parts)
 
 
 def _architecture(kind: Kind, runner: Sequence[str]) -> dict[str, Any]:
-    return {"capability": kind.capability, "runner": list(runner) or "none"} if kind.capability else {}
+    return (
+        {"capability": kind.capability, "runner": list(dict.fromkeys(runner)) or "none"}
+        if kind.capability
+        else {}
+    )
 
 
 def _suite(stack: Stack, kind: Kind, tests: list[str]) -> dict[str, Any]:
@@ -103,13 +104,6 @@ def _suite(stack: Stack, kind: Kind, tests: list[str]) -> dict[str, Any]:
     if kind.capability:
         suite |= {"when": list(ALWAYS), "canary": True}
     return suite
-
-
-def _python(stack: Stack) -> str:
-    """The Python that runs this command, if the project allows it."""
-    versions = [f"3.{minor}" for minor in (sys.version_info.minor, 12, 13, 11)]
-    allowed = SpecifierSet(stack.project.requires_python)
-    return next((version for version in versions if allowed.contains(f"{version}.99")), versions[0])
 
 
 class _Dumper(yaml.SafeDumper):

@@ -56,7 +56,7 @@ def read_sources(root: Path, test_folders: Sequence[str]) -> Sources:
         return _generations(names)
 
     tests = [file for file in files if file.match("test_*.py") or file.match("*_test.py")]
-    folders = tuple(test_folders or _folders(tests))
+    folders = tuple(dict.fromkeys(test_folders) or _folders(tests))
     return Sources(
         _generations({name for file in files for name in imports(file)}),
         folders,
@@ -91,8 +91,8 @@ def _imports(root: Path, file: PurePosixPath) -> Iterator[str]:
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse((root / file).read_bytes())
-    except (SyntaxError, ValueError):
-        return  # A template, or another Python's syntax. If it is a test, pytest will say so.
+    except (SyntaxError, ValueError, RecursionError):
+        return  # A template, generated data or another Python's syntax. If it is a test, pytest will say so.
     for node in ast.walk(tree):
         match node:
             case ast.Import(names):

@@ -1,12 +1,16 @@
 """The packages that a repository declares, and the versions of them that it already uses."""
 
+import contextlib
 import json
 import os
+import platform
 import shutil
 import subprocess
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
@@ -21,6 +25,7 @@ from attn_qa.envs.pyproject import Pyproject, read_pyproject, read_toml
 from attn_qa.errors import QaError
 from attn_qa.process import say
 
+OWN_PYTHON = f"3.{sys.version_info.minor}"
 _TEST_GROUPS = ("test", "tests", "testing")
 _REQUIREMENT_FILES = (
     *("requirements.txt", "requirements/base.txt"),
@@ -35,6 +40,7 @@ print(json.dumps({d.metadata["Name"]: d.version for d in m.distributions() if d.
 @dataclass(frozen=True)
 class Stack:
     project: Pyproject
+    python: str  # The one that runs this command, or else one that the project allows.
     needed: tuple[Requirement, ...]  # To run the tests.
     optional: tuple[Requirement, ...]  # In other extras.
     locked: Mapping[str, str]
@@ -79,6 +85,7 @@ def read_stack(root: Path, python: str | None) -> Stack:
     needed += [item for extra in sorted(extras) for item in groups.get(extra, ())]
     return Stack(
         project,
+        _python(project, root),
         tuple(item for item in needed if item.name != own),
         tuple(optional),
         _locked(root),
@@ -87,16 +94,33 @@ def read_stack(root: Path, python: str | None) -> Stack:
     )
 
 
+def _python(project: Pyproject, root: Path) -> str:
+    with _reading(f"requires-python in {root / 'pyproject.toml'}"):
+        allowed = SpecifierSet(project.requires_python)
+    if allowed.contains(platform.python_version()):
+        return OWN_PYTHON
+    # Any patch release will do: `==3.12.3` allows neither 3.12.0 nor the newest.
+    versions = [f"3.{minor}" for minor in (12, 13, 11, 14, 10)]
+    fitting = (each for each in versions if any(allowed.contains(f"{each}.{patch}") for patch in range(50)))
+    return next(fitting, OWN_PYTHON)
+
+
 def _dependency_groups(root: Path) -> dict[str, tuple[Requirement, ...]]:
     path = root / "pyproject.toml"
     groups = read_toml(path).get("dependency-groups", {}) if path.exists() else {}
-    try:
-        return {
-            name: tuple(Requirement(entry) for entry in entries if isinstance(entry, str))
-            for name, entries in groups.items()
-        }
-    except InvalidRequirement as error:
-        raise QaError(f"{path} holds a requirement that cannot be read: {error}") from None
+
+    def expand(name: str, within: tuple[str, ...]) -> Iterator[Requirement]:
+        if name in within:
+            raise ValueError(f"{name} includes itself")
+        for entry in by_name[name]:
+            if isinstance(entry, str):
+                yield Requirement(entry)
+            else:
+                yield from expand(canonicalize_name(entry["include-group"]), (*within, name))
+
+    with _reading(f"dependency-groups in {path}"):
+        by_name: dict[str, list[Any]] = {canonicalize_name(name): group for name, group in groups.items()}
+        return {name: tuple(expand(name, ())) for name in by_name}
 
 
 def _requirements_file(path: Path) -> tuple[Sequence[Requirement], Sequence[str]]:
@@ -120,9 +144,9 @@ def _locked(root: Path) -> dict[str, str]:
     for name in ("uv.lock", "poetry.lock", "pdm.lock"):
         if (root / name).is_file():
             packages = read_toml(root / name).get("package", ())
-            return {
-                canonicalize_name(each["name"]): each["version"] for each in packages if "version" in each
-            }
+            with _reading(f"the packages in {root / name}"):
+                versioned = [each for each in packages if "version" in each]
+                return {canonicalize_name(each["name"]): str(Version(each["version"])) for each in versioned}
     return {}
 
 
@@ -143,5 +167,15 @@ def _versions_in(python: str) -> dict[str, str]:
     done = subprocess.run([python, "-I", "-c", _LIST_VERSIONS], capture_output=True, text=True, check=False)
     if done.returncode:
         raise QaError(f"{python} cannot list its packages; name another with --python\n{done.stderr.strip()}")
-    versions: dict[str, str] = json.loads(done.stdout.splitlines()[-1])
-    return {canonicalize_name(name): version for name, version in versions.items()}
+    with _reading(f"{python}'s list of its packages"):
+        versions = json.loads(done.stdout.strip().rpartition("\n")[2])
+        return {canonicalize_name(name): version for name, version in versions.items()}
+
+
+@contextlib.contextmanager
+def _reading(what: str) -> Iterator[None]:
+    """Other tools wrote these, in shapes that nothing has checked."""
+    try:
+        yield
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise QaError(f"cannot read {what}: {type(error).__name__}: {error}") from None

@@ -46,6 +46,7 @@ def owned(root):
         ("import pytest; pytest.importorskip('flash_attn.cute.interface')", "l3_fa4"),
         ("import flash_attn_like  # import flash_attn", "l0_cpu"),
         ("print 'import flash_attn'", "l0_cpu"),
+        pytest.param("table = " + "1+" * 50_000 + "1", "l0_cpu", id="too deep to parse"),
     ],
 )
 def test_the_generation_is_the_one_imported(init, tmp_path, source, suite):
@@ -109,6 +110,22 @@ def test_it_keeps_the_torch_in_the_projects_venv(user, tmp_path, installed, torc
     assert asked(tmp_path, "fa4")[0] == f"torch=={torch}"
 
 
+def test_a_test_group_brings_the_groups_that_it_includes(init, tmp_path):
+    groups = (
+        "[dependency-groups]\nTest = [{include-group = 'my.base'}]\nmy_base = ['numpy']\ndocs = ['sphinx']"
+    )
+    init(pyproject(rest=groups), "--tests", ".", "--tests", "./").succeeded()
+    assert asked(tmp_path, "cpu") == ["torch==2.11.0", "numpy", "pytest"]
+
+
+@pytest.mark.parametrize(("allowed", "python"), [(">=3.9", None), ("<3.11", "3.10"), ("==3.14.2", "3.14")])
+def test_the_venvs_get_a_python_that_the_project_allows(init, allowed, python):
+    init(pyproject(rest=f"requires-python = '{allowed}'")).succeeded()
+    matrix, own = load("matrix.yaml"), f"3.{sys.version_info.minor}"
+    assert (matrix.environments["cpu"].python or own) == (python or own)
+    assert matrix.ci.python == ("3.14" if python == "3.14" else own)
+
+
 def test_another_fa4_is_not_given_our_dsl(init, tmp_path):
     init(pyproject("flash-attn-4==4.0.0b24") | FA4_TEST).succeeded()
     assert asked(tmp_path, "fa4") == ["torch==2.11.0", "flash-attn-4==4.0.0b24", "pytest"]
@@ -122,6 +139,10 @@ def test_the_projects_own_uv_lock_can_be_the_environment(init, tmp_path):
     assert (matrix.environments["fa4"].uv_lock, matrix.environments["fa4"].extras) == ("uv.lock", ("gpu",))
     assert matrix.architectures["sm90_up"].labels == ("gpu",)
     assert not (tmp_path / "envs").exists()
+
+
+def test_a_noxfile_of_their_own_is_told_the_matrixs_name(init):
+    init({"noxfile.py": ""}, "--matrix", "gpu.yaml").succeeded("attn_qa.register('gpu.yaml')")
 
 
 def test_it_overwrites_nothing(init, tmp_path, capsys):
@@ -138,6 +159,11 @@ def test_it_overwrites_nothing(init, tmp_path, capsys):
     ("files", "options", "cause"),
     [
         ({"pyproject.toml": "["}, [], "not valid TOML"),
+        (pyproject(rest="requires-python = 'three'"), [], "requires-python"),
+        (pyproject(rest="[dependency-groups]\ntest = 3"), [], "dependency-groups"),
+        (pyproject(rest="[dependency-groups]\na = [{include-group = 'a'}]"), [], "a includes itself"),
+        ({"poetry.lock": "[[package]]\nname = 'torch'\nversion = 'new'"}, [], "poetry.lock"),
+        ({}, ["--python", "true"], "list of its packages"),
         ({}, ["--uv-lock"], "run `uv lock` first"),
         ({}, ["--extra", "gpu"], "add --uv-lock"),
         ({}, ["--tests", "missing"], "--tests missing"),
