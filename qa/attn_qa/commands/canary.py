@@ -13,6 +13,7 @@ from attn_qa.envs.upgrades import Upgrades, versions_in
 from attn_qa.errors import QaError
 from attn_qa.matrix import Matrix, Suite, choices, load
 from attn_qa.render.annotations import commands_stopped
+from attn_qa.render.text import printable
 from attn_qa.run.result import Result
 
 
@@ -36,9 +37,9 @@ def run(args: argparse.Namespace) -> int:
     hold = [canonicalize_name(name) for name in args.hold]
     status = 0
     for environment in [args.environment] if args.environment else suite.environment:
-        passed, lines = _investigate(matrix, suite, environment, hold)
-        with commands_stopped():  # Tests wrote some of these words.
-            print("\n".join(lines), flush=True)
+        with commands_stopped():  # Tests and installers wrote some of these words.
+            passed, lines = _investigate(matrix, suite, environment, hold)
+            print(printable("\n".join(lines)), flush=True)
         status |= not passed
     return status
 

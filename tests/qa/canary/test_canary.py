@@ -1,4 +1,5 @@
 import os
+import re
 
 import pytest
 import tiny_wheels
@@ -89,11 +90,15 @@ def test_a_group_moves_together_and_its_guilty_member_is_named(project):
 
 
 def test_no_upgrade_is_blamed_for_a_suite_that_fails_anyway(project):
+    project.set(GITHUB_ACTIONS="true")
     publish(project, "alpha", "1")
     project.lock("pytest", "alpha")
     publish(project, "alpha", "2")
-    passes_when(project, "False")
-    assert "fails on the lock of main too" in project.fails("canary", "suite")
+    project.write("tests/test_it.py", r"def test_it(): raise OSError('\n::error::a \x9b2J')")
+    output = project.fails("canary", "suite")
+    as_text = re.fullmatch(r"::stop-commands::(\w+)\n(.*)\n::\1::\n", output, re.S)[2]
+    assert "fails on the lock of main too" in as_text
+    assert r"::error::a \x9b2J" in as_text
 
 
 def test_bad_names_are_refused(project):
