@@ -21,6 +21,12 @@ from attn_qa import envs, sessions
 from benchmarks import generations
 
 MATRIX = attn_qa.register()
+# What mypy reads, by the environment that has its imports.
+WITHOUT_TORCH = "qa/attn_qa noxfile.py tools benchmarks/runner.py"
+WITH_TORCH = (
+    "attn compatibility examples/train_context_parallel.py "
+    "benchmarks/preferences.py benchmarks/ring_efficiency.py"
+)
 
 
 @nox.session(venv_backend="none", default=False)
@@ -41,15 +47,9 @@ def lint(session: nox.Session) -> None:
         session.run(cpu.python, "-m", "attn.backends.table", "--check", "docs/backends.md")
         session.run(tool / "zizmor", "--offline", ".github/workflows")
         session.run(qa.python, "tools/actionlint.py")
-        session.run(tool / "mypy", "--cache-dir=.mypy_cache/qa", "qa/attn_qa", "noxfile.py", "tools")
-        session.run(
-            tool / "mypy",
-            "--cache-dir=.mypy_cache/attn",
-            "--python-executable",
-            cpu.python,
-            "attn",
-            "compatibility",
-        )
+        for venv, sources in ((qa, WITHOUT_TORCH), (cpu, WITH_TORCH)):
+            cache = f"--cache-dir=.mypy_cache/{venv.path.name}"
+            session.run(tool / "mypy", cache, "--python-executable", venv.python, *sources.split())
 
 
 @nox.session(venv_backend="none", default=False, requires=["lint"])
