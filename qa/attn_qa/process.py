@@ -1,8 +1,10 @@
 """Run a command with progress and a log, and leave none of its processes behind."""
 
+import codecs
 import contextlib
 import ctypes
 import os
+import re
 import selectors
 import shlex
 import signal
@@ -54,7 +56,9 @@ class Finished:
 class CommandFailed(QaError):
     def __init__(self, title: str, finished: Finished, log: Path | None) -> None:
         lines = [f"{title} {finished.ending}:", finished.tail, f"command: {shlex.join(finished.command)}"]
-        super().__init__("\n".join([*lines, f"full log: {log}"] if log else lines))
+        message = "\n".join([*lines, f"full log: {log}"] if log else lines)
+        # It goes into the result file, which CI uploads, and a mirror's address may hold a token.
+        super().__init__(re.sub(r"(?<=://)[^/\s]+@", "****@", message))
         self.finished = finished
 
 
@@ -128,6 +132,7 @@ class _Output:
         self.kept = bytearray()
         self._title, self._log, self._echo = title, log, echo
         self._started = self._shown = time.monotonic()
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")  # A read can end inside a character.
         if log:
             log.parent.mkdir(parents=True, exist_ok=True)
 
@@ -139,7 +144,7 @@ class _Output:
                 file.write(chunk)
         now = time.monotonic()
         if self._echo:
-            print(chunk.decode(errors="replace"), end="", flush=True)
+            print(self._decoder.decode(chunk), end="", flush=True)
         elif now - self._shown > PROGRESS_SECONDS:
             self._shown = now
             last_line = self.kept[-2000:].decode(errors="replace").strip().rpartition("\n")[2]

@@ -9,7 +9,7 @@ from attn_qa.envs import BrokenEnvironment, current_lock
 from attn_qa.envs.locks import environment_names
 from attn_qa.envs.resolve import write_lock
 from attn_qa.errors import QaError
-from attn_qa.matrix import Matrix, load
+from attn_qa.matrix import Matrix, choices, load
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -38,6 +38,7 @@ def run(args: argparse.Namespace) -> int:
         print(f"Locks are current: {', '.join(names)}.")
         return 0
     forced = args.environments or args.upgrade or args.upgrade_package
+    packages = [canonicalize_name(package) for package in args.upgrade_package]
     for name in names:
         if matrix.environments[name].uv_lock:
             _require_current(matrix, [name])
@@ -47,11 +48,23 @@ def run(args: argparse.Namespace) -> int:
             matrix,
             name,
             upgrade=args.upgrade,
-            upgrade_packages=[canonicalize_name(package) for package in args.upgrade_package],
+            upgrade_packages=packages,
             external_indexes=not args.no_external_index,
         )
         print(f"{name}: {'wrote' if changed else 'kept'} envs/{name}.txt")
+    if packages:
+        _require_pinned(matrix, names, packages)
     return 0
+
+
+def _require_pinned(matrix: Matrix, names: Sequence[str], packages: Sequence[str]) -> None:
+    own = [name for name in names if not matrix.environments[name].uv_lock]
+    pinned = sorted({pin.name for name in own for pin in current_lock(matrix, name).pins})
+    for package in packages:
+        if package not in pinned:
+            raise QaError(
+                f"cannot upgrade {package}, which none of these locks pins; {choices(package, pinned)}"
+            )
 
 
 def _staleness(matrix: Matrix, name: str) -> str | None:

@@ -50,6 +50,9 @@ def install_project(spec: Spec, stamp: Stamp) -> None:
             "pip", "uninstall", f"--python={spec.python}", stamp.project, title="Removing the project"
         )
         del stamp.identities[stamp.project]
+    for name, folder in spec.local_pins.items():
+        project.install_folder(spec, folder, editable=spec.pins[name].editable, title=name)
+        stamp.identities.pop(name, None)
     if spec.environment.project != "none":
         stamp.project = project.install(spec)
     stamp.project_fingerprint = project.fingerprint(spec)
@@ -61,7 +64,7 @@ def commit_folder(wheelhouse: Path, pin: Pin) -> Path:
 
 
 def _install(spec: Spec, names: Iterable[str]) -> None:
-    pins = [spec.pins[name] for name in sorted(names)]
+    pins = [spec.pins[name] for name in sorted(names) if name not in spec.local_pins]
     hashed = [pin.render() for pin in pins if pin.hashes]
     _install_lines(spec, hashed, "--require-hashes")
     # A commit is its own hash, and a project's uv.lock has none where its index gave none.

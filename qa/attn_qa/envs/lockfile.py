@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 from packaging.markers import Marker
 from packaging.requirements import InvalidRequirement, Requirement
@@ -31,6 +32,16 @@ class Pin:
     def commit(self) -> str | None:
         found = re.search(r"git\+.*@([0-9a-f]{40})", self.requirement)
         return found[1] if found else None
+
+    @property
+    def editable(self) -> bool:
+        return self.requirement.startswith("-e ")
+
+    def folder(self, root: Path) -> Path | None:
+        """Where its sources are, if it is a local package such as a workspace's member."""
+        place = self.requirement.removeprefix("-e ").split(" @ ")[-1]
+        place = unquote(urlsplit(place).path) if place.startswith("file:") else place
+        return root / place if place.startswith((".", "/")) and (root / place).is_dir() else None
 
     @property
     def label(self) -> str:

@@ -22,28 +22,22 @@ NOT_SOURCES = ("__pycache__", ".egg-info", "node_modules")
 
 
 def fingerprint(spec: Spec) -> str:
-    """Changes when the installed project no longer matches the checkout."""
-    mode = spec.environment.project
-    if mode == "none":
-        return ""
+    """Changes when the installed project, or a local package in the lock, no longer matches the checkout."""
+    packages = [(folder, spec.pins[name].editable) for name, folder in spec.local_pins.items()]
+    if spec.environment.project != "none":
+        packages.append((spec.project, spec.environment.project == "editable"))
     found = []
-    for path in _sources(spec):
-        if mode == "wheel" or path.endswith((*BUILD_FILES, *COMPILED)):
-            with contextlib.suppress(FileNotFoundError):
-                stat = os.stat(path)
-                found.append((path, stat.st_mtime_ns if stat.st_size > LARGE_FILE else file_hash(path)))
-    return text_hash(repr([mode, sorted(found)]))
+    for folder, editable in packages:
+        for path in _sources(spec, folder):
+            if not editable or path.endswith((*BUILD_FILES, *COMPILED)):
+                with contextlib.suppress(FileNotFoundError):
+                    stat = os.stat(path)
+                    found.append((path, stat.st_mtime_ns if stat.st_size > LARGE_FILE else file_hash(path)))
+    return text_hash(repr(sorted(found)))
 
 
-def install(spec: Spec) -> str:
-    """Returns the name of the project's distribution."""
-    root, mode, name = spec.project, spec.environment.project, spec.environment.name
+def install_folder(spec: Spec, root: Path, *, editable: bool, title: str) -> None:
     project = read_pyproject(root)
-    if not project.installable:
-        raise BrokenEnvironment(
-            f"Environment {name} says `project: {mode}`, but {root} has no pyproject.toml or setup.py that "
-            "describes a package. Add one, or say `project: none`."
-        )
     with contextlib.ExitStack() as stack:
         # setuptools would reuse what lies in ./build: deleted modules, and objects made for another torch.
         scratch = stack.enter_context(spec.installer.scratch())
@@ -54,10 +48,21 @@ def install(spec: Spec) -> str:
             options.append("--no-build-isolation")
         spec.installer.uv(
             *("pip", "install", f"--python={spec.python}", "--no-deps", "--no-sources", "--reinstall"),
-            *(*options, *spec.installer.sources, f"--editable={root}" if mode == "editable" else str(root)),
-            title=f"Installing the project into {name}",
+            *(*options, *spec.installer.sources, f"--editable={root}" if editable else str(root)),
+            title=f"Installing {title} into {spec.environment.name}",
             variables=variables,
         )
+
+
+def install(spec: Spec) -> str:
+    """Returns the name of the project's distribution."""
+    root, mode, name = spec.project, spec.environment.project, spec.environment.name
+    if not read_pyproject(root).installable:
+        raise BrokenEnvironment(
+            f"Environment {name} says `project: {mode}`, but {root} has no pyproject.toml or setup.py that "
+            "describes a package. Add one, or say `project: none`."
+        )
+    install_folder(spec, root, editable=mode == "editable", title="the project")
     own = next(
         distribution
         for distribution in distributions(spec.site_packages)
@@ -75,8 +80,7 @@ def _origin(direct_url: str | None) -> Path | None:
     return Path(unquote(urlsplit(json.loads(direct_url)["url"]).path)).resolve() if direct_url else None
 
 
-def _sources(spec: Spec) -> Iterator[str]:
-    root = spec.project
+def _sources(spec: Spec, root: Path) -> Iterator[str]:
     outputs = {
         str(path) for path in (root / "build", root / "dist", spec.installer.home, spec.installer.wheelhouse)
     }

@@ -27,6 +27,11 @@ class Spec:
     def pins(self) -> dict[str, Pin]:
         return self.lock.select(self.interpreter.markers)
 
+    @cached_property
+    def local_pins(self) -> dict[str, Path]:
+        """The lock says nothing of their contents, so they follow the checkout as the project does."""
+        return {name: path for name, pin in self.pins.items() if (path := pin.folder(self.installer.root))}
+
     @property
     def project(self) -> Path:
         return self.installer.root / self.environment.project_path

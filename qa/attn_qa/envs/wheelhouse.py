@@ -46,8 +46,9 @@ class Wheelhouse:
         for pin in wanted:
             if pin.commit:
                 self._build_commit(installer, pin)
-        project = self.matrix.root / environment.project_path
-        tools = list(read_pyproject(project).build_requires) if environment.project != "none" else []
+        folders = [folder for pin in wanted if (folder := pin.folder(self.matrix.root))]
+        folders += [self.matrix.root / environment.project_path] if environment.project != "none" else []
+        tools = [tool for folder in folders for tool in read_pyproject(folder).build_requires]
         if any(self.folder.glob("*.tar.gz")):
             tools += [Requirement("setuptools"), Requirement("wheel")]
         # What builds with torch builds against the venv's own.

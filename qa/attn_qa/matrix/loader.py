@@ -47,8 +47,10 @@ def loads(text: str | bytes, path: str | Path = "matrix.yaml", *, check_tests: b
     _refuse(source, root, _outline(data))
     # Top-level `x-` entries hold anchors, as they do in Compose files.
     data = {key: value for key, value in data.items() if not key.startswith("x-")}
+    # The folder as a process started in it sees it, so that pytest's paths compare equal to the matrix's.
+    place = Path(path).parent.resolve() / Path(path).name
     try:
-        matrix = Matrix.model_validate(data, context={"path": Path(path).absolute()})
+        matrix = Matrix.model_validate(data, context={"path": place})
     except ValidationError as error:
         _refuse(source, root, _violations(error.errors()))
         raise

@@ -1,5 +1,6 @@
 """Compare the suites with the test files on disk."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -22,8 +23,19 @@ def violations(matrix: Matrix) -> Iterator[Violation]:
     for folder in matrix.test_folders:
         if declared and not (matrix.root / folder).is_dir():
             yield ("test_folders",), f"{folder} does not exist; expected a folder"
-        for file in sorted({file for name in _TEST_FILES for file in (matrix.root / folder).rglob(name)}):
+        for file in sorted(_test_files(matrix.root / folder)):
             path = file.relative_to(matrix.root)
             if owned.isdisjoint([path, *path.parents]):
                 message = f"no suite owns {path}; add it, or its folder, to a suite's tests"
                 yield ("test_folders" if declared else "suites",), message
+
+
+def _test_files(top: Path) -> Iterator[Path]:
+    """As pytest looks for them: not in hidden folders or venvs."""
+    for folder, children, files in os.walk(top):
+        if "pyvenv.cfg" in files:
+            children.clear()
+            continue
+        children[:] = [name for name in children if not name.startswith(".")]
+        paths = (Path(folder, name) for name in files)
+        yield from (path for path in paths if any(map(path.match, _TEST_FILES)))

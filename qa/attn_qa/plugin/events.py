@@ -2,6 +2,11 @@
 
 import json
 import os
+
+# Bound now: a test that mocks `open` or `json.dumps` still has it mocked when its outcome is written.
+from io import FileIO
+from json import dumps
+from os import getpid
 from typing import Any
 
 RUN_VARIABLE = "ATTN_QA_RUN"
@@ -22,5 +27,6 @@ SETTINGS = _read_settings()
 
 def write(event: str, **fields: object) -> None:
     """Append one line, unbuffered: the process may be killed at any moment."""
-    with open(os.path.join(_FOLDER, f"{os.getpid()}.jsonl"), "ab", buffering=0) as file:
-        file.write(json.dumps({"event": event, **fields}).encode() + b"\n")
+    line = dumps({"event": event, **fields}, ensure_ascii=False) + "\n"
+    with FileIO(f"{_FOLDER}/{getpid()}.jsonl", "a") as file:
+        file.write(line.encode(errors="replace"))  # A result file could not hold a lone surrogate.

@@ -1,7 +1,9 @@
 """Report what pytest collected and how each test ended, as it happens."""
 
+import os
 import re
-from collections.abc import Generator
+import traceback
+from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,8 @@ import pytest
 from . import events
 
 _MESSAGE_LENGTH = 2000
+# pytest does not say who deselects, so its functions are known by name. Others get the bare reason.
+_DESELECTORS = {"deselect_by_mark": ("-m", "markexpr"), "deselect_by_keyword": ("-k", "keyword")}
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -23,6 +27,7 @@ class _Collection:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._items: list[pytest.Item] = []
+        self._reasons: dict[pytest.Item, str] = {}
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         self._items.append(item)
@@ -33,7 +38,7 @@ class _Collection:
         if not ignored or not any(map(collection_path.is_relative_to, events.SETTINGS["test_paths"])):
             return
         patterns = self._config.getini("python_files")
-        for file in collection_path.rglob("*.py") if collection_path.is_dir() else [collection_path]:
+        for file in _python_files(collection_path):
             if any(map(file.match, patterns)):
                 name = file.relative_to(events.SETTINGS["root"]).as_posix()
                 events.write("deselected", tests=[name], reason="ignored at collection")
@@ -42,13 +47,36 @@ class _Collection:
         if not report.passed:
             _write_report(report)
 
+    def pytest_deselected(self, items: Sequence[pytest.Item]) -> None:
+        for frame, _ in traceback.walk_stack(None):
+            if frame.f_code.co_name in _DESELECTORS:
+                flag, option = _DESELECTORS[frame.f_code.co_name]
+                reason = f"deselected by {flag} {self._config.getoption(option)}"
+                self._reasons.update(dict.fromkeys(items, reason))
+
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         events.write("collected", tests=[item.nodeid for item in session.items])
         # A conftest.py can drop tests without telling pytest, so compare the lists.
         kept = set(session.items)
-        options = {"-m": self._config.option.markexpr, "-k": self._config.option.keyword}
-        reason = " ".join(["deselected", *(f"by {flag} {text}" for flag, text in options.items() if text)])
-        events.write("deselected", tests=[i.nodeid for i in self._items if i not in kept], reason=reason)
+        dropped: dict[str, list[str]] = {}
+        for item in self._items:
+            if item not in kept:
+                dropped.setdefault(self._reasons.get(item, "deselected"), []).append(item.nodeid)
+        if self._config.getoption("lf", False):  # It leaves tests out before any hook hears of them.
+            dropped["deselected by --last-failed"] = ["(those that passed before)"]
+        for reason, tests in dropped.items():
+            events.write("deselected", tests=tests, reason=reason)
+
+
+def _python_files(path: Path) -> Iterator[Path]:
+    """Hidden folders and venvs hold other people's tests."""
+    if path.suffix == ".py":
+        yield path
+    for folder, children, files in os.walk(path):
+        if os.path.basename(folder).startswith(".") or "pyvenv.cfg" in files:
+            children.clear()
+        else:
+            yield from (Path(folder, name) for name in files if name.endswith(".py"))
 
 
 class _Outcomes:

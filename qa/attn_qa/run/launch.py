@@ -4,7 +4,6 @@ import json
 import os
 import sys
 import tempfile
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,7 +17,6 @@ from attn_qa.run.hardware import Placement
 
 PLUGIN = "attn_qa_plugin"
 _START_PLUGIN = f"import os; {RUN_VARIABLE!r} in os.environ and __import__({PLUGIN!r}).start()\n"
-_OPTIONS_BEFORE_A_PATH = ("--deselect", "--ignore", "--ignore-glob", "-k", "-m")
 
 
 def install_plugin(site_packages: Path) -> None:
@@ -31,35 +29,6 @@ def install_plugin(site_packages: Path) -> None:
             partial = site_packages / PLUGIN / f"{os.getpid()}.partial"
             partial.write_bytes(content)
             partial.replace(target)
-
-
-def narrow(steps: Sequence[Step], arguments: Sequence[str], root: Path) -> list[Step]:
-    """Add the arguments after `--`. Tests they name replace the step's own, or pytest would run both."""
-    tests, options = [], []
-    for previous, argument in zip(["", *arguments], arguments, strict=False):
-        file, separator, test = argument.partition("::")
-        is_path = bool(file) and os.path.exists(root / file) and not _takes_a_path(previous, root / file)
-        if is_path:
-            tests.append(os.path.relpath(root / file, root) + separator + test)
-        else:
-            options.append(argument)
-    narrowed = []
-    for step in steps:
-        own = step.tests or ()
-        inside = [test for test in tests if any(_contains(path, test) for path in own)]
-        around = [path for path in own if any(_contains(test, path) for test in tests)]
-        if chosen := tuple(dict.fromkeys(inside + around)) if tests else own:
-            narrowed.append(step.model_copy(update={"tests": chosen, "args": (*step.args, *options)}))
-    return narrowed
-
-
-def _takes_a_path(option: str, path: Path) -> bool:
-    is_test = path.is_dir() or path.suffix == ".py"
-    return not is_test or option in _OPTIONS_BEFORE_A_PATH
-
-
-def _contains(outer: str, inner: str) -> bool:
-    return outer in (".", inner) or inner.startswith((f"{outer}/", f"{outer}::", f"{outer}["))
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from attn_qa.errors import Interrupted, QaError
 from attn_qa.matrix import Architecture, Matrix, Suite, choices
 from attn_qa.render.annotations import commands_stopped
 from attn_qa.run import hardware, launch, report
+from attn_qa.run.arguments import split_arguments
 from attn_qa.run.commit import tested_commit
 from attn_qa.run.evidence import Evidence
 from attn_qa.run.result import (
@@ -58,6 +59,11 @@ def run_suite(
             f"needs: {hardware.needs(suite, architectures)}",
             f"suites that would run here: {', '.join(hardware.runnable(matrix, machine)) or 'none'}",
         )
+    if outside := run.arguments.outside(suite.owned_tests):
+        note = f"not among the tests of {suite.name} ({', '.join(suite.owned_tests)}): {', '.join(outside)}"
+        if not run.arguments.chosen_from(suite.owned_tests):
+            return run.finish("failed", note, "if that is an option's value, write --option=VALUE")
+        process.say(f"Left out, as {note}")
     try:
         with process.interruptible():
             for environment in suite.environment:
@@ -96,7 +102,7 @@ class _Run:
         self.path = result_path(folder, suite.name, placement.architecture.name)
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self.started = datetime.now(UTC)
-        self.judge = Judge(matrix, suite, placement, narrowed=bool(extra_args))
+        self.arguments = split_arguments(extra_args, matrix.root)
         self.commit, self.concessions = tested_commit(matrix)
         if extra_args:
             self.concessions.append(Concession(kind="extra_args", detail=shlex.join(extra_args)))
@@ -104,8 +110,14 @@ class _Run:
         self.evidence: list[Evidence] = []
         self.timings = {"environment": 0.0, "tests": 0.0}
 
+    @property
+    def judge(self) -> Judge:
+        """Arguments that leave no test out, such as -v, do not lower the bar."""
+        left_out = self.arguments.tests or any(run.deselected for run in self.evidence)
+        return Judge(self.matrix, self.suite, self.placement, narrowed=bool(self.extra_args and left_out))
+
     def test_in(self, environment: str, prepare: Prepare) -> None:
-        steps = launch.narrow(self.suite.steps_in(environment), self.extra_args, self.matrix.root)
+        steps = self.arguments.narrow(self.suite.steps_in(environment))
         if not steps or self._out_of_time():
             return
         capability = self.placement.capability
@@ -113,6 +125,9 @@ class _Run:
         numbers = tuple(map(int, capability.split("."))) if capability else None
         with prepare(self.matrix, environment, capability=numbers) as venv:
             self._note(environment, venv)
+            if "pytest" not in venv.versions:
+                source = self.matrix.environments[environment].uv_lock or f"envs/{environment}.in"
+                raise QaError(f"Environment {environment} has no pytest. Add it to {source}.")
             launch.install_plugin(venv.site_packages)
             self.timings["environment"] += time.monotonic() - started
             log = self.path.with_suffix(".log")

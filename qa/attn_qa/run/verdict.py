@@ -1,5 +1,6 @@
 """Decide from the evidence whether a suite passed. Each function gives the reasons that it did not."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -43,7 +44,9 @@ class Judge:
         elif run.exit_reason is not None:
             yield f"pytest.exit ended the run{during}: {run.exit_reason}"
         elif not run.finished:
-            yield f"pytest {process.ending}{during}, before it had finished"
+            # With no test to blame, only pytest's own words can name the cause: a bad option, say.
+            errors = [] if run.started else re.findall(r"^.*(?:error|ERROR|Error):.*", process.tail, re.M)
+            yield ": ".join([f"pytest {process.ending}{during}, before it had finished", *errors[-1:]])
         elif process.returncode == _NO_TESTS_COLLECTED:
             if not self.narrowed:
                 yield "no test was collected and selected"

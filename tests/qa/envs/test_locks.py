@@ -133,6 +133,10 @@ def test_bad_input_is_named_and_the_old_lock_survives(locked, content, cause):
     assert locked.lock_file.read_bytes() == before
 
 
+def test_upgrading_a_package_that_is_not_pinned_is_an_error(locked):
+    assert "did you mean alpha" in locked.fails("lock", "--upgrade-package", "alhpa")
+
+
 def test_a_missing_lock_and_an_unknown_environment_say_what_to_do(project):
     assert "Run `attn-qa lock`" in project.broken()
     assert "did you mean main" in project.fails("lock", "mian")

@@ -65,6 +65,21 @@ def test_the_project_goes_in_as_asked_and_follows_the_checkout(mine, mode):
     assert mine.prepare().versions == {"alpha": "1.0"}
 
 
+@pytest.mark.parametrize("line", ["./helper", "-e ./helper"])
+def test_a_local_package_in_the_lock_follows_the_checkout(project, backends, line):
+    project.write("helper/pyproject.toml", PYPROJECT.format(name="helper", dependencies=[]))
+    project.write("helper/helper/__init__.py", "VALUE = 1")
+    project.set(ATTN_QA_HOME=project.folder / "home")
+    project.lock(line)
+    project.prepare()
+    assert project.prepare().reused
+    project.write("helper/helper/__init__.py", "VALUE = 22")
+    assert evaluate(project.prepare(), "load('helper').VALUE") == 22
+    project.root = shutil.copytree(project.root, project.folder / "another checkout")
+    project.write("helper/helper/__init__.py", "VALUE = 333")
+    assert evaluate(project.prepare(), "load('helper').VALUE") == 333
+
+
 def test_a_conflict_between_the_project_and_the_lock_is_named(mine):
     mine.configure(project="editable")
     mine.prepare()

@@ -163,6 +163,9 @@ def test_check_finds_test_files_without_a_suite_and_suites_without_files(tmp_pat
     assert "matrix.yaml:14: suites.one.tests: tests/own does not exist" in errors
     assert "no suite owns tests/owner/test_stray.py" in errors
     stray.parent.rename("tests/own")
+    for name in (".ipynb_checkpoints/test_copy.py", "env/pyvenv.cfg", "env/test_theirs.py"):
+        (tmp_path / "tests" / name).parent.mkdir(exist_ok=True)
+        (tmp_path / "tests" / name).touch()
     assert cli.main(["check"]) == 0
 
 

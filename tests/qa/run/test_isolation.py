@@ -11,7 +11,12 @@ from attn_qa.run.result import UnreadableResult, read_result
 def test_only_allowed_variables_reach_the_tests(project):
     leaks = ["ATTN_BACKENDS", "NVTE_FLASH_ATTN", "FLASH_ATTENTION_ARCH", "CUTE_DSL_ARCH", "RANK", "TOKEN"]
     kept = ["NCCL_DEBUG", "CUDA_HOME", "https_proxy", "HF_HOME"]
-    project.tests("import json\ndef test_it(): json.dump(dict(os.environ), open('seen', 'w'))")
+    project.tests("""
+        import json, site
+        def test_it():
+            assert not site.ENABLE_USER_SITE
+            json.dump(dict(os.environ), open("seen", "w"))
+    """)
     project.matrix["pass_variables"] = ["HF_*", "NV*"]
     project.suite()
     project.nox(
@@ -40,6 +45,14 @@ def test_a_python_that_cannot_be_found_is_never_skipped(project, ci):
     forced = project.nox("--force-python", "3.99", CI=ci)
     assert forced.code != 0
     assert "cannot use Python 3.99" in forced.output
+
+
+def test_an_environment_without_pytest_is_broken(project):
+    project.write("envs/bare.in", "intruder")
+    project.matrix["environments"]["bare"] = {"generation": "none"}
+    project.suite(environment="bare")
+    assert project.wait(project.start("attn_qa", "lock", "bare")).code == 0
+    project.nox().ended("broken", "has no pytest. Add it to envs/bare.in")
 
 
 def test_nox_names_a_bad_matrix_without_a_traceback(project):

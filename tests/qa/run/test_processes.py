@@ -99,3 +99,15 @@ def test_a_long_command_shows_progress(monkeypatch, capsys):
     monkeypatch.setattr(process, "PROGRESS_SECONDS", 0)
     process.run(["sh", "-c", "echo object 1 of 73; sleep 0.5"], title="building")
     assert "object 1 of 73" in capsys.readouterr().err
+
+
+def test_a_failure_does_not_repeat_an_index_password():
+    with pytest.raises(process.CommandFailed) as raised:
+        process.run(["false", "--index-url=https://me:secret@mirror.invalid/simple"], title="fetching")
+    assert "secret" not in str(raised.value)
+    assert "https://****@mirror.invalid/simple" in str(raised.value)
+
+
+def test_a_character_that_arrives_in_two_parts_is_echoed_whole(capsys):
+    process.run(["sh", "-c", r"printf '\303'; sleep 0.2; printf '\251'"], title="printing", echo=True)
+    assert capsys.readouterr().out == "é"

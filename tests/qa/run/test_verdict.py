@@ -57,6 +57,56 @@ def test_a_conftest_cannot_hide_a_failing_test(project, source, cause):
     project.nox().ended("failed", cause)
 
 
+def test_an_allowed_deselection_does_not_cover_another(project):
+    project.tests(PASSING + "@pytest.mark.slow\ndef test_slow(): pass\ndef test_broken(): assert 0")
+    project.write("pytest.ini", "[pytest]\naddopts = --deselect tests/test_it.py::test_broken")
+    project.suite(args=["-m", "not slow"], allowed_skips=["-m not slow"])
+    result = project.nox().ended("failed", "'deselected': tests/test_it.py::test_broken")
+    assert result.skip_reasons == {"deselected by -m not slow": 1, "deselected": 1}
+
+
+def test_pytests_memory_of_an_earlier_run_cannot_hide_a_failing_test(project):
+    project.tests(PASSING + "def test_broken(): assert 0")
+    project.write(".pytest_cache/v/cache/lastfailed", '{"tests/test_it.py::test_fine": true}')
+    project.write("pytest.ini", "[pytest]\naddopts = --last-failed")
+    project.nox().ended("failed", "'deselected by --last-failed'")
+
+
+def test_an_ignored_file_is_noticed_when_the_matrix_is_named_through_another_folder(project):
+    project.write("ci/noxfile.py", "import attn_qa\nattn_qa.register('../matrix.yaml')")
+    project.write("tests/test_first.py", PASSING)
+    project.tests("def test_broken(): assert 0")
+    project.write("tests/conftest.py", "collect_ignore = ['test_it.py']")
+    project.nox("-f", "ci/noxfile.py").ended("failed", "'ignored at collection': tests/test_it.py")
+
+
+def test_a_suite_may_own_the_whole_folder_with_its_venvs(project):
+    project.tests(PASSING)
+    for name in (".nox/venvs/main/test_theirs.py", "env/pyvenv.cfg", "env/lib/test_theirs.py"):
+        project.write(name, "")
+    project.suite(tests=["."])
+    project.nox().passed()
+
+
+def test_mocks_and_odd_text_do_not_disturb_the_report(project):
+    project.tests(r"""
+        def test_mocks(monkeypatch):
+            for name in ("builtins.open", "json.dumps"):
+                monkeypatch.setattr(name, None)
+        def test_skips(): pytest.skip("caf\udce9 é")
+        def test_fails(): raise OSError("caf\udce9 é")
+    """)
+    result = project.nox().ended("failed", "1 failed")
+    assert (result.counts.passed, result.skip_reasons) == (1, {"caf? é": 1})
+    assert [failure.message for failure in result.failures] == ["OSError: caf? é"]
+
+
+def test_an_option_that_pytest_refuses_is_named_in_the_result(project):
+    project.tests(PASSING)
+    project.suite(args=["--nonesuch"])
+    project.nox().ended("failed", "unrecognized arguments: --nonesuch")
+
+
 def test_every_test_deselected(project):
     project.tests(PASSING)
     project.suite(args=["-k", "nothing"])
@@ -130,6 +180,20 @@ def test_arguments_narrow_the_run_as_a_concession(project, arguments):
     project.suite(min_passed=2)
     result = project.nox("--", *arguments).passed()
     assert [(each.kind, each.detail) for each in result.concessions] == [("extra_args", " ".join(arguments))]
+
+
+def test_arguments_that_leave_no_test_out_do_not_lower_the_bar(project):
+    project.tests(PASSING)
+    project.suite(min_passed=2)
+    project.nox("--", "-v").ended("failed", "1 passed, but min_passed is 2")
+
+
+def test_a_path_outside_the_suite_is_named(project):
+    project.tests(PASSING)
+    project.nox("--", "envs").ended("failed", "not among the tests of suite (tests): envs")
+    run = project.nox("--", "envs", "tests")
+    run.passed()
+    assert "Left out, as not among the tests of suite (tests): envs" in run.output
 
 
 def test_arguments_that_select_nothing_fail(project):
