@@ -1,6 +1,8 @@
 """The nox targets. attn-qa builds the venvs itself: nox would make one for each target."""
 
+import atexit
 import contextlib
+import gc
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from attn_qa.run import hardware
 
 
 def register_sessions(path: Path) -> Matrix:
+    atexit.register(gc.freeze)  # Or Python's last collections add a tenth to what a warm suite costs.
     try:
         matrix = load(path)
     except QaError as error:

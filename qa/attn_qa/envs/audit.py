@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
-from packaging.version import Version
+from packaging.version import InvalidVersion, Version
 
 from attn_qa.envs.installed import GENERATIONS, Distribution, is_kernel_package
 from attn_qa.envs.lockfile import asked_for, dependencies
@@ -100,5 +100,8 @@ def conflicts(spec: Spec, stamp: Stamp, installed: Sequence[Distribution]) -> It
 
 
 def _is_version(distribution: Distribution, version: str) -> bool:
-    found = Version(distribution.version.replace("_", "+"))
+    try:
+        found = Version(distribution.version.replace("_", "+"))
+    except InvalidVersion:
+        return False
     return Version(version) in (found, Version(found.public))

@@ -1,5 +1,6 @@
 """What is really in a site-packages folder, read from its files without running its Python."""
 
+import contextlib
 import csv
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -42,7 +43,8 @@ class Distribution:
 
     @cached_property
     def record(self) -> str:
-        return self.metadata.read_text("RECORD") or ""
+        path = self.info / "RECORD"
+        return path.read_text(encoding="utf-8", errors="replace") if path.exists() else ""
 
     @cached_property
     def identity(self) -> str:
@@ -52,8 +54,17 @@ class Distribution:
     @cached_property
     def files(self) -> list[list[str]]:
         """RECORD's rows: path, hash, size. Bytecode is left out, since Python rewrites it."""
-        rows = csv.reader(self.record.splitlines())
-        return [row for row in rows if len(row) == 3 and not row[0].endswith(".pyc")]
+        return list(self._rows())
+
+    @cached_property
+    def paths(self) -> list[str]:
+        return [row[0] for row in self._rows()]
+
+    def _rows(self) -> Iterator[list[str]]:
+        with contextlib.suppress(csv.Error):  # A garbled RECORD no longer has its identity.
+            for row in csv.reader(self.record.splitlines()):
+                if len(row) == 3 and not row[0].endswith(".pyc"):
+                    yield row
 
     def requires(self, markers: Mapping[str, str], extras: Iterable[str] = ()) -> Iterator[Requirement]:
         cases = [{**markers, "extra": extra} for extra in ("", *extras)]

@@ -1,17 +1,21 @@
 """Are a venv's files the ones that their distributions recorded?"""
 
 import base64
+import hashlib
 import os
+import uuid
+from array import array
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from pathlib import Path
 
 from attn_qa.envs.files import file_hash
 from attn_qa.envs.installed import Distribution
 
 # Hashing torch's libraries would add seconds to every build. Outside the kernel packages, a file this
-# large is judged by its size at first, and hashed only once it has been touched.
+# large is judged by its size at first, and hashed once any file of its package has been touched.
 LARGE_FILE = 4 * 2**20
 UNOWNED_BY_DESIGN = ("attn_qa_", "_attn_qa", "_virtualenv.", "__pycache__", ".")
 IMPORTABLE = (".py", ".pyc", ".pth", ".so", ".egg-link")
@@ -24,7 +28,7 @@ class Integrity:
     damaged_in_cache: set[str] = field(default_factory=set)
     """Distributions with a file that was edited through the hard link that it shares with uv's cache."""
     verified: dict[str, str] = field(default_factory=dict)
-    """For each sound file, what `stat` said of it. While that holds it need not be hashed again."""
+    """The signature of each sound distribution. While that holds its files need not be hashed again."""
 
 
 def check_files(
@@ -32,12 +36,17 @@ def check_files(
 ) -> Integrity:
     result = Integrity()
     for distribution in installed:
-        faults = list(_faults(site, distribution, distribution.name in kernels, verified, result))
-        if not distribution.files:
+        name, kernel = distribution.name, distribution.name in kernels
+        signature = _signature(site, distribution, kernel)  # Before hashing: an edit meanwhile must show.
+        if not distribution.paths:
             result.problems.append(f"{distribution} has no RECORD of its files")
-        if faults:
+        elif verified.get(name) != signature and (
+            faults := list(_faults(site, distribution, kernel or name in verified, result))
+        ):
             result.problems.append(f"{distribution}: {some(faults)}")
-            result.faulty.add(distribution.name)
+            result.faulty.add(name)
+        else:
+            result.verified[name] = signature
     if strays := _strays(site, installed, kernels):
         result.problems.append(f"no distribution owns {some(strays)}")
     return result
@@ -62,28 +71,38 @@ def some(items: Sequence[str]) -> str:
     return ", ".join(items[:3]) + (f" and {len(items) - 3} more" if len(items) > 3 else "")
 
 
-def _faults(
-    site: Path, distribution: Distribution, kernel: bool, before: Mapping[str, str], result: Integrity
-) -> Iterator[str]:
-    prefix = f"{site}/"
+def _signature(site: Path, distribution: Distribution, kernel: bool) -> str:
+    """What `stat` says of all its files. This loop is most of the cost of reusing a venv."""
+    # No edit can hide from ctime, but each new hard link moves it too: too dear for all but kernels.
+    facts = attrgetter("st_ctime_ns" if kernel else "st_mtime_ns", "st_size")
+    digest = hashlib.sha256(distribution.identity.encode())
+    numbers = array("q")
+    folder = os.open(site, os.O_RDONLY)
+    try:
+        for path in distribution.paths:
+            numbers.extend(facts(os.stat(path, dir_fd=folder)))
+    except (FileNotFoundError, NotADirectoryError):
+        return uuid.uuid4().hex  # Like no other, so that the missing file is looked for.
+    finally:
+        os.close(folder)
+    digest.update(numbers)
+    return digest.hexdigest()
+
+
+def _faults(site: Path, distribution: Distribution, hash_all: bool, result: Integrity) -> Iterator[str]:
     for path, digest, size in distribution.files:
         try:
-            stat = os.stat(prefix + path)
+            stat = os.stat(f"{site}/{path}")
         except (FileNotFoundError, NotADirectoryError):
             yield f"{path} is missing"
             continue
         if not digest.startswith("sha256="):
             continue
-        # No edit can hide from ctime, but each new hard link moves it too: too dear for all but kernels.
-        signature = f"{stat.st_ctime_ns if kernel else stat.st_mtime_ns} {stat.st_size}"
-        if before.get(path) != signature:
-            size_suffices = not kernel and path not in before and stat.st_size > LARGE_FILE
-            if not (size == str(stat.st_size) if size_suffices else _matches(prefix + path, digest)):
-                if stat.st_nlink > 1:
-                    result.damaged_in_cache.add(distribution.name)
-                yield f"{path} differs from its RECORD"
-                continue
-        result.verified[path] = signature
+        size_suffices = not hash_all and stat.st_size > LARGE_FILE
+        if not (size == str(stat.st_size) if size_suffices else _matches(f"{site}/{path}", digest)):
+            if stat.st_nlink > 1:
+                result.damaged_in_cache.add(distribution.name)
+            yield f"{path} differs from its RECORD"
 
 
 def _matches(path: str, digest: str) -> bool:
@@ -95,9 +114,9 @@ def _matches(path: str, digest: str) -> bool:
 
 def _strays(site: Path, installed: Sequence[Distribution], kernels: Collection[str]) -> list[str]:
     """Code that nothing installed, at the top of site-packages or among a kernel package's files."""
-    paths = {row[0] for distribution in installed for row in distribution.files}
+    paths = {path for distribution in installed for path in distribution.paths}
     folders = _folders_of(paths)
-    watched = _folders_of(row[0] for item in installed if item.name in kernels for row in item.files)
+    watched = _folders_of(path for item in installed if item.name in kernels for path in item.paths)
     strays = []
     for folder in sorted(watched | {""}):
         if folder.startswith("..") or not os.path.isdir(f"{site}/{folder}"):

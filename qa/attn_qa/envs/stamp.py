@@ -12,7 +12,7 @@ FILE = "attn-qa.json"
 
 
 class Stamp(BaseModel):
-    format: Literal[1] = 1
+    format: Literal[2] = 2
     inputs: dict[str, str]
     """What the venv was built from, under the words that say so when one changes."""
     configuration: str = ""

@@ -83,7 +83,8 @@ def _ready(spec: Spec) -> Venv:
     if stamp:
         reasons, damaged = _reasons_to_rebuild(spec, stamp, inputs)
     else:
-        reasons, damaged = ["its last build did not finish"] if spec.folder.exists() else [], set()
+        unfinished = "its last build did not finish, or another version of attn-qa made it"
+        reasons, damaged = [unfinished] if spec.folder.exists() else [], set()
     timings = {"audit": time.monotonic() - started}
     reused = bool(stamp and not reasons)
     if not stamp or reasons or stamp.project_fingerprint != project.fingerprint(spec):

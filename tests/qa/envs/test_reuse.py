@@ -7,6 +7,7 @@ import pytest
 import tiny_wheels
 from tiny_project import evaluate
 
+from attn_qa.envs import integrity
 from attn_qa.envs.integrity import LARGE_FILE
 
 FA4 = {"flash_attn/cute/__init__.py": "", "flash_attn/cute/interface.py": "GENERATION = 4"}
@@ -36,6 +37,18 @@ def test_an_untouched_venv_is_reused_without_its_wheels(project, venv):
     for wheel in project.wheels.iterdir():
         wheel.unlink()
     assert project.prepare().reused
+
+
+def test_only_a_package_that_was_touched_is_hashed_again(project, venv, monkeypatch):
+    hashed, file_hash = [], integrity.file_hash
+    monkeypatch.setattr(integrity, "file_hash", lambda path: hashed.append(path) or file_hash(path))
+    assert project.prepare().reused
+    assert hashed == []
+    os.utime(venv.site_packages / "alpha/__init__.py", (1, 1))
+    assert project.prepare().reused
+    assert project.prepare().reused
+    assert hashed.count(str(venv.site_packages / "alpha/big.so")) == 1
+    assert not any("flash_attn" in path for path in hashed)
 
 
 def test_venvs_share_their_files_and_a_second_does_not_disturb_the_first(project, venv):
@@ -87,6 +100,14 @@ def delete_a_record(project, venv):
     (venv.site_packages / "alpha-1.0.dist-info/RECORD").unlink()
 
 
+def garble_a_record(project, venv):
+    (venv.site_packages / "alpha-1.0.dist-info/RECORD").write_bytes(b"\xff" * 200_000)
+
+
+def rename_the_metadata(project, venv):
+    (venv.site_packages / "alpha-1.0.dist-info").rename(venv.site_packages / "alpha-old.dist-info")
+
+
 def drop_in_code(project, venv):
     (venv.site_packages / "flash_attn/__init__.py").touch()
     (venv.site_packages / "local.pth").touch()
@@ -117,6 +138,8 @@ def lose_site_packages(project, venv):
         (edit_a_kernel_and_hide_it, f"{INTERFACE} differs from its RECORD"),
         (delete_a_file, f"{INTERFACE} is missing"),
         (delete_a_record, "alpha 1.0 has no RECORD"),
+        (garble_a_record, "alpha 1.0 has no RECORD"),
+        (rename_the_metadata, "alpha old is installed, and 1.0 is locked"),
         (drop_in_code, "no distribution owns local.pth, flash_attn/__init__.py"),
         (open_to_the_system, "pyvenv.cfg was changed"),
         (lose_python, "its Python"),
