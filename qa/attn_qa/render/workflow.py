@@ -255,6 +255,8 @@ def _matrix_option(matrix: Matrix) -> str:
 
 
 def _condition(matrix: Matrix, job: Job) -> str:
+    if re.search(r"\$\{\{|\}\}", matrix.ci.run_label):  # A condition that is misread as text is always true.
+        raise QaError(f"ci.run_label is {matrix.ci.run_label}; expected a label without `${{{{` or `}}}}`")
     label = "'" + matrix.ci.run_label.replace("'", "''") + "'"
     options = []
     if job.due("label"):

@@ -110,6 +110,13 @@ def test_an_architecture_brings_its_container_variables_and_steps_as_text(projec
     assert "'it''s'" in job["if"]
 
 
+@pytest.mark.parametrize("label", ["a }} b", "${{ a"])
+def test_a_label_that_could_end_a_condition_is_refused(project, label):
+    project.matrix["ci"]["run_label"] = label
+    project.save()
+    project.run("workflow").failed(f"ci.run_label is {label}; expected a label without `${{{{` or `}}}}`")
+
+
 def test_attn_qa_is_never_installed_by_its_bare_name(project):
     del project.matrix["ci"]
     install = generate(project)["jobs"]["gate"]["steps"][3]
