@@ -45,7 +45,8 @@ RULES = (
     Rule(
         {FA4: ">=4.0.0b24", DSL: ">4.6.0.dev0,<4.6.2"},
         needs=f"{DSL}>=4.6.2",
-        evidence="with 4.6.0 and 4.6.1 the backward hangs on SM103: Dao-AILab/flash-attention#2797",
+        evidence="where it imports with 4.6.0 or 4.6.1, the backward hangs on SM103: "
+        "Dao-AILab/flash-attention#2797",
         shows_on="gpu",
     ),
     Rule(
