@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from attn.backends.base import Unusable
+from attn.backends.base import NO_LSE, Unusable
 from attn.call import Call, Offsets
 from attn.errors import BackendError
 
@@ -50,11 +50,13 @@ class Entry:
             return {self._causal: causal, "window_size": (left, right)}
         return {self._causal: causal, "window_size_left": left, "window_size_right": right}
 
-    def items(self, result: Any) -> tuple[Tensor, ...]:
+    def items(self, result: Any, call: Call) -> tuple[Tensor, ...]:
         """A forward's results. Indexing a bare tensor would silently cut it along its first axis."""
-        if isinstance(result, Tensor):
-            raise BackendError(f"{self.name} returned a bare tensor, without the LSE that backward needs")
-        return tuple(result)
+        if not isinstance(result, Tensor):
+            return tuple(result)
+        if call.needs_lse:
+            raise BackendError(f"{self.name} returned a bare tensor, without the LSE that this call needs")
+        return result, NO_LSE
 
 
 def signed_window(call: Call) -> tuple[int, int]:

@@ -93,7 +93,7 @@ class FlashAttention2(Backend):
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, offsets: Offsets | None) -> Forward:
         entry = self._forward[offsets is not None]
-        result = entry.items(entry.run(q=q, k=k, v=v, **_arguments(entry, call, offsets)))
+        result = entry.items(entry.run(q=q, k=k, v=v, **_arguments(entry, call, offsets)), call)
         lse = result[5] if len(result) == 8 else result[1]  # before 2.7 it also returned its padded inputs
         return result[0], fa2_kernel.lse_from_kernel(lse, call), result[-1] if call.dropout_p else None
 

@@ -119,7 +119,7 @@ class FlashAttention3(Backend):
         arguments = _arguments(self._forward, call, offsets)
         if call.num_splits is not None:
             arguments["num_splits"] = call.num_splits
-        result = self._forward.items(self._forward.run(q=q, k=k, v=v, **arguments))
+        result = self._forward.items(self._forward.run(q=q, k=k, v=v, **arguments), call)
         return result[0], result[1], None
 
     def backward(

@@ -94,7 +94,7 @@ class FlashAttention4(Backend):
         if call.num_splits is not None:
             arguments["num_splits"] = call.num_splits
         arguments.update(q=q, k=k, v=v, return_lse=call.needs_lse)
-        result = self._forward.items(self._run(self._forward, arguments))
+        result = self._forward.items(self._run(self._forward, arguments), call)
         return result[0], result[1] if call.needs_lse else NO_LSE, None
 
     def backward(

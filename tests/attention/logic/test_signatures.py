@@ -86,11 +86,17 @@ def test_b2_the_whole_output_comes_back_whatever_is_returned_with_it(cpu_site, b
     problem.check(problem.run(backend=backend))
 
 
-def test_b2_a_bare_tensor_is_never_unpacked(cpu_site):
-    whole = stand_ins.source("flash-attn-4", "4.0.0b43")
-    cpu_site.fa4(interface=whole.replace("locals())", "locals())[0]"))
-    with pytest.raises(attn.BackendError, match="returned a bare tensor"):
-        Case("B2", (1, 1), layout="packed").build("cpu").run(backend="fa4")
+@pytest.mark.parametrize("lengths", [(3, 5), (1, 1)], ids=["8 tokens", "2 tokens"])
+@pytest.mark.parametrize("backend", ["fa2", "fa3", "fa4"])
+def test_b2_a_bare_tensor_is_never_unpacked(cpu_site, monkeypatch, backend, lengths):
+    monkeypatch.setattr(stand_ins, "_forward_result", lambda distribution, release, out, *_: out)
+    getattr(cpu_site, backend)()
+    problem = Case("B2", lengths, layout="packed").build("cpu")
+    with torch.no_grad():
+        out = attn.attention(*problem.inputs, **problem.arguments, backend=backend)
+    problem.check((out, None, None, None, None))
+    with pytest.raises(attn.BackendError, match="returned a bare tensor, without the LSE"):
+        problem.run(backend=backend)
 
 
 @pytest.mark.parametrize(("backend", "open_side"), [("fa2", -1), ("fa3", -1), ("fa4", None)])
