@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import math
+import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, overload
 
@@ -108,6 +109,8 @@ def attention(  # type: ignore[misc]
             describe(checked, *_metadata(q, k, v), needs_grad)
         else:
             call = _call(q, k, v, options, None if offsets is None else offsets.extent, return_lse)
+            if packing is not None and places is not None:
+                _warn_of_one_padded_side(packing, q, k, call)
         if places is not None:
             q, k, v = places[0].gather(q), places[1].gather(k), places[1].gather(v)
         if compiling:
@@ -154,7 +157,7 @@ def _canonical(q: Tensor, k: Tensor, v: Tensor, qkv_format: str) -> tuple[Tensor
     if qkv_format in _SWAPPED_AXES:
         axes = _SWAPPED_AXES[qkv_format]
         q, k, v = q.transpose(*axes), k.transpose(*axes), v.transpose(*axes)
-    if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(q.device.type):
+    if torch._C._is_any_autocast_enabled() and not q.is_meta and torch.is_autocast_enabled(q.device.type):
         dtype = torch.get_autocast_dtype(q.device.type)
         q, k, v = (
             x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x for x in (q, k, v)
@@ -177,6 +180,23 @@ def _packing(q: Tensor, packing: Packing | None, sequences: tuple[Any, ...]) -> 
     if packing is not None and not isinstance(packing, Packing):
         raise TypeError(f"packing must be an attn.Packing, got {type(packing).__name__}")
     return packing
+
+
+def _warn_of_one_padded_side(packing: Packing, q: Tensor, k: Tensor, call: Call) -> None:
+    """Self-attention with one side's lengths left out is well defined, and never what was meant."""
+    if q.dim() == 3 or q.shape[1] != k.shape[1]:
+        return
+    if packing.kv is None:
+        given, missing, effect = "seqlens_q", "seqlens_kv", "queries see the keys in the padding"
+    elif packing.q is None and (call.causal or call.windowed):
+        given, missing, effect = "seqlens_kv", "seqlens_q", "the mask is shifted by the padding"
+    else:
+        return
+    warnings.warn(
+        f"{given} is given without {missing}, so that side counts as unpadded and {effect}. "
+        f"Pass {missing} too: for self-attention, the same lengths",
+        stacklevel=3,
+    )
 
 
 def _needs_grad(q: Tensor, k: Tensor, v: Tensor) -> bool:

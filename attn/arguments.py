@@ -15,6 +15,7 @@ from attn.call import Call, Extent
 FORMATS = ("bshd", "sbhd", "bhsd", "thd")
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _BACKEND_NAMES = tuple(BACKENDS)
+_FLOAT32_TINY, _FLOAT32_MAX = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
 
 
 class Options(NamedTuple):
@@ -63,12 +64,18 @@ def check_format(qkv_format: str) -> None:
 
 def check_ranks(q: Tensor, k: Tensor, v: Tensor, qkv_format: str) -> None:
     tensors = isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)
-    if tensors and qkv_format in FORMATS and q.ndim == k.ndim == v.ndim == len(qkv_format):
+    plain = tensors and not (q.is_nested or k.is_nested or v.is_nested)
+    if plain and qkv_format in FORMATS and q.ndim == k.ndim == v.ndim == len(qkv_format):
         return
     check_format(qkv_format)
     for name, x in (("q", q), ("k", k), ("v", v)):
         if not isinstance(x, Tensor):
             raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
+        if x.is_nested:
+            raise TypeError(
+                f"{name} is a nested tensor; pass its values() with qkv_format='thd', "
+                "and its offsets() as cu_seqlens_q or cu_seqlens_kv"
+            )
         if x.dim() != len(qkv_format):
             raise ValueError(
                 f"qkv_format={qkv_format!r} needs {len(qkv_format)} dimensions, "
@@ -152,6 +159,8 @@ def _number(name: str, value: object) -> float:
         raise TypeError(f"{name} must be a Python number, got {type(value).__name__}")
     if not -math.inf < value < math.inf:
         raise ValueError(f"{name} must be finite, got {value}")
+    if value != 0 and not _FLOAT32_TINY <= abs(value) <= _FLOAT32_MAX:  # type: ignore[arg-type]
+        raise ValueError(f"{name} must be within the range of float32, as kernels take it, got {value}")
     return float(value)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, TypeAlias
 
-from torch import Tensor
+from torch import SymInt, Tensor
 
 from attn.api import attention
 
@@ -62,8 +62,8 @@ def flash_attn_varlen_func(
 
 
 def _bound(max_seqlen: int | Tensor) -> int | None:
-    """FA2 lets a scalar tensor pass as an int. We find the longest length ourselves, so spare its read."""
-    return None if isinstance(max_seqlen, Tensor) else max_seqlen
+    """FA2 lets a tensor or NumPy scalar pass as an int. We find the longest length ourselves."""
+    return max_seqlen if isinstance(max_seqlen, (int, SymInt)) else None
 
 
 def _run(

@@ -134,6 +134,8 @@ def _check_forms(given: dict[str, Integers], bounds: dict[str, int | None]) -> N
         if bound < 0:
             raise ValueError(f"max_seqlen_{side} must not be negative, got {bound}")
     for name, value in given.items():
+        if isinstance(value, (set, frozenset, dict)):  # these would be read in some order of their own
+            raise TypeError(f"{name} must be an integer tensor or a list of ints, got {value!r}")
         if not isinstance(value, Tensor):
             continue
         if value.dtype not in (torch.int32, torch.int64):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -29,7 +30,7 @@ class Unfused(Backend):
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, offsets: Offsets | None) -> Forward:
         seeds = torch.randint(2**62, (2,), device=q.device) if call.dropout_p else None
-        with torch.autocast(call.device.type, enabled=False):
+        with _without_autocast(call.device):
             out, lse, _ = _Products(seeds).forward(q, k, v, call, offsets)
         return out, lse, seeds
 
@@ -43,7 +44,7 @@ class Unfused(Backend):
         call: Call,
         offsets: Offsets | None,
     ) -> Gradients:
-        with torch.autocast(call.device.type, enabled=False):
+        with _without_autocast(call.device):
             return _Products(saved[2]).backward(dout, q, k, v, saved, call, offsets)
 
 
@@ -84,6 +85,10 @@ class _Products(TiledKernel):
         bits = _mix(bits * _GOLDEN + _mix(self._seeds[0] + tile.rows.start * (self._seeds[1] | 1)))
         kept = (bits & (2**32 - 1)) >= call.dropout_p * 2**32
         return kept.to(weights.dtype) / (1 - call.dropout_p)
+
+
+def _without_autocast(device: torch.device) -> torch.autocast | nullcontext[None]:
+    return nullcontext() if device.type == "meta" else torch.autocast(device.type, enabled=False)
 
 
 def _mix(bits: Tensor) -> Tensor:

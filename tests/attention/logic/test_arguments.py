@@ -1,5 +1,8 @@
 """Bad input raises before any kernel runs, and names the argument."""
 
+import warnings
+
+import numpy as np
 import pytest
 import torch
 
@@ -21,6 +24,7 @@ def no_kernel(monkeypatch):
     ("arguments", "error", "message"),
     [
         ({"q": [1.0]}, TypeError, "q must be a tensor"),
+        ({"v": torch.nested.as_nested_tensor(DENSE, layout=torch.jagged)}, TypeError, "v is a nested tensor"),
         ({"k": PACKED}, ValueError, r"needs 4 dimensions, but k has shape \(8, 2, 8\)"),
         (dict.fromkeys("qkv", DENSE.long()), TypeError, "q must be float16"),
         ({"v": DENSE.half()}, TypeError, "v is torch.float16 and q is torch.float32"),
@@ -41,6 +45,8 @@ def no_kernel(monkeypatch):
         ({"window_size": (1.5, 0)}, ValueError, "each side of window_size"),
         ({"softmax_scale": float("nan")}, ValueError, "softmax_scale must be finite"),
         ({"softmax_scale": torch.tensor(1.0)}, TypeError, "softmax_scale must be a Python number"),
+        ({"softmax_scale": 1e-50}, ValueError, "softmax_scale must be within the range of float32"),
+        ({"softcap": 1e60}, ValueError, "softcap must be within the range of float32"),
         ({"dropout_p": 1.0}, ValueError, "dropout_p must be"),
         ({"softcap": -1}, ValueError, "softcap must not be negative"),
         ({"num_splits": 0}, ValueError, "num_splits must be"),
@@ -82,6 +88,7 @@ def test_bad_dense_input(function, arguments, error, message):
         ({"seqlens_q": [9, -1]}, ValueError, r"seqlens_q\[1\] is -1"),
         ({"seqlens_q": [2**31, 1]}, ValueError, "more than int32 holds"),
         ({"seqlens_q": [3.0, 5.0]}, TypeError, "seqlens_q must be an integer tensor or a list of ints"),
+        ({"seqlens_q": {5, 3}}, TypeError, "seqlens_q must be an integer tensor or a list of ints"),
         ({"seqlens_q": 8}, TypeError, "seqlens_q must be an integer tensor or a list of ints"),
         ({"seqlens_q": torch.tensor([3.0, 5.0])}, TypeError, "seqlens_q must hold int32 or int64"),
         ({"seqlens_q": torch.tensor([[3, 5]])}, ValueError, "seqlens_q must have one dimension"),
@@ -150,9 +157,46 @@ def test_a_list_serves_as_a_window_and_a_huge_one_as_none():
     assert torch.equal(attn.attention(q, q, q, window_size=(2**40, 2**40)), attn.attention(q, q, q))
 
 
+@pytest.mark.parametrize(
+    ("keys", "arguments", "missing"),
+    [
+        (4, {"seqlens_q": [4, 2]}, "seqlens_kv"),
+        (4, {"seqlens_q": [4, 2], "causal": True}, "seqlens_kv"),
+        (4, {"seqlens_kv": [4, 2], "causal": True}, "seqlens_q"),
+        (4, {"packing": attn.Packing(seqlens_kv=[4, 2]), "window_size": (1, 1)}, "seqlens_q"),
+        (4, {"seqlens_q": [4, 2], "seqlens_kv": [4, 2], "causal": True}, None),
+        (4, {"seqlens_q": [4, 4], "causal": True}, None),  # nothing is padding
+        (4, {"seqlens_kv": [4, 2]}, None),  # an encoder's mask of keys
+        (9, {"seqlens_kv": [9, 5], "causal": True}, None),  # a cache
+        (9, {"seqlens_q": [4, 2]}, None),  # cross attention
+    ],
+)
+def test_self_attention_with_one_sides_padding_left_out_warns(keys, arguments, missing):
+    k = torch.ones(2, keys, 2, 8)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        attn.attention(DENSE, k, k, **arguments)
+    found = [(f"Pass {missing} too" in str(warning.message), warning.filename) for warning in caught]
+    assert found == ([(True, __file__)] if missing else [])
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_meta_tensors_give_shapes(autocast):
+    q, v = DENSE.to("meta").requires_grad_(), DENSE[..., :4].to("meta")
+    with torch.autocast("cpu", enabled=autocast):
+        out = attn.attention(q, q, v, causal=True)
+    out.sum().backward()
+    assert (out.shape, out.is_meta, q.grad.shape) == (v.shape, True, q.shape)
+
+
 def test_a_layer_checks_its_arguments_when_it_is_built():
     with pytest.raises(ValueError, match="dropout_p"):
         attn.DotProductAttention(dropout_p=2)
+
+
+def test_compat_takes_a_numpy_max_seqlen_as_fa2_does():
+    cu = [0, 3, 8]
+    out = attn.compat.flash_attn_varlen_func(PACKED, PACKED, PACKED, cu, cu, np.int64(5), np.int64(5))
+    torch.testing.assert_close(out, PACKED)
 
 
 def test_compat_refuses_what_it_cannot_do():
