@@ -30,9 +30,10 @@ def inventory() -> dict[str, Any]:
     distributions: dict[str, Any] = {}
     claims: dict[str, dict[str, str]] = defaultdict(dict)
     for distribution in importlib.metadata.distributions():
-        if not distribution.metadata.get("Name"):  # what an interrupted install leaves
+        metadata: Any = distribution.metadata  # its stubs have no .get before Python 3.12
+        if not metadata.get("Name"):  # what an interrupted install leaves
             continue
-        name = re.sub(r"[-_.]+", "-", distribution.metadata["Name"]).lower()
+        name = re.sub(r"[-_.]+", "-", metadata["Name"]).lower()
         if name in distributions:  # hidden by one earlier on the path
             continue
         root = str(distribution.locate_file(""))
@@ -47,7 +48,7 @@ def inventory() -> dict[str, Any]:
                 damage[kind].append(location)
         distributions[name] = {
             "name": name,
-            "version": distribution.metadata.get("Version") or "unknown",
+            "version": metadata.get("Version") or "unknown",
             "origin": _origin(distribution),
             "has_utils": any(re.match(r"utils(/|\.py$)", row[0]) for row in rows),
             **damage,
