@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from packaging.requirements import InvalidRequirement, Requirement
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from attn_qa.envs.errors import BrokenEnvironment
 from attn_qa.envs.files import read_text
@@ -28,6 +30,26 @@ class Pyproject:
     installable: bool
 
 
+class _Table(BaseModel):
+    model_config = ConfigDict(alias_generator=lambda name: name.replace("_", "-"), defer_build=True)
+
+
+class _Project(_Table):
+    name: str | None = None
+    requires_python: str = ""
+    dependencies: list[str] = []
+    optional_dependencies: dict[str, list[str]] = {}
+
+
+class _BuildSystem(_Table):
+    requires: list[str] = ["setuptools"]
+
+
+class _Tables(_Table):
+    project: _Project = Field(default_factory=_Project)
+    build_system: _BuildSystem = Field(default_factory=_BuildSystem)
+
+
 def read_toml(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(read_text(path))
@@ -38,24 +60,31 @@ def read_toml(path: Path) -> dict[str, Any]:
 def read_pyproject(folder: Path) -> Pyproject:
     path, script = folder / "pyproject.toml", folder / "setup.py"
     document = read_toml(path) if path.exists() else {}
-    project = document.get("project", {})
     try:
-        build = [
-            Requirement(text) for text in document.get("build-system", {}).get("requires", ["setuptools"])
-        ]
-        dependencies = tuple(map(Requirement, project.get("dependencies", ())))
+        tables = _Tables.model_validate(document)
+        project = tables.project
+        build = list(map(Requirement, tables.build_system.requires))
+        dependencies = tuple(map(Requirement, project.dependencies))
         extras: dict[str, tuple[Requirement, ...]] = {
             canonicalize_name(extra): tuple(map(Requirement, texts))
-            for extra, texts in project.get("optional-dependencies", {}).items()
+            for extra, texts in project.optional_dependencies.items()
         }
+        SpecifierSet(project.requires_python)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise BrokenEnvironment(f"{path}: {'.'.join(map(str, first['loc']))}: {first['msg']}.") from None
+    except InvalidSpecifier as error:
+        raise BrokenEnvironment(
+            f'{path}: project.requires-python: {error}; expected ">=3.11", say.'
+        ) from None
     except InvalidRequirement as error:
         raise BrokenEnvironment(f"{path} holds a requirement that cannot be read: {error}") from None
     names = {canonicalize_name(requirement.name) for requirement in build}
     build += [Requirement(later) for name, later in ASKED_FOR_LATER.items() if name in names]
     script_imports_torch = script.exists() and IMPORTS_TORCH.search(script.read_bytes())
     return Pyproject(
-        name=project.get("name"),
-        requires_python=project.get("requires-python", ""),
+        name=project.name,
+        requires_python=project.requires_python,
         dependencies=dependencies,
         extras=extras,
         build_requires=tuple(build),

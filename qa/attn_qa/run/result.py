@@ -104,7 +104,7 @@ class Result(_Record):
 
 def results_folder(matrix: Matrix) -> Path:
     """Not under ATTN_QA_HOME: that outlives a CI job, and would hand the next one old results."""
-    return Path(os.environ.get("ATTN_QA_RESULTS") or matrix.root / ".nox" / "results").absolute()
+    return Path(os.environ.get("ATTN_QA_RESULTS") or matrix.root / ".nox" / "results").expanduser().absolute()
 
 
 def result_path(folder: Path, suite: str, architecture: str) -> Path:

@@ -12,6 +12,7 @@ from attn_qa import envs, process
 from attn_qa.errors import Interrupted, QaError
 from attn_qa.matrix import Architecture, Matrix, Suite, choices
 from attn_qa.render.annotations import commands_stopped
+from attn_qa.render.text import printable
 from attn_qa.run import hardware, launch, report
 from attn_qa.run.arguments import split_arguments
 from attn_qa.run.commit import tested_commit
@@ -105,7 +106,7 @@ class _Run:
         self.arguments = split_arguments(extra_args, matrix.root)
         self.commit, self.concessions = tested_commit(matrix)
         if extra_args:
-            self.concessions.append(Concession(kind="extra_args", detail=shlex.join(extra_args)))
+            self.concessions.append(Concession(kind="extra_args", detail=printable(shlex.join(extra_args))))
         self.environments: list[EnvironmentReport] = []
         self.evidence: list[Evidence] = []
         self.timings = {"environment": 0.0, "tests": 0.0}
@@ -164,7 +165,7 @@ class _Run:
     def _command(self) -> str:
         settings = [f"{n}={shlex.quote(os.environ[n])}" for n in _REPEATED_VARIABLES if os.environ.get(n)]
         arguments = ["--", *self.extra_args] if self.extra_args else []
-        return " ".join([*settings, shlex.join(["nox", "-s", self.suite.name, *arguments])])
+        return printable(" ".join([*settings, shlex.join(["nox", "-s", self.suite.name, *arguments])]))
 
     def finish(self, status: Status, *reasons: str) -> Result:
         if sharing := self.judge.shared_gpus(self.evidence):

@@ -98,6 +98,21 @@ def test_a_project_cannot_replace_a_pin(mine):
     assert "would replace the alpha that environment main pins" in mine.broken()
 
 
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("[project]\nrequires-python = 3.11", "pyproject.toml: project.requires-python"),
+        ("[project]\nrequires-python = 'three'", "'three'"),
+        ("[project]\ndependencies = 'alpha'", "pyproject.toml: project.dependencies"),
+        ("[build-system]\nrequires = [1]", "pyproject.toml: build-system.requires.0"),
+    ],
+)
+def test_a_mistake_in_the_projects_own_file_is_named(project, text, cause):
+    project.write("pyproject.toml", text)
+    project.write("envs/main.in", "")
+    assert cause in project.fails("lock")
+
+
 def test_a_project_that_is_not_there_is_named(project):
     project.configure(project="editable")
     project.lock()

@@ -213,15 +213,6 @@ def test_f4_a_pin_that_moves_to_a_prerelease_never_runs_on_the_old_version(proje
     assert evaluate(venv, "load('nvidia_cutlass_dsl_libs').__version__") == "4.6.0.dev0"
 
 
-@pytest.mark.parametrize("ci", [None, "true"])
-def test_a_python_that_cannot_be_found_is_an_error(project, ci):
-    project.wheel("alpha")
-    project.configure(python="3.29")
-    project.lock("alpha")
-    project.set(CI=ci)
-    assert "Python 3.29 cannot be found" in project.broken()
-
-
 @pytest.mark.parametrize(
     ("variables", "cause"),
     [({"ATTN_QA_TORCH": "imgae"}, "expected `image`"), ({"ATTN_QA_WHEELHOUSE": "gone"}, "no folder")],

@@ -36,11 +36,12 @@ def test_the_repositorys_utils_wins_over_an_installed_one(project, helper):
 
 
 @pytest.mark.parametrize("ci", ["true", None])
-def test_a_python_that_cannot_be_found_is_never_skipped(project, ci):
+def test_f3_a_python_that_cannot_be_found_is_never_skipped(project, ci):
     project.tests("def test_it(): pass")
-    project.matrix["environments"]["other"]["python"] = "3.99"
+    project.matrix["environments"]["other"]["python"] = "3.29"
     project.suite(environment="other")
-    project.nox(CI=ci).ended("broken", "3.99")
+    assert project.wait(project.start("attn_qa", "lock", "other")).code == 0
+    project.nox(CI=ci).ended("broken", "Python 3.29 cannot be found")
     project.suite()
     forced = project.nox("--force-python", "3.99", CI=ci)
     assert forced.code != 0

@@ -96,7 +96,7 @@ def test_mocks_and_odd_text_do_not_disturb_the_report(project):
         def test_skips(): pytest.skip("caf\udce9 é")
         def test_fails(): raise OSError("caf\udce9 é")
     """)
-    result = project.nox().ended("failed", "1 failed")
+    result = project.nox("--", "--deselect=caf\udce9").ended("failed", "1 failed")
     assert (result.counts.passed, result.skip_reasons) == (1, {"caf? é": 1})
     assert [failure.message for failure in result.failures] == ["OSError: caf? é"]
 

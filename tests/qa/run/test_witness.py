@@ -43,13 +43,22 @@ def test_a_suite_that_falls_back_to_another_kernel_fails(project):
     assert project.nox().ended("failed", "FA3 was not witnessed", "only CUDNN ran").counts.passed == 1
 
 
-def test_fa3_tests_that_skip_do_not_leave_a_green_job(project):
+def test_f1_fa3_tests_that_skip_do_not_leave_a_green_job(project):
     project.tests("""
         def test_other(): pass
         def test_fa3(): pytest.importorskip("flash_attn_3._C", reason="FA3 is missing")
     """)
     project.suite(environment="fa3", allowed_skips=["FA3 is missing"])
     project.nox().ended("failed", "no FA3 test ran")
+
+
+def test_f1_a_job_whose_environment_lacks_fa3_runs_no_test(project):
+    project.tests("def test_other(): pass")
+    project.write("envs/lacking.txt", (project.root / "envs/other.txt").read_text())
+    project.write("envs/lacking.in", "pytest")
+    project.matrix["environments"]["lacking"] = {"generation": "fa3"}
+    project.suite(environment="lacking")
+    assert project.nox().ended("broken", "no FA3 test ran").counts.collected == 0
 
 
 def test_each_direction_and_kernel_is_required(project):
