@@ -25,7 +25,7 @@ def examine(prober: Prober, required: list[str]) -> Report:
         *files.damaged_files(inventory, repairs),
         *(([fa4_rules.FA4], finding) for finding in generations.stack_findings(inventory, repairs)),
     ]
-    findings = [*_machine_findings(driver, torch, facts, repairs), *(item for _, item in about_packages)]
+    import_findings: list[tuple[list[str], Finding]] = []
     components = {}
     for generation, names in GENERATIONS.items():
         item = next(
@@ -44,8 +44,12 @@ def examine(prober: Prober, required: list[str]) -> Report:
                 if any(name == item.name or name.startswith(needs) for name in subjects)
             ]
             components[generation], more = generations.judge(generation, item, known, prober, repairs, gpus)
-            findings += more
-    findings += files.shadowed_utils(prober, inventory, repairs)
+            import_findings += [([item.name], finding) for finding in more]
+    findings = [
+        *_machine_findings(driver, torch, facts, repairs),
+        *_with_repairs_that_agree(about_packages + import_findings, inventory, required),
+        *files.shadowed_utils(prober, inventory, repairs),
+    ]
     return Report(
         python=prober.python,
         python_version=inventory.python_version,
@@ -58,6 +62,20 @@ def examine(prober: Prober, required: list[str]) -> Report:
         findings=findings,
         required=required,
     )
+
+
+def _with_repairs_that_agree(
+    about_packages: list[tuple[list[str], Finding]], inventory: Inventory, required: list[str]
+) -> Iterator[Finding]:
+    """To reinstall a package that the repair of a clash removes would bring the clash back."""
+    clashes = files.clashes(inventory, required)
+    removed = {name for shared, kept in clashes for name in shared.owners if name != kept.name}
+    for subjects, finding in about_packages:
+        if finding.repair and removed.issuperset(subjects):
+            message = f"{finding.message}. The repair of the shared files removes {', '.join(subjects)}"
+            yield finding.model_copy(update={"message": message, "repair": []})
+        else:
+            yield finding
 
 
 def _torch(answer: dict[str, Any] | Failure, inventory: Inventory) -> Component:

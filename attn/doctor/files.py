@@ -9,7 +9,7 @@ from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
 
-from attn.doctor.probing import Failure, Inventory, Prober
+from attn.doctor.probing import Distribution, Failure, Inventory, Prober, SharedFiles
 from attn.doctor.repairs import Repairs
 from attn.doctor.report import GENERATIONS, Finding
 from attn.doctor.rules import fa4_rules
@@ -18,29 +18,33 @@ _EXPOSES_UTILS = SpecifierSet("<4.8.1", prereleases=True)
 _HELPER_FOLDERS = (".", "tests", "test")
 
 
+def clashes(inventory: Inventory, required: Collection[str]) -> Iterator[tuple[SharedFiles, Distribution]]:
+    """The shared files that matter, each with the one owner that their repair keeps."""
+    wanted = [name for generation in required for name in GENERATIONS.get(generation, ())]
+    for shared in inventory.shared:
+        # Namespace packages share empty files, and before 4.6 the DSL's CUDA 13 part overwrites its base.
+        if shared.identical or all(name.startswith(fa4_rules.DSL) for name in shared.owners):
+            continue
+        kernels = [name for name in reversed(shared.owners) if name in inventory.kernel_packages]
+        kept = next(name for name in (*wanted, *kernels, *shared.owners) if name in shared.owners)
+        yield shared, inventory.distributions[kept]
+
+
 def shared_files(
     inventory: Inventory, repairs: Repairs, required: Collection[str]
 ) -> Iterator[tuple[list[str], Finding]]:
     """Each clash, with the distributions that its repair covers."""
-    for shared in inventory.shared:
+    for shared, kept in clashes(inventory, required):
         owners = [inventory.distributions[name] for name in shared.owners]
-        # Namespace packages share empty files, and before 4.6 the DSL's CUDA 13 part overwrites its base.
-        if shared.identical or all(name.startswith(fa4_rules.DSL) for name in shared.owners):
-            continue
         message = f"{' and '.join(map(str, owners))} both own {_count(shared.files)}"
         losers = [item for item in owners if set(item.changed) & set(shared.files)]
         if losers:
             message += f", and those of {' and '.join(map(str, losers))} were overwritten"
-        wanted = [name for generation in required for name in GENERATIONS.get(generation, ())]
-        kernels = [name for name in reversed(shared.owners) if name in inventory.kernel_packages]
-        kept = inventory.distributions[
-            next(n for n in (*wanted, *kernels, *shared.owners) if n in shared.owners)
-        ]
         yield (
             shared.owners,
             Finding(
                 kind="shared-files",
-                severity="error" if kernels else "warning",
+                severity="error" if inventory.kernel_packages.keys() & shared.owners else "warning",
                 message=f"{message}. The repair keeps {kept.name}; give the other an environment of its own",
                 files=shared.files,
                 repair=repairs.keep_only(kept, shared.owners),

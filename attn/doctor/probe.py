@@ -81,7 +81,10 @@ def _damage(location: str, digest: str, size: str) -> str | None:
 
 def _origin(distribution: importlib.metadata.Distribution) -> str | None:
     """The wheel, folder or commit that it was installed from, if not from an index."""
-    record = json.loads(distribution.read_text("direct_url.json") or "{}")
+    try:
+        record = json.loads(distribution.read_text("direct_url.json") or "{}")
+    except ValueError:  # cut short by an interrupted install
+        return None
     url: str | None = record.get("url")
     if vcs := record.get("vcs_info"):
         url = f"{vcs['vcs']}+{url}@{vcs['commit_id']}"

@@ -205,6 +205,24 @@ def test_the_repair_of_a_clash_keeps_the_required_generation(doctor, stage):
     assert found.generation("fa4")["state"] == "broken"  # though what stands in its place imports
 
 
+@pytest.mark.parametrize(("kept", "void"), [("fa4", "no-extension"), ("fa2", "incompatible-versions")])
+def test_no_repair_brings_back_what_the_repair_of_a_clash_removes(doctor, stage, kept, void):
+    stage.install("nvidia-cutlass-dsl", "4.9.0", {})
+    stage.install("flash-attn-4", "4.0.0b11", {"flash_attn/cute/interface.py": "FOUR = 4"})
+    hollow = {"flash_attn/cute/interface.py": "", "flash_attn/__init__.py": "import flash_attn_2_cuda"}
+    stage.install("flash-attn", "2.8.3", hollow)
+    found = doctor(stage.path, "--require", kept)
+    assert found.kinds == ["shared-files", "incompatible-versions", "no-extension"]
+    assert [finding["kind"] for finding in found.report["findings"] if not finding["repair"]] == [void]
+    assert "The repair of the shared files removes" in found.finding(void)["message"]
+
+
+def test_a_half_written_record_of_origin_does_not_end_the_examination(doctor, stage):
+    stage.fa3()
+    (stage.site / "flash_attn_3-3.0.0.dist-info" / "direct_url.json").write_text('{"url": "fi')
+    assert doctor(stage.path, "--require", "fa3").status == 0
+
+
 def test_an_edited_file_and_a_half_upgraded_dsl(doctor, stage):
     stage.fa3("ONE = 1")
     (stage.site / "flash_attn_interface.py").write_text("ONE = 2")
