@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from packaging.version import Version
 from torch import Tensor
 
 from attn.api import attention
@@ -12,6 +13,7 @@ from attn.integrations.transformers_mask import Mask, describe_mask, refuse
 
 __all__ = ["register"]
 
+_OLDEST = Version("5.4")  # earlier ones describe a mask's queries in another way
 # What some models pass beside the mask, and would be silently wrong without.
 _UNSUPPORTED = {
     "s_aux": "attention sinks",
@@ -25,14 +27,13 @@ _UNSUPPORTED = {
 
 def register() -> None:
     """Make `attn_implementation="attn"` available to every model."""
-    try:
-        from transformers import AttentionInterface, AttentionMaskInterface
-    except ImportError as error:
-        raise ImportError(f"attn's Transformers integration needs transformers 5: {error}") from error
+    import transformers
 
+    if Version(transformers.__version__) < _OLDEST:
+        raise ImportError(f"attn needs transformers {_OLDEST} or later, got {transformers.__version__}")
     # Both read lengths on the host, so a compiled model runs them between its graphs.
-    AttentionInterface.register("attn", torch.compiler.disable(_attend))
-    AttentionMaskInterface.register("attn", torch.compiler.disable(describe_mask))
+    transformers.AttentionInterface.register("attn", torch.compiler.disable(_attend))
+    transformers.AttentionMaskInterface.register("attn", torch.compiler.disable(describe_mask))
 
 
 def _attend(
@@ -54,8 +55,8 @@ def _attend(
     mask = _implied_mask(module, shape, extras) if attention_mask is None else attention_mask
     if not isinstance(mask, Mask):
         refuse(f"a ready-made mask of shape {tuple(mask.shape)}; it takes padding masks of (batch, length)")
-    if mask.size != shape:
-        refuse(f"a mask made for (batch, queries, keys) = {mask.size} on attention over {shape}")
+    if mask.sizes != shape:
+        refuse(f"a mask made for (batch, queries, keys) = {mask.sizes} on attention over {shape}")
 
     layout = mask.layout(q.device, *map(extras.get, ("position_ids", "cu_seq_lens_q", "cu_seq_lens_k")))
     options: dict[str, Any] = {

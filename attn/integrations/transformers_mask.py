@@ -5,16 +5,18 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
 from attn.packing import Packing
 
+_OWN_ARITHMETIC = "a mask as a matrix, which this model needs for arithmetic of its own"
 
-def refuse(what: str) -> NoReturn:
-    raise NotImplementedError(f'attn cannot express {what}. Use attn_implementation="eager" for this.')
+
+def refuse(what: str, error: type[Exception] = NotImplementedError) -> NoReturn:
+    raise error(f'attn cannot express {what}. Use attn_implementation="eager" for this.')
 
 
 class Layout(NamedTuple):
@@ -31,19 +33,32 @@ class Layout(NamedTuple):
 class Mask:
     """Query i stands at key i + shift. No tensor, so a model that would do arithmetic on it fails loudly."""
 
-    size: tuple[int, int, int]  # batch, queries, keys
+    sizes: tuple[int, int, int]  # batch, queries, keys
     shift: int
     left: int | None = None
     right: int | None = None
     real_keys: Tensor | None = None  # (batch, keys) on the host; None without padding
     documents: Tensor | None = None  # (batch, queries) on the host, numbered along each row
+    refusal: NotImplementedError | None = None  # raised only if a layer uses this mask
     _layouts: dict[torch.device, Layout] = field(default_factory=dict, repr=False)
     ndim: ClassVar[int] = 4  # Transformers takes two dimensions to mean a padding mask
+
+    def _as_matrix(self, _: object) -> NoReturn:
+        refuse(_OWN_ARITHMETIC)
+
+    __getitem__ = __add__ = __radd__ = __truediv__ = _as_matrix
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            refuse(f"{_OWN_ARITHMETIC} (it reads .{name})", AttributeError)  # so that hasattr still answers
 
     def layout(
         self, device: torch.device, position_ids: Tensor | None, cu_q: Tensor | None, cu_kv: Tensor | None
     ) -> Layout:
         """Worked out at the first layer, and shared by the rest."""
+        if self.refusal is not None:
+            raise self.refusal
         if device not in self._layouts:
             self._layouts[device] = self._lay_out(device, self._find_documents(position_ids, cu_q, cu_kv))
         return self._layouts[device]
@@ -51,7 +66,7 @@ class Mask:
     def _find_documents(
         self, position_ids: Tensor | None, cu_q: Tensor | None, cu_kv: Tensor | None
     ) -> Tensor | None:
-        batch, queries, _ = self.size
+        batch, queries, _ = self.sizes
         if cu_q is not None:
             if cu_kv is None or not torch.equal(cu_q, cu_kv) or int(cu_q[-1]) != batch * queries:
                 refuse("cu_seq_lens_q and cu_seq_lens_k that differ, or do not cover every token")
@@ -67,7 +82,7 @@ class Mask:
         return None
 
     def _lay_out(self, device: torch.device, documents: Tensor | None) -> Layout:
-        batch, queries, _ = self.size
+        batch, queries, _ = self.sizes
         keys = self._keys_in_reach()
         # Every key in reach of a single query is within its window.
         window = (None, None) if queries == 1 else (self.left, self.right)
@@ -109,7 +124,7 @@ class Mask:
 
     def _keys_in_reach(self) -> slice:
         """Less those behind every query's window, and the empty end of a static cache."""
-        _, queries, keys = self.size
+        _, queries, keys = self.sizes
         if self.left is None and self.right is None:
             return slice(0, keys)
         end = self.shift + queries
@@ -140,6 +155,21 @@ def describe_mask(
     if isinstance(attention_mask, Mask):  # generate() makes it ahead of the model when the cache is static
         return attention_mask
     mask = Mask((batch_size, q_length, kv_length), int(q_offset) - int(kv_offset))
+    try:
+        _read_pattern(mask, mask_function)
+    except NotImplementedError as error:  # some models also make a mask for a kind of layer that they lack
+        mask.refusal = error
+    if attention_mask is not None:
+        if attention_mask.ndim != 2 or len(attention_mask) != batch_size:
+            refuse(f"an attention_mask of shape {tuple(attention_mask.shape)} for a batch of {batch_size}")
+        real = attention_mask[:, int(kv_offset) :][:, :kv_length].bool().cpu()
+        if not real.all() or real.shape[1] < (mask.shift + q_length if mask.right == 0 else kv_length):
+            mask.real_keys = torch.nn.functional.pad(real, (0, kv_length - real.shape[1]))
+    return mask
+
+
+def _read_pattern(mask: Mask, mask_function: Callable[..., Any]) -> None:
+    positions = None
     for name, values in _conditions(mask_function):
         match name:
             case "bidirectional_mask_function":
@@ -155,15 +185,15 @@ def describe_mask(
                 mask.documents = values["packed_sequence_mask"].cpu()
                 if (mask.documents.diff() < 0).any():
                     refuse("packed documents that interleave")
+            case "remap_positions_for_packed_sequence" if positions is None:
+                positions = values["position_ids"].cpu()
             case _:
                 refuse(f"a mask made with {name}")
-    if attention_mask is not None:
-        if attention_mask.ndim != 2 or len(attention_mask) != batch_size:
-            refuse(f"an attention_mask of shape {tuple(attention_mask.shape)} for a batch of {batch_size}")
-        real = attention_mask[:, int(kv_offset) :][:, :kv_length].bool().cpu()
-        if not real.all() or real.shape[1] < (mask.shift + q_length if mask.right == 0 else kv_length):
-            mask.real_keys = torch.nn.functional.pad(real, (0, kv_length - real.shape[1]))
-    return mask
+    # A window measured in position ids is the same window where they count each document's tokens.
+    if positions is not None and (
+        mask.documents is None or ((positions.diff() != 1) & (mask.documents.diff() == 0)).any()
+    ):
+        refuse("a mask over position ids that skip within a document")
 
 
 def _conditions(function: Callable[..., Any]) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -176,8 +206,10 @@ def _conditions(function: Callable[..., Any]) -> Iterator[tuple[str, dict[str, A
     if name == "and_masks":
         for part in values["mask_functions"]:
             yield from _conditions(part)
-    else:
-        yield name, values
+        return
+    yield name, values
+    if name == "remap_positions_for_packed_sequence":
+        yield from _conditions(values["mask_function"])
 
 
 def _narrower(side: int | None, other: int) -> int:

@@ -15,6 +15,21 @@ FUNCTIONS = st.one_of(
 )
 
 
+def remap_positions_for_packed_sequence(mask_function, position_ids):
+    """What releases after the locked one, 5.27 among them, wrap around the pattern of packed documents."""
+
+    def at_positions(row, head, query, key):
+        return mask_function(row, head, position_ids[row, query], position_ids[row, key])
+
+    at_positions.__module__ = masks.__name__
+    return at_positions
+
+
+def packed(function, positions, documents):
+    remapped = remap_positions_for_packed_sequence(function, torch.tensor(positions))
+    return masks.and_masks(remapped, masks.packed_sequence_mask_function(torch.tensor(documents)))
+
+
 def keys_seen(mask, batch, queries, keys):
     """With equal scores and one-hot values, a query's output is nonzero at the keys that it saw."""
     v = torch.eye(16)[:keys].expand(batch, 1, keys, 16)
@@ -53,11 +68,21 @@ def test_each_real_query_sees_the_keys_that_it_sees_in_sdpa(function, queries, p
         (masks.or_masks(masks.causal_mask_function, masks.bidirectional_mask_function), "or_masks"),
         (masks.and_masks(masks.causal_mask_function, lambda b, h, q, kv: kv > 0), "the model's own function"),
         (masks.packed_sequence_mask_function(torch.tensor([[0, 1, 0]])), "interleave"),
+        (packed(masks.causal_mask_function, [[0, 2, 1]], [[0, 0, 0]]), "skip within a document"),
     ],
 )
-def test_other_patterns_are_refused(function, words):
+def test_other_patterns_are_refused_where_they_are_used(function, words):
+    mask = AttentionMaskInterface()["attn"](batch_size=1, q_length=3, kv_length=3, mask_function=function)
     with pytest.raises(NotImplementedError, match=words):
-        AttentionMaskInterface()["attn"](batch_size=1, q_length=3, kv_length=3, mask_function=function)
+        keys_seen(mask, 1, 3, 3)
+
+
+def test_a_window_over_the_position_ids_of_packed_documents():
+    window = masks.sliding_window_causal_mask_function(2)
+    function = packed(window, [[0, 1, 2, 3, 0, 1, 2]], [[0, 0, 0, 0, 1, 1, 1]])
+    request = {"batch_size": 1, "q_length": 7, "kv_length": 7, "mask_function": function}
+    expected = masks.sdpa_mask(**request, allow_is_causal_skip=False)[:, 0]
+    assert torch.equal(keys_seen(AttentionMaskInterface()["attn"](**request), 1, 7, 7), expected)
 
 
 def test_a_mask_for_other_lengths_is_refused():

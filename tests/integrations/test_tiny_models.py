@@ -8,6 +8,8 @@ import torch
 import transformers
 from transformers import AutoModel, AutoModelForCausalLM
 
+import attn
+
 SIZES = {
     "vocab_size": 50,
     "hidden_size": 32,
@@ -135,11 +137,35 @@ def test_dropout_reaches_the_kernel_in_training_alone():
         ("mistral", {"sliding_window": 4}, RIGHT | RIGHT.flip(1), "padding between tokens, as in row 2"),
         ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 1}, None, "attention sinks"),
         ("llama4_text", {"attention_chunk_size": 4, "intermediate_size_mlp": 32}, None, "chunked_overlay"),
+        ("roformer", {"is_decoder": True}, None, "arithmetic of its own"),
     ],
 )
 def test_what_cannot_be_expressed_is_refused(family, more, mask, words):
     with pytest.raises(NotImplementedError, match=words):
         build(family, GROUPED | more)(IDS, mask)
+
+
+def test_a_model_that_takes_its_mask_for_a_tensor_is_told_why_it_is_none():
+    with pytest.raises(AttributeError, match=r"arithmetic of its own \(it reads \.size\)"):
+        build("xglm", SIZES | {"ffn_dim": 32})(IDS)
+
+
+def test_a_mask_that_no_layer_uses_is_not_refused():
+    """Qwen2-MoE always makes a sliding mask, by default with a window of no tokens."""
+    experts = {"num_experts": 4, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8}
+    assert_same_as_eager(lambda model: model(IDS).logits, "qwen2_moe", GROUPED | experts)
+
+
+def test_a_compiled_model():
+    models = torch.compile(build("llama", GROUPED), backend="eager"), build("llama", GROUPED, "eager")
+    found, expected = (model(IDS, RIGHT, use_cache=False).logits[RIGHT.bool()] for model in models)
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_an_older_transformers_is_refused_by_name(monkeypatch):
+    monkeypatch.setattr("transformers.__version__", "5.3.0")
+    with pytest.raises(ImportError, match=r"needs transformers 5\.4 or later, got 5\.3\.0"):
+        attn.integrations.transformers.register()
 
 
 def test_importing_the_integration_does_not_import_transformers():
