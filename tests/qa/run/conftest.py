@@ -86,6 +86,7 @@ class Project:
             "ATTN_QA_HOME": str(shared / "home"),
             "ATTN_QA_WHEELHOUSE": str(shared / "wheels"),
             "UV_CACHE_DIR": str(shared / "uv"),
+            "TMPDIR": str(shared),  # Or the inner pytest would stop to clear earlier runs' folders.
             "PATH": f"{root / 'bin'}{os.pathsep}{os.environ['PATH']}",
         }
         self.matrix = {
