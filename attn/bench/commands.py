@@ -74,13 +74,18 @@ def bench(args: argparse.Namespace) -> int:
     trials = _trials([*(args.shape or shapes.NAMED.values()), *shapes.TINY])
     settings = Settings(trials, args.device, args.rounds, tunes=args.tune, compares=True)
     options = ["--tune"] * args.tune + ["--device", "cpu"] * (args.device == "cpu")
-    results = _run(settings, shlex.join(["attn", "bench", *options, *_common_options(args)]))
-    results.notes = args.note
+
+    def keep(results: Results) -> None:
+        results.notes = args.note
+        rankings.store(Path(f"{stem}.json"), results)
+
+    results = _run(settings, shlex.join(["attn", "bench", *options, *_common_options(args)]), keep)
+    keep(results)
     try:
         results.imports = imports.measure()
     except (subprocess.CalledProcessError, KeyboardInterrupt) as error:
         results.errors.append(f"timing the import: {error!r}")
-    rankings.store(Path(f"{stem}.json"), results)
+    keep(results)
     _publish([results], stem)
     return 1 if results.failures else 0
 
@@ -113,14 +118,15 @@ def _common_options(args: argparse.Namespace) -> list[str]:
     return [f"--rounds={args.rounds}", *(f"--shape={shape.name}" for shape in args.shape or ())]
 
 
-def _run(settings: Settings, command: str) -> Results:
+def _run(settings: Settings, command: str, keep: Callable[[Results], None] | None = None) -> Results:
+    """`keep` is given the results so far as each task begins, since the run may be killed."""
     names = [trial.name for trial in settings.trials]
     if len(set(names)) < len(names):
         raise CannotRun("two different shapes have one name")
     if settings.tunes:  # fail now, and not after the measuring
         with rankings.lock(tuning.user_file()):
             rankings.load(tuning.user_file())
-    progress, errors, start, announced = Progress(), [], time.monotonic(), set()
+    progress, start, announced = Progress(), time.monotonic(), set()
 
     def work(progress: Progress, send: Send) -> None:
         from attn.bench.measure import measure  # in the child, with torch
@@ -132,14 +138,21 @@ def _run(settings: Settings, command: str) -> Results:
             announced.add(step.task)
             place = f"{names.index(step.task) + 1}/{len(names)} " if step.task in names else ""
             print(f"[{time.monotonic() - start:5.1f} s] {place}{step.task}", file=sys.stderr, flush=True)
+            if keep and progress.cases:
+                keep(_results(settings, command, progress, f"stopped early: killed in {step.task}"))
 
     try:
         supervise(work, progress, announce)
     except (CannotRun, KeyboardInterrupt) as error:
         if not progress.cases:
             raise
-        errors.append(f"stopped early: {str(error) or 'interrupted'}")
+        return _results(settings, command, progress, f"stopped early: {str(error) or 'interrupted'}")
+    return _results(settings, command, progress)
+
+
+def _results(settings: Settings, command: str, progress: Progress, *stops: str) -> Results:
     assert progress.machine is not None
+    errors = list(stops)
     for step, crash in progress.crashes.items():
         if step.contender is None or step.task not in progress.cases:
             errors.append(": ".join(filter(None, (*step, crash))))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import multiprocessing
 import os
 import signal
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
@@ -83,7 +84,19 @@ def _attempt(
     return step, crash
 
 
+def end_with_parent() -> None:
+    """A process whose parent is killed would wait for ever, holding its GPU memory."""
+
+    def watch() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
 def _child(work: Work, progress: Progress, sender: Connection) -> None:
+    end_with_parent()
     try:
         work(progress, sender.send)
     except CannotRun as error:

@@ -6,7 +6,6 @@ import contextlib
 import multiprocessing
 import os
 import sys
-import threading
 import warnings
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -16,6 +15,7 @@ import torch
 from attn.backends import BACKENDS
 from attn.bench.contenders import Inputs
 from attn.bench.records import FORCED, Settings, Trial
+from attn.bench.supervisor import end_with_parent
 
 _BYTES_A_WORKER = 4 * 2**30
 
@@ -32,7 +32,7 @@ def filling_fa4_cache(settings: Settings, device: torch.device) -> Iterator[None
         return
     names = [FORCED + "fa4", *["fa4"] * settings.compares]
     # The results are not looked at: whatever fails there fails again when it is measured, and is reported.
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _end_with_parent) as pool:
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), end_with_parent) as pool:
         for trial in _distinct_first(settings.trials):
             pool.submit(_compile, trial, names, device)
         yield
@@ -56,17 +56,6 @@ def _distinct_first(trials: list[Trial]) -> list[Trial]:
         kind = (shape.dim, shape.causal, bool(shape.window), bool(shape.packed), bool(shape.kv_heads))
         firsts.setdefault((*kind, shape.length == 1, trial.training), trial)
     return list(dict.fromkeys([*firsts.values(), *trials]))
-
-
-def _end_with_parent() -> None:
-    """A worker whose parent is killed would wait for ever, holding its GPU memory."""
-
-    def watch() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-            os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
 
 
 def _compile(trial: Trial, names: list[str], device: torch.device) -> None:

@@ -2,13 +2,14 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from xml.etree import ElementTree
 
 import pytest
 import torch
 
 from attn import cli, tuning
-from attn.bench import contenders, measure, ratios, report, shapes
+from attn.bench import contenders, measure, ratios, report, shapes, tune
 from attn.bench.records import Case, Machine, Outcome, Results, Settings, Trial
 from attn.bench.supervisor import CannotRun, Progress, Step, supervise
 
@@ -39,6 +40,38 @@ def test_the_command_writes_results_tables_and_a_chart_without_torch_in_its_own_
     assert "small" in "".join(ElementTree.parse(tmp_path / "run.svg").getroot().itertext())
     assert (tmp_path / "run.md").read_text() == report.markdown([results])
     assert "6/6 tiny-packed, forward and backward" in done.stderr
+
+
+def test_a_killed_run_keeps_its_results_and_leaves_no_process(tmp_path):
+    script = (
+        "import time, attn.cli, attn.bench.measure as m; case = m._Run.case\n"
+        "def hang(run, trial):\n"
+        "    return time.sleep(90) if trial.training else case(run, trial)\n"
+        "m._Run.case = hang; attn.cli.main()"
+    )
+    arguments = ["bench", "--device=cpu", "--rounds=2", f"--shape={SMALL}", "--note=kept", "--output=run"]
+    command = [sys.executable, "-c", script, *arguments]
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE) as process:
+        while process.poll() is None and not (tmp_path / "run.json").exists():
+            time.sleep(0.05)
+        process.kill()
+        process.communicate(timeout=30)  # the pipe stays open for as long as the measuring process lives
+    results = tuning.read(tmp_path / "run.json", Results)
+    assert ([case.name for case in results.cases], results.notes) == (["small, forward"], ["kept"])
+    assert results.failures == ["stopped early: killed in small, forward and backward"]
+
+
+def test_runs_are_joined_in_one_chart(tmp_path):
+    files = []
+    for name, microseconds in (("fa2", 4), ("fa3", 2)):
+        outcomes = {"attn": Outcome(microseconds), name: Outcome(8), "cudnn": Outcome(5)}
+        cases = [Case("a", True, False, 1e9, outcomes=outcomes)]
+        files.append(tmp_path / f"{name}.json")
+        tune.store(files[-1], Results(1, "attn bench", 9, Machine("H100", 90, {name: "1"}), cases=cases))
+    assert cli.main(["bench", f"--output={tmp_path / 'all'}", "--report", *map(str, files)]) == 0
+    words = [text.strip() for text in ElementTree.parse(tmp_path / "all.svg").getroot().itertext()]
+    assert {"attn with fa2", "attn with fa3", "fa2 directly", "fa3 directly", "cuDNN"} <= set(words)
+    assert [words.count(teraflops) for teraflops in ("250", "500", "125", "200")] == [1, 1, 2, 1]
 
 
 @pytest.mark.parametrize(

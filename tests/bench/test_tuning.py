@@ -1,11 +1,16 @@
 import json
 import multiprocessing
+import runpy
+import sys
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 
-from attn import cli, tuning
-from attn.bench import tune
+import attn
+from attn import cli, dispatch, tuning
+from attn.bench import commands, contenders, shapes, tune
 from attn.bench.records import Case, Machine, Outcome, Results
 from attn.call import Call, Extent, Gpu
 
@@ -105,6 +110,23 @@ def test_the_users_file_wins_only_for_its_own_versions(tuning_file, shipped):
 def test_shipped_runs_are_joined_by_ratio(shipped):
     ship(shipped, case(call(), cudnn=10, fa3=9), case(call(), cudnn=20, fa4=12))
     assert tuning.ranking(call()).order == ("fa4", "fa3", "cudnn")
+
+
+def test_each_benchmarked_call_follows_its_own_preference(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "randn", lambda *size, generator, **options: torch.empty(*size, **options))
+    trials = commands._trials([*shapes.NAMED.values()])
+    cases, calls = [], []
+    monkeypatch.setattr(dispatch, "explanation", lambda call, forced: calls.append(call._replace(gpu=H100)))
+    for trial in trials:
+        inputs = contenders.Inputs(trial, torch.device("cpu"))
+        attn.explain(*inputs.qkv, **inputs.options)
+        cases.append(replace(case(inputs.call, cudnn=1, fa3=2), shape=trial.name))
+    tune.store(tmp_path / "fa3.json", Results(1, "attn bench", 9, Machine("H200", 90, STACK), cases=cases))
+    monkeypatch.setattr(sys, "argv", ["preferences.py", str(tmp_path / "fa3.json")])
+    runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "preferences.py"), run_name="__main__")
+    assert [tuning.ranking(each) for each in calls] == [
+        (("cudnn", "fa3"), f"the shipped measurement of {trial.name} on H200") for trial in trials
+    ]
 
 
 def test_a_shipped_ranking_does_not_demote_a_generation_that_it_never_timed(shipped):
