@@ -41,8 +41,8 @@ class Need(NamedTuple):
 class Agreements:
     """The ranks compare their choices when they first meet a kind of call, and then keep to the result."""
 
-    def __init__(self, lines: Sequence[Peers]) -> None:
-        self._lines = lines
+    def __init__(self, lines: Sequence[Peers], strategy: str) -> None:
+        self._lines, self._strategy = lines, strategy
         self._agreed: dict[Hashable, tuple[Backend, switches.Snapshot]] = {}
 
     def backend_for(self, need: Need, forced: str | None) -> Backend:
@@ -76,10 +76,13 @@ class Agreements:
             name, reasons = choice.require(BACKENDS).name, str(choice)
         except (BackendError, ValueError) as error:  # the other ranks must hear of it, not wait
             failure, name, reasons = error, None, str(error)
-        views = self._views([_summary(need), name, reasons[:_TEXT]], need.whole.device)
-        calls, names, texts = zip(*views, strict=True)
-        if len(set(calls)) > 1:
-            raise ValueError(f"the ranks were given different calls:{_by_rank(calls)}")
+        facts = [f"strategy={self._strategy}", *_facts(need)]
+        calls, names, texts = zip(
+            *self._views([facts, name, reasons[:_TEXT]], need.whole.device), strict=True
+        )
+        if unlike := [values for values in zip(*calls, strict=True) if len(set(values)) > 1]:
+            differences = [", ".join(values) for values in zip(*unlike, strict=True)]
+            raise ValueError(f"the ranks were given different calls:{_by_rank(differences)}")
         if len(set(names)) > 1:
             advice = "give them the same packages and switches, or pass backend="
             raise BackendError(f"the ranks chose different backends; {advice}{_by_rank(texts)}") from failure
@@ -122,12 +125,12 @@ def _serves(backend: Backend, calls: tuple[Call, ...]) -> bool:
     return not any(map(backend.refusals, calls))
 
 
-def _summary(need: Need) -> str:
+def _facts(need: Need) -> list[str]:
     call = need.whole
     shown = {name: value for name, value in call._asdict().items() if name not in ("device", "gpu", "extent")}
     digest = f"{need.digest % 2**32:08x}"
     sizes = f"{call.extent.batch} sequences of up to {call.extent.max_q} tokens (digest {digest})"
-    return ", ".join([sizes, *(f"{name}={value}" for name, value in shown.items())])
+    return [sizes, *(f"{name}={value}" for name, value in shown.items())]
 
 
 def _by_rank(texts: Sequence[str]) -> str:

@@ -54,7 +54,7 @@ class ContextParallel:
         self._outer, self._inner = self._lines = lines
         self._strategy, self._pad = strategy, bool(pad)
         self._scheme = AllGather if strategy == "all_gather" and self._outer.size > 1 else Ring
-        self._agreements = Agreements(lines)
+        self._agreements = Agreements(lines, strategy)
 
     @property
     def rank(self) -> int:

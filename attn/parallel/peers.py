@@ -91,7 +91,7 @@ def peers_of(group: dist.ProcessGroup | DeviceMesh | Peers | None) -> list[Peers
         groups = group.get_all_groups()
     elif group is None or isinstance(group, dist.ProcessGroup):
         groups = [dist.group.WORLD if group is None else group]  # type: ignore[list-item]
-    elif group == dist.GroupMember.NON_GROUP_MEMBER:
+    elif isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
         raise ValueError(f"rank {dist.get_rank()} is not a member of the group")
     else:
         raise TypeError(f"group must be a ProcessGroup, a DeviceMesh or None, got {type(group).__name__}")

@@ -60,9 +60,13 @@ def test_an_agreement_outlasts_a_switch_changed_on_one_rank(worlds):
 
 def unlike_calls():
     rank = dist.get_rank()
-    for arguments in ({"causal": rank == 0}, {"lengths": (8, 56) if rank else (56, 8)}):
-        with pytest.raises(ValueError, match="the ranks were given different calls"):
-            attend(attn.ContextParallel(), **arguments)
+    for strategy, arguments, told in (
+        ("ring", {"causal": rank == 0}, "rank 0: right=0\nrank 1: right=None$"),
+        ("ring", {"lengths": (8, 56) if rank else (56, 8)}, "rank 0: 2 sequences of up to 56 tokens"),
+        ("all_gather" if rank else "ring", {}, "rank 0: strategy=ring\nrank 1: strategy=all_gather$"),
+    ):
+        with pytest.raises(ValueError, match=f"the ranks were given different calls:\n{told}"):
+            attend(attn.ContextParallel(strategy=strategy), **arguments)
     with pytest.raises(attn.BackendError, match="has no softcap"):
         attend(attn.ContextParallel(), softcap=1.0, backend="sdpa")
     return attend(attn.ContextParallel())

@@ -111,8 +111,9 @@ def test_it_needs_a_process_group_and_a_known_strategy():
 
 
 def bad_groups():
-    with pytest.raises(TypeError, match="got list"):
-        attn.ContextParallel([0, 1])
+    for ranks in ([0, 1], torch.arange(2)):
+        with pytest.raises(TypeError, match=f"got {type(ranks).__name__}"):
+            attn.ContextParallel(ranks)
     with pytest.raises(ValueError, match="3 dimensions"):
         attn.ContextParallel(init_device_mesh("cpu", (2, 2, 1)))
     with pytest.raises(ValueError, match="must be 'ring' or 'all_gather'"):
