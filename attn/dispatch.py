@@ -63,14 +63,19 @@ def _warn_of_fallback(choice: Explanation, call: Call) -> None:
     for name, reasons in choice.rejected.items():
         status = vars(BACKENDS[name]).get("status")
         broken = status is not None and status.version is not None and status.reason in reasons
-        if broken and _is_new(name):
-            warnings.warn(f"{name} cannot be used: {reasons[0]}", FallbackWarning, stacklevel=5)
-    every_reason = frozenset(reason for reasons in choice.rejected.values() for reason in reasons)
-    if choice.backend == "math" and _is_new(every_reason):
-        message = (
-            f"no fused kernel serves this call on {call.device}, so it runs unfused and slowly: {choice}"
+        if broken:
+            _warn_once(name, f"{name} cannot be used: {reasons[0]}")
+    if choice.backend == "math":
+        _warn_once(
+            frozenset(reason for reasons in choice.rejected.values() for reason in reasons),
+            f"no fused kernel serves this call on {call.device}, so it runs unfused and slowly: {choice}",
         )
-        warnings.warn(message, FallbackWarning, stacklevel=5)
+
+
+def _warn_once(key: object, message: str) -> None:
+    if key not in _said:
+        warnings.warn(message, FallbackWarning, stacklevel=6)
+        _said.add(key)  # only now: where a filter makes the warning an error, every call must raise it
 
 
 def _is_new(key: object) -> bool:

@@ -1,6 +1,7 @@
 """Selection as a table over GPUs, calls, installed stacks and switches."""
 
 import logging
+import warnings
 from unittest.mock import Mock
 
 import pytest
@@ -144,6 +145,14 @@ def test_falling_to_math_on_a_gpu_warns_once_with_the_reasons(monkeypatch):
             "math"
         }
     assert len(caught) == 1
+
+
+def test_a_fallback_made_an_error_stays_one(monkeypatch):
+    monkeypatch.setattr(dispatch, "BACKENDS", stack())
+    with warnings.catch_warnings(action="error", category=attn.FallbackWarning):
+        for _ in range(2):
+            with pytest.raises(attn.FallbackWarning):
+                dispatch.backend_for(call_on(90, dtype=torch.float64))
 
 
 def test_the_same_reasons_in_another_order_do_not_warn_again(monkeypatch):
