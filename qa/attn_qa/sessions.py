@@ -14,6 +14,9 @@ from attn_qa.matrix import Matrix, Suite, load
 from attn_qa.process import say
 from attn_qa.run import hardware
 
+_INSTALLED = "installed, with no test run"
+_SUCCESSES = ("passed", _INSTALLED)
+
 
 def register_sessions(path: Path) -> Matrix:
     atexit.register(gc.freeze)  # Or Python's last collections add a tenth to what a warm suite costs.
@@ -42,7 +45,7 @@ def register_sessions(path: Path) -> Matrix:
 def _register_suite(matrix: Matrix, suite: Suite) -> None:
     def target(session: nox.Session) -> None:
         status = _status(session, matrix, suite)
-        if status != "passed":
+        if status not in _SUCCESSES:
             session.error(status)
 
     generation = matrix.generation(suite)
@@ -56,7 +59,7 @@ def run_suites(
 ) -> None:
     """Run them all, whatever fails. With `machine`, also say why it cannot run the others."""
     lines = {name: _status(session, matrix, matrix.suites[name]) for name in names}
-    failed = [name for name, status in lines.items() if status != "passed"]
+    failed = [name for name, status in lines.items() if status not in _SUCCESSES]
     if machine:
         say(f"\nThis machine has {machine}.")
         for name, suite in matrix.suites.items():
@@ -71,12 +74,16 @@ def run_suites(
 
 
 def _status(session: nox.Session, matrix: Matrix, suite: Suite) -> str:
-    from attn_qa.run.suite import run_suite  # Late, so that `nox --list` does not pay for it.
+    from attn_qa.run.suite import install_suite, run_suite  # Late, so that `nox --list` is quick.
 
+    options = session._runner.global_config
     # nox only warns when it is told to use another Python for a target that has no venv of nox's making.
-    if wanted := session._runner.global_config.extra_pythons:
+    if wanted := options.extra_pythons:
         session.error(f"cannot use Python {', '.join(wanted)}: set the environment's `python` in the matrix")
     with reporting_errors(session):
+        if options.install_only:
+            install_suite(matrix, suite)
+            return _INSTALLED
         return run_suite(matrix, suite, extra_args=session.posargs).status
 
 

@@ -78,6 +78,13 @@ def run_suite(
     return run.finish("failed" if reasons else "passed", *reasons)
 
 
+def install_suite(matrix: Matrix, suite: Suite) -> None:
+    """Build and audit its venvs, as for an image that is made where there is no GPU. Writes no result."""
+    for environment in suite.environment:
+        with envs.prepare(matrix, environment):
+            process.say(f"{environment} is ready. No test of {suite.name} was run.")
+
+
 def _wanted_architectures(matrix: Matrix, suite: Suite) -> list[Architecture]:
     if not (name := os.environ.get("ATTN_QA_ARCHITECTURE")):
         return hardware.architectures_of(matrix, suite)

@@ -15,6 +15,15 @@ def test_the_wrong_gpu_stops_before_any_install(project):
     assert not (project.root / "home").exists()
 
 
+def test_install_only_needs_no_gpu_and_leaves_no_result(project):
+    project.tests(RECORD_GPUS)
+    project.suite(architectures=["h100"])
+    run = project.nox("--install-only", ATTN_QA_HOME=str(project.root / "home"), CUDA_VISIBLE_DEVICES="")
+    assert (run.code, run.result) == (0, None), run.output
+    assert (project.root / "home/venvs/plain/bin/pytest").exists()
+    assert not (project.root / "visible").exists()
+
+
 def test_no_driver(project):
     project.suite(architectures=["h100"])
     project.nox(PATH=str(project.root)).ended("not run", "no NVIDIA driver")
