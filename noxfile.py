@@ -1,7 +1,7 @@
 # /// script
 # requires-python = ">=3.11"
 # dependencies = [
-#     "filelock>=3.16", "nox>=2025.5.1", "packaging>=24.2", "pip>=24", "psutil>=6",
+#     "nox>=2025.5.1", "packaging>=24.2", "pip>=24", "psutil>=6",
 #     "pydantic>=2.9", "pyyaml>=6.0.2", "rich>=13", "uv>=0.13",
 # ]
 # ///
