@@ -9,6 +9,7 @@ import os
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, TypeVar
 
@@ -18,9 +19,12 @@ if TYPE_CHECKING:
 SHIPPED = Path(__file__).parent / "data"
 _GENERATIONS = ("fa2", "fa3", "fa4")
 _HELPERS = ("nvidia-cudnn-frontend", "nvidia-cutlass-dsl", "quack-kernels")
+_KIND = attrgetter("layout", "mask", "dim_qk", "dim_v", "grouped", "training")
 # The factors by which a call may differ from a measurement.
 _REACH = {"length_q": 4, "length_kv": 4, "span": 4, "rows": 8}
 _QUICK_PRODUCTS, _QUICK_KEYS = 2**29, 2048  # about 2 GFLOP in forward
+_Layout = Literal["dense", "uneven", "packed"]
+_Mask = Literal["full", "causal", "window"]
 _Stored = TypeVar("_Stored")
 
 
@@ -42,8 +46,8 @@ class Record:
 class Workload(Record):
     """What a kernel's speed depends on."""
 
-    layout: str
-    mask: str
+    layout: _Layout
+    mask: _Mask
     dim_qk: int
     dim_v: int
     grouped: bool
@@ -69,8 +73,8 @@ class Workload(Record):
             return None
         # Lengths off the tile size tend to change from call to call, and cuDNN plans for each anew.
         uneven = extent.max_kv % 128 or (extent.max_q > 1 and extent.max_q % 128) or is_decode_step(call)
-        layout = "packed" if extent.packed else "uneven" if uneven else "dense"
-        mask = "window" if call.windowed else "causal" if call.causal else "full"
+        layout: _Layout = "packed" if extent.packed else "uneven" if uneven else "dense"
+        mask: _Mask = "window" if call.windowed else "causal" if call.causal else "full"
         span = extent.max_kv if call.left is None or call.right is None else call.left + call.right + 1
         kind = (layout, mask, call.dim_qk, call.dim_v, call.heads_q != call.heads_kv, call.needs_grad)
         return Workload(*kind, extent.max_q, extent.max_kv, min(span, extent.max_kv), rows)
@@ -83,18 +87,19 @@ class Workload(Record):
 
     def is_alike(self, other: Workload) -> bool:
         """The same kernels run for both. One query has kernels of its own."""
-        same = all(value == vars(other)[name] for name, value in vars(self).items() if name not in _REACH)
-        return same and (self.length_q == 1) == (other.length_q == 1)
+        return _KIND(self) == _KIND(other) and (self.length_q == 1) == (other.length_q == 1)
 
     def distance(self, other: Workload) -> float:
         """Infinite if a ranking for one says nothing of the other."""
+        if (self.training, self.layout == "packed") != (other.training, other.layout == "packed"):
+            return math.inf
+        on_host = self.host_bound and other.host_bound
+        if not (on_host or self.is_alike(other)):
+            return math.inf
         sizes = {name: (vars(self)[name], vars(other)[name]) for name in _REACH}
         factors = {name: max(pair) / min(pair) for name, pair in sizes.items()}
-        if self.host_bound and other.host_bound:
-            similar = (self.training, self.layout == "packed") == (other.training, other.layout == "packed")
-        else:
-            similar = self.is_alike(other) and all(factors[name] <= _REACH[name] for name in _REACH)
-        return math.prod(factors.values()) if similar else math.inf
+        in_reach = on_host or all(factors[name] <= _REACH[name] for name in _REACH)
+        return math.prod(factors.values()) if in_reach else math.inf
 
 
 @dataclass(frozen=True)

@@ -155,6 +155,14 @@ def test_a_bom_and_crlf_change_nothing(tuning_file):
     assert tuning.ranking(call()) == clean
 
 
+@pytest.mark.parametrize(("word", "field"), [("dense", "layout"), ("causal", "mask")])
+def test_a_misspelt_kind_is_named(tuning_file, word, field):
+    save(tuning_file, call(), cudnn=1)
+    tuning_file.write_text(tuning_file.read_text().replace(word, word.title()))
+    with pytest.warns(UserWarning, match=f"workload.{field}: .*'{word}'"):
+        assert tuning.ranking(call()) is None
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
