@@ -11,9 +11,14 @@ from torch import Tensor
 from attn.parallel.layout import Order
 from attn.parallel.peers import Peers
 
+_UNSIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+
 
 def take(x: Tensor, order: Order, dim: int, tokens: slice, fill: float = 0) -> Tensor:
     """Part of all ranks' shards of `x`, laid end to end."""
+    if bits := _stand_in(x):
+        fill = torch.tensor(fill, dtype=x.dtype, device="cpu").view(bits).item()
+        return take(x.view(bits), order, dim, tokens, fill).view(x.dtype)
     index = order.to_shards[tokens]
     if not x.shape[dim]:
         x = torch.cat([x, x.new_zeros(*x.shape[:dim], 1, *x.shape[dim:][1:])], dim)  # for padding to point at
@@ -31,6 +36,8 @@ def cut(x: Tensor, order: Order, dim: int, ranks: int) -> Tensor:
 
 def join(shards: Tensor, order: Order, dim: int) -> Tensor:
     """The inverse of `cut`."""
+    if bits := _stand_in(shards):
+        return join(shards.view(bits), order, dim).view(shards.dtype)
     return shards.movedim(0, dim - 1).flatten(dim - 1, dim).index_select(dim, order.to_whole)
 
 
@@ -40,6 +47,13 @@ def gather(x: Tensor, lines: Sequence[Peers]) -> Tensor:
     for peers in reversed(lines):
         x = _Gather.apply(x, peers).flatten(0, 1)
     return x
+
+
+def _stand_in(x: Tensor) -> torch.dtype | None:
+    """PyTorch cannot index or fill these dtypes, so their bits move as integers, which have no gradient."""
+    if x.is_floating_point() and x.itemsize == 1 and not x.requires_grad:
+        return torch.int8
+    return _UNSIGNED.get(x.dtype)
 
 
 class _Gather(torch.autograd.Function):

@@ -18,11 +18,16 @@ def round_trips(strategy):
         (ids.view(2, 24).T.short(), {"seq_dim": 0}),
         (ids[:0].view(2, 0), {}),
         (ids, packed),
+        (ids.to(torch.uint16), packed),
+        (ids.to(torch.uint64), packed),
+        (ids.to(torch.float8_e4m3fn), packed),
         (ids.expand(3, 48), {**packed, "seq_dim": 1}),
     ):
         back = cp.unshard(cp.shard(x, **arguments), **arguments)
         assert back.dtype == x.dtype
-        assert torch.equal(back, x)
+        assert torch.equal(back.double(), x.double())
+    unsigned = cp.shard(ids.to(torch.uint16), **packed, fill=65535).long()
+    assert torch.equal(unsigned, cp.shard(ids, **packed, fill=65535))
     return cp.rank, cp.shard(ids[None])[0].tolist(), cp.shard(ids, **packed, fill=-1).tolist()
 
 
