@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import attn
+from attn import tuning
 from support.cases import BY_NAME, Case
 from support.target import BACKENDS, DEVICE
 
@@ -63,10 +64,12 @@ def test_raw_offsets_cost_one_read_and_a_packing_or_compiled_call_none(backend):
 
 
 @pytest.mark.parametrize("name", ["causal", "packed-causal", "window", "gqa"])
-def test_automatic_choice_is_a_fused_kernel(name):
+def test_automatic_choice_is_a_fused_kernel(name, monkeypatch):
     problem = BY_NAME[name].build(DEVICE)
-    assert attn.explain(*problem.inputs, **problem.arguments).backend in set(BACKENDS) - {"math"} | {"cudnn"}
+    assert attn.explain(*problem.inputs, **problem.arguments).backend != "math"
     problem.check(problem.run())
+    monkeypatch.setattr(tuning, "ranking", lambda call: None)  # A measurement may put PyTorch's flash first.
+    assert attn.explain(*problem.inputs, **problem.arguments).backend in set(BACKENDS) - {"math"} | {"cudnn"}
 
 
 def test_d2_large_head_dimension_runs_in_linear_memory():
