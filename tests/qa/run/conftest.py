@@ -52,6 +52,7 @@ ENVIRONMENTS = {
     "plain": ("none", "pytest-xdist intruder"),
     "other": ("none", ""),
     "fa2": ("fa2", "flash-attn nvidia-cudnn-frontend pytest-xdist"),
+    "fa2_for_another_torch": ("fa2", "flash-attn==2.8.0.post2"),
     "fa3": ("fa3", "flash-attn-3 nvidia-cudnn-frontend"),
     "fa4": ("fa4", "flash-attn-4 quack-kernels"),
 }
@@ -145,6 +146,8 @@ def shared(tmp_path_factory):
     tiny_wheels.pytest_wheelhouse(folder / "wheels", "pytest-xdist")
     for name, (version, files) in WHEELS.items():
         tiny_wheels.build_wheel(folder / "wheels", name, version, files)
+    unloadable = {"flash_attn_2_cuda.py": "raise ImportError('undefined symbol: _ZN3c10')"}
+    tiny_wheels.build_wheel(folder / "wheels", "flash-attn", "2.8.0.post2", unloadable)
     template = Project(folder / "template", folder)
     for name, (_, packages) in ENVIRONMENTS.items():
         template.write(f"envs/{name}.in", "\n".join(["pytest", *packages.split()]))

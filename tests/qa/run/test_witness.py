@@ -43,6 +43,16 @@ def test_a_suite_that_falls_back_to_another_kernel_fails(project):
     assert project.nox().ended("failed", "FA3 was not witnessed", "only CUDNN ran").counts.passed == 1
 
 
+def test_a1_an_fa2_that_cannot_load_fails_its_job_though_the_tests_get_by(project):
+    project.tests("""
+        def test_attention():
+            with pytest.raises(ImportError, match="undefined symbol"):
+                import flash_attn_2_cuda
+    """)
+    project.suite(environment="fa2_for_another_torch")
+    assert project.nox().ended("failed", "no FA2 test ran").counts.passed == 1
+
+
 def test_f1_fa3_tests_that_skip_do_not_leave_a_green_job(project):
     project.tests("""
         def test_other(): pass
