@@ -44,9 +44,20 @@ def attend(
 ) -> tuple[Tensor, Tensor]:
     """The differentiable output, and the LSE, which carries no gradient."""
     if not call.needs_grad or (backend.differentiates_itself(call) and not _is_empty(call)):
-        return forward(backend, q, k, v, call, offsets)[:2]
+        out, lse, _ = forward(backend, q, k, v, call, offsets)
+        if call.needs_grad and out.grad_fn is not None:
+            out.grad_fn.register_prehook(_align_gradient)
+        return out, lse
     result: tuple[Tensor, list[Tensor]] = _Attention.apply(q, k, v, (backend, call, offsets))
     return result[0], result[1][0]
+
+
+def _align_gradient(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...] | None:
+    """PyTorch makes it contiguous, but leaves a slice of a larger one, as `cat` gives, at any address."""
+    dout = gradients[0]
+    if dout is None or not dout.data_ptr() & 15:
+        return None
+    return dout.clone(memory_format=torch.contiguous_format), *gradients[1:]
 
 
 class _Attention(torch.autograd.Function):

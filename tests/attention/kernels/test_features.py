@@ -56,6 +56,12 @@ def test_fused_projection_and_a_summed_loss(backend):
     problem.check(problem.result(out))
 
 
+def test_a_gradient_that_is_contiguous_and_misaligned(backend):
+    problem = BY_NAME["causal"].build(DEVICE)
+    problem.dout = torch.nn.functional.pad(problem.dout.flatten(), (1, 0))[1:].view_as(problem.dout)
+    problem.check(problem.run(backend=backend))
+
+
 def test_no_grad_gives_the_same_output(backend):
     problem = BY_NAME["causal"].build(DEVICE)
     with torch.no_grad():
