@@ -16,7 +16,7 @@ from attn import tuning
 from attn.bench import imports, report, shapes
 from attn.bench import tune as rankings
 from attn.bench.records import Results, Settings, Trial
-from attn.bench.supervisor import CannotRun, Progress, Send, Step, supervise
+from attn.bench.supervisor import STEP_TIMEOUT, CannotRun, Progress, Send, Step, supervise
 
 _Command = Callable[[argparse.Namespace], int]
 
@@ -30,7 +30,14 @@ def configure_tune(parser: argparse.ArgumentParser) -> None:
         "such as batch=4,length=2048,heads=32,kv_heads=8,dim=128,causal=true; may be repeated",
     )
     parser.add_argument(
-        "--rounds", type=_rounds, default=31, help="turns for each of the fastest (default: 31)"
+        "--rounds", type=_two_or_more, default=31, help="turns for each of the fastest (default: 31)"
+    )
+    parser.add_argument(
+        "--step-timeout",
+        type=_two_or_more,
+        default=STEP_TIMEOUT,
+        metavar="SECONDS",
+        help=f"take a longer step for hung, and go on without it (default: {STEP_TIMEOUT})",
     )
 
 
@@ -79,7 +86,9 @@ def bench(args: argparse.Namespace) -> int:
         results.notes = args.note
         rankings.store(Path(f"{stem}.json"), results)
 
-    results = _run(settings, shlex.join(["attn", "bench", *options, *_common_options(args)]), keep)
+    results = _run(
+        settings, shlex.join(["attn", "bench", *options, *_common_options(args)]), args.step_timeout, keep
+    )
     keep(results)
     try:
         results.imports = imports.measure()
@@ -93,7 +102,8 @@ def bench(args: argparse.Namespace) -> int:
 @_reporting_errors
 def tune(args: argparse.Namespace) -> int:
     trials = _trials(args.shape or [*shapes.NAMED.values()])
-    results = _run(Settings(trials, "cuda", args.rounds, tunes=True, compares=False), "attn tune")
+    settings = Settings(trials, "cuda", args.rounds, tunes=True, compares=False)
+    results = _run(settings, "attn tune", args.step_timeout)
     for case in results.cases:
         times = sorted(case.forced_times.items(), key=lambda each: each[1])
         ranked = ", ".join(f"{name} {microseconds:.0f} µs" for name, microseconds in times)
@@ -118,7 +128,9 @@ def _common_options(args: argparse.Namespace) -> list[str]:
     return [f"--rounds={args.rounds}", *(f"--shape={shape.name}" for shape in args.shape or ())]
 
 
-def _run(settings: Settings, command: str, keep: Callable[[Results], None] | None = None) -> Results:
+def _run(
+    settings: Settings, command: str, timeout: int, keep: Callable[[Results], None] | None = None
+) -> Results:
     """`keep` is given the results so far as each task begins, since the run may be killed."""
     names = [trial.name for trial in settings.trials]
     if len(set(names)) < len(names):
@@ -142,7 +154,7 @@ def _run(settings: Settings, command: str, keep: Callable[[Results], None] | Non
                 keep(_results(settings, command, progress, f"stopped early: killed in {step.task}"))
 
     try:
-        supervise(work, progress, announce)
+        supervise(work, progress, announce, timeout)
     except (CannotRun, KeyboardInterrupt) as error:
         if not progress.cases:
             raise
@@ -182,7 +194,7 @@ def _shape(text: str) -> shapes.Shape:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def _rounds(text: str) -> int:
+def _two_or_more(text: str) -> int:
     if not text.isdecimal() or int(text) < 2:
         raise argparse.ArgumentTypeError(f"got {text!r}; expected a whole number from 2 up")
     return int(text)

@@ -17,6 +17,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import attn
 from attn.backends import BACKENDS
+from attn.backends.base import Backend
 from attn.bench.records import AUTOMATIC, BUNDLED_FLASH, FORCED, TORCH_DEFAULT, Trial
 from attn.call import Call, Extent, gpu_of
 
@@ -76,8 +77,8 @@ class Inputs:
 
     def contender(self, name: str) -> Contender:
         backend = name.removeprefix(FORCED)
-        if backend in BACKENDS and (reasons := BACKENDS[backend].refusals(self.call)):
-            raise Declined("; ".join(reasons))
+        if backend in BACKENDS:
+            _require_service(BACKENDS[backend], self.call)
         forward, qkv, dout = self._forward(name), self.qkv, self.dout
 
         def infer() -> tuple[Tensor, ...]:
@@ -131,6 +132,16 @@ class Inputs:
         window = {"window_size_left": call.left, "window_size_right": call.right} if call.windowed else {}
         op = torch.ops.aten._flash_attention_forward.default
         return lambda q, k, v: op(q, k, v, *arguments, **window)
+
+
+def _require_service(backend: Backend, call: Call) -> None:
+    """A broken install is a failure: left out quietly, it would flatter every ratio."""
+    if reasons := list(backend.limits(call)):
+        raise Declined("; ".join(reasons))
+    if not backend.status.usable:
+        raise attn.BackendError(backend.status.reason)
+    if reasons := backend.refusals(call):
+        raise Declined("; ".join(reasons))
 
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, causal: bool, grouped: bool) -> Tensor:

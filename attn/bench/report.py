@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -81,6 +82,8 @@ def _parts(run: Results) -> Iterator[Table | Listing]:
         if names := _contenders(cases):
             rows = [[case.name, *(_cell(case, name) for name in names), case.chosen or "-"] for case in cases]
             yield Table(title, [["Shape", *names, "attn chose"], *rows])
+    if declined := _declined(run.cases):
+        yield Table("Not served", [["Contender", "Reason", "Shapes"], *declined])
     for case in run.cases:
         if case.profile:
             yield Listing(f"Profile of {case.name}", case.profile)
@@ -93,6 +96,15 @@ def _parts(run: Results) -> Iterator[Table | Listing]:
 def _contenders(cases: list[Case]) -> list[str]:
     names = dict.fromkeys(name for case in cases for name in case.outcomes)
     return sorted(names, key=lambda name: (name != AUTOMATIC, name.startswith(AUTOMATIC)))
+
+
+def _declined(cases: list[Case]) -> list[list[str]]:
+    shapes = defaultdict(list)
+    for case in cases:
+        for name, outcome in case.outcomes.items():
+            if outcome.declined:
+                shapes[name, outcome.declined].append(case.shape)
+    return [[*key, ", ".join(dict.fromkeys(names))] for key, names in sorted(shapes.items())]
 
 
 def _cell(case: Case, name: str) -> str:

@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeAlias
 
 from attn.bench.records import Case, Machine
 
-_PATIENCE_SECONDS = 600  # for one step
+STEP_TIMEOUT = 600
 
 
 class CannotRun(Exception):
@@ -37,10 +37,12 @@ Send: TypeAlias = Callable[[Message], None]
 Work: TypeAlias = Callable[[Progress, Send], None]
 
 
-def supervise(work: Work, progress: Progress, announce: Callable[[Step], None]) -> None:
+def supervise(
+    work: Work, progress: Progress, announce: Callable[[Step], None], timeout: float = STEP_TIMEOUT
+) -> None:
     """Run `work` until it returns. It must pass over the cases and crashes that `progress` holds."""
     while True:
-        step, crash = _attempt(work, progress, announce)
+        step, crash = _attempt(work, progress, announce, timeout)
         if crash is None:
             return
         if step is None or step in progress.crashes:
@@ -49,7 +51,7 @@ def supervise(work: Work, progress: Progress, announce: Callable[[Step], None]) 
 
 
 def _attempt(
-    work: Work, progress: Progress, announce: Callable[[Step], None]
+    work: Work, progress: Progress, announce: Callable[[Step], None], timeout: float
 ) -> tuple[Step | None, str | None]:
     context = multiprocessing.get_context("fork")  # safe, as this process never starts CUDA
     receiver, sender = context.Pipe(duplex=False)
@@ -59,7 +61,7 @@ def _attempt(
     step: Step | None = None
     crash: str | None = None
     try:
-        while receiver.poll(_PATIENCE_SECONDS):
+        while receiver.poll(timeout):
             match receiver.recv():
                 case Machine() as machine:
                     progress.machine = machine
@@ -72,7 +74,7 @@ def _attempt(
                     raise error
                 case text:
                     crash = text
-        crash = f"no answer in {_PATIENCE_SECONDS} s"
+        crash = f"no answer in {timeout} s"
     except EOFError:
         child.join()
         if (code := child.exitcode) and crash is None:

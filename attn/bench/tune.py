@@ -58,6 +58,8 @@ def preferences(runs: Sequence[Results]) -> TuningFile:
     """One ranking from runs on one GPU, each with a generation of its own."""
     if len(gpus := {run.machine.gpu for run in runs}) != 1 or runs[0].machine.sm is None:
         raise ValueError(f"needs results from one kind of GPU, got {', '.join(sorted(gpus))}")
+    if failures := [f"{run.label}: {failure}" for run in runs for failure in run.failures]:
+        raise ValueError(f"needs runs without failures, got {len(failures)}, the first being {failures[0]}")
     timings: dict[tuple[str, Workload], list[dict[str, float]]] = defaultdict(list)
     for case in (case for run in runs for case in run.cases):
         if case.workload is not None and case.forced_times:

@@ -9,7 +9,9 @@ import pytest
 import torch
 
 from attn import cli, tuning
-from attn.bench import contenders, measure, ratios, report, shapes, tune
+from attn.backends import BACKENDS
+from attn.backends.base import Status
+from attn.bench import contenders, imports, measure, ratios, report, shapes, tune
 from attn.bench.records import Case, Machine, Outcome, Results, Settings, Trial
 from attn.bench.supervisor import CannotRun, Progress, Step, supervise
 
@@ -89,6 +91,39 @@ def test_a_wrong_result_is_reported_and_not_timed(monkeypatch):
     case = measured(SMALL)
     assert "out has a relative error" in case.outcomes["torch"].failed
     assert set(case.times) == {"attn", "attn:sdpa"}
+
+
+def test_a_broken_install_is_a_failure_and_not_left_out(monkeypatch):
+    monkeypatch.setattr(BACKENDS["sdpa"], "status", Status(False, "1", "installed but broken"))
+    run = Results(1, "attn bench", 2, Machine("H100", 90, {}), cases=[measured(SMALL)])
+    assert run.failures == [
+        f"small, forward and backward: {name}: BackendError: installed but broken"
+        for name in ("attn:sdpa", "sdpa")
+    ]
+    with pytest.raises(ValueError, match=r"without failures.* installed but broken"):
+        tune.preferences([run])
+
+
+def test_the_report_says_why_a_contender_is_absent():
+    outcomes = {"attn": Outcome(1), "fa3": Outcome(declined="not in this build")}
+    cases = [Case(shape, training, False, 1, outcomes=outcomes) for shape in "ab" for training in (0, 1)]
+    run = Results(1, "attn bench", 2, Machine("H100", 90, {}), cases=cases)
+    assert "| fa3 | not in this build | a, b |" in report.markdown([run])
+
+
+def test_a_hung_step_is_given_up(tmp_path, monkeypatch):
+    monkeypatch.setattr(measure, "measure", hang_in_one_contender)
+    monkeypatch.setattr(imports, "measure", lambda: None)
+    assert cli.main(["bench", "--device=cpu", "--step-timeout=2", f"--output={tmp_path / 'run'}"]) == 1
+    assert tuning.read(tmp_path / "run.json", Results).failures == ["a: fa4: no answer in 2 s"]
+
+
+def hang_in_one_contender(settings, progress, send):
+    send(Machine("CPU", None, {}))
+    if not progress.crashes:
+        send(Step("a", "fa4"))
+        time.sleep(90)
+    send(Case("b", False, False, 1, outcomes={"attn": Outcome(1)}))
 
 
 def test_a_contender_that_crashed_is_not_run_again():
