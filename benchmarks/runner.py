@@ -113,6 +113,9 @@ def overheads(ours: matrix.Matrix, folder: Path, rounds: int) -> Iterator[Row]:
             "pytest fa4": lambda: run(venv.python, "-m", "pytest", "tests", cwd=folder),
             "attn-qa base": lambda: run(*nox, "-s", "base", cwd=folder),
             "attn-qa fa4": lambda: run(*nox, "-s", "fa4", cwd=folder),
+            "attn-qa both": lambda: run(*nox, "-s", *names, cwd=folder),
+            "attn-qa list": lambda: run(*nox, "--list", cwd=folder),
+            "nox list": lambda: run(*nox, "-f", "plain.py", "--list", cwd=folder),
             "nox base": lambda: run(*nox, "-f", "plain.py", "-s", "suite(base)", cwd=folder),
             "nox fa4": lambda: run(*nox, "-f", "plain.py", "-s", "suite(fa4)", cwd=folder),
             "pip in": lambda: run(*install, cwd=folder),
@@ -126,12 +129,23 @@ def overheads(ours: matrix.Matrix, folder: Path, rounds: int) -> Iterator[Row]:
 
     warm = added("attn-qa", "fa4")
     yield "warm FA4 suite, over bare pytest", f"{warm:+.2f} s", "at most 1 s", warm <= 1
-    yield "of which the audit", f"{time_of['audit']:.2f} s", "", None
+    for part, seconds in {
+        "starting Python and nox": time_of["nox list"],
+        "importing attn-qa and reading the matrix": time_of["attn-qa list"] - time_of["nox list"],
+        "reading the lock, and the audit": time_of["audit"],
+        "the rest: the runner's imports, plugin and result": warm
+        - time_of["attn-qa list"]
+        - time_of["audit"],
+    }.items():
+        yield f"of which {part}", f"{seconds:.2f} s", "", None
     yield "plain nox with uv and no audit, over bare pytest", f"{added('nox', 'fa4'):+.2f} s", "", None
     swap = time_of["pip in"] + time_of["pip out"]
-    switch = sum(added("attn-qa", name) for name in names)
-    figure = f"{swap / switch:.1f} times faster ({switch:.2f} s against {swap:.2f} s)"
-    yield "into the FA4 stack and out again, against pip", figure, "at least 10", swap / switch >= 10
+    for how, switch in {
+        "two nox commands": sum(added("attn-qa", name) for name in names),
+        "one nox command": time_of["attn-qa both"] - sum(time_of[f"pytest {name}"] for name in names),
+    }.items():
+        figure = f"{swap / switch:.1f} times faster ({switch:.2f} s against {swap:.2f} s)"
+        yield f"into the FA4 stack and out in {how}, against pip", figure, "at least 10", swap / switch >= 10
 
 
 def prepared(ours: matrix.Matrix, name: str) -> envs.Venv:
