@@ -64,6 +64,7 @@ ci:
 
 x-kernels: &kernels
   tests: [tests/attention/kernels, tests/attention/gpu]
+  min_passed: 100
   args: [-n, 8]
   directions: [forward, backward]
   allowed_skips: [not in this build]
@@ -82,18 +83,21 @@ suites:
     environment: cpu
     architectures: [cpu]
     tests: [tests/attention/logic, tests/attention/kernels, tests/bench, tests/witness]
+    min_passed: 560
     variables: {ATTN_TEST_BACKENDS: "sdpa,math", CUDA_VISIBLE_DEVICES: ""}
   l0_transformers: # Apart from l0_cpu, since it downloads a model.
     level: L0
     environment: cpu
     architectures: [cpu]
     tests: [tests/integrations]
+    min_passed: 70
     variables: {CUDA_VISIBLE_DEVICES: ""}
   l0_qa:
     level: L0
     environment: qa
     architectures: [cpu]
     tests: [tests/qa]
+    min_passed: 450
     args: [-n, 2, --confcutdir=tests/qa]
     allowed_skips: [cannot mount a small disk] # The full-disk test needs user namespaces.
   l0_fa2:
@@ -110,6 +114,7 @@ suites:
     environment: cpu
     architectures: [cpu]
     tests: [tests/context_parallel]
+    min_passed: 380
     context_parallel: true
     variables: {ATTN_TEST_BACKENDS: "sdpa,math", CUDA_VISIBLE_DEVICES: ""}
   l1_fa2_cp:
@@ -169,6 +174,7 @@ suites:
       - {environment: fa4_old_dsl, tests: [tests/guards/stacks/test_fa4_old_dsl.py]}
       - {environment: fa4_new_dsl, tests: [tests/guards/stacks/test_fa4_new_dsl.py]}
       - {environment: fa4_no_dsl_libs, tests: [tests/guards/stacks/test_fa4_no_dsl_libs.py]}
+    min_passed: 75
     variables: {CUDA_VISIBLE_DEVICES: ""}
     launches_nothing: true
   l3_fa4_compile:
@@ -176,6 +182,7 @@ suites:
     environment: fa4
     architectures: [cpu]
     tests: [tests/compile]
+    min_passed: 14
     args: [-n, 2]
     variables: {CUDA_VISIBLE_DEVICES: ""}
     launches_nothing: true
