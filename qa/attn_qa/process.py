@@ -26,6 +26,7 @@ PROGRESS_SECONDS = 10
 TAIL_LINES = 30
 _KEPT_BYTES = 8 << 20
 _PR_SET_PDEATHSIG = 1
+_COMPILER_ERROR = re.compile(r"\b(error|fatal)\s*:|^\s*Killed$")
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,12 @@ class Finished:
         return "\n".join(self.output.splitlines()[-TAIL_LINES:])
 
     @property
+    def first_errors(self) -> list[str]:
+        """From above the tail: a build tool's traceback pushes the compiler's own message out of it."""
+        earlier = self.output.splitlines()[:-TAIL_LINES]
+        return [*dict.fromkeys(filter(_COMPILER_ERROR.search, earlier))][:3]
+
+    @property
     def ending(self) -> str:
         if self.timed_out:
             return f"timed out after {self.seconds:.0f} s"
@@ -55,7 +62,9 @@ class Finished:
 
 class CommandFailed(QaError):
     def __init__(self, title: str, finished: Finished, log: Path | None) -> None:
-        lines = [f"{title} {finished.ending}:", finished.tail, f"command: {shlex.join(finished.command)}"]
+        earlier = [*errors, "..."] if (errors := finished.first_errors) else []
+        command = f"command: {shlex.join(finished.command)}"
+        lines = [f"{title} {finished.ending}:", *earlier, finished.tail, command]
         message = "\n".join([*lines, f"full log: {log}"] if log else lines)
         # It goes into the result file, which CI uploads, and a mirror's address may hold a token.
         super().__init__(re.sub(r"(?<=://)[^/\s]+@", "****@", message))
