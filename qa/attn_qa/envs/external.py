@@ -31,6 +31,8 @@ ARCHITECTURES = "FLASH_ATTN_CUDA_ARCHS"
 # These change how fast a build goes, and not what it makes.
 PACE = ("MAX_JOBS", "NVCC_THREADS")
 LEAVES_OUT = re.compile(r"FLASH_?ATTENTION_(?:DISABLE|SKIP)_(\w+)")
+# FA2's setup.py has no switch for its features: they go by macros, as in NVCC_APPEND_FLAGS.
+DEFINES = re.compile(r"-D\s*(\w+)")
 
 
 @dataclass(frozen=True)
@@ -143,10 +145,7 @@ def _build(spec: Spec, external: External, folder: Path) -> Wheel:
             variables=tools | variables,
         )
     (path,) = folder.glob("*.whl")
-    switches = (
-        LEAVES_OUT.fullmatch(name) for name, value in variables.items() if value.upper() in ("TRUE", "1")
-    )
-    lacks = tuple(switch[1].lower() for switch in switches if switch)
+    lacks = tuple(dict.fromkeys(feature for each in variables.items() for feature in _left_out(*each)))
     described = manifest.describe(
         path,
         origin=f"built from {external.sdist or 'its published sdist'}",
@@ -180,9 +179,18 @@ def recipe(spec: Spec, external: External) -> str:
 
 def _build_variables(external: External) -> dict[str, str]:
     """The caller's own switches reach the build too, so they must count in its cache key and manifest."""
-    inherited = {name: value for name, value in os.environ.items() if name == ARCHITECTURES}
-    inherited |= {name: value for name, value in os.environ.items() if LEAVES_OUT.fullmatch(name)}
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if name == ARCHITECTURES or LEAVES_OUT.fullmatch(name) or _left_out(name, value)
+    }
     return {} if external.index else inherited | external.build_variables
+
+
+def _left_out(name: str, value: str) -> list[str]:
+    """The features that one variable takes out of a build, as a switch or through compiler flags."""
+    switches = [name] if value.upper() in ("TRUE", "1") else DEFINES.findall(value)
+    return [found[1].lower() for found in map(LEAVES_OUT.fullmatch, switches) if found]
 
 
 def _cache_key(spec: Spec, external: External) -> str:

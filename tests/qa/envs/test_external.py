@@ -10,10 +10,14 @@ from attn_qa import envs
 FA3_CONFIG = (
     "CONFIG = {'build_flags': {'FLASHATTENTION_DISABLE_FP16': True, 'FLASHATTENTION_DISABLE_LOCAL': False}}"
 )
+FA2 = {"name": "flash-attn", "version": "2.8.3"}
 # Like FA2's: it imports torch, and what it makes depends on that torch and on variables.
 SETUP = """
 import os, pathlib, setuptools, torch
 assert os.environ["FLASH_ATTENTION_FORCE_BUILD"] == "TRUE"
+if error := os.environ.get("COMPILER_ERROR"):
+    print(error, *range(99), sep="\\n")
+    raise SystemExit(1)
 built_for = torch.__version__, os.environ.get("FLASH_ATTN_CUDA_ARCHS")
 pathlib.Path("flash_attn.py").write_text(f"BUILT_FOR = {built_for!r}")
 setuptools.setup(name="flash_attn", version="2.8.3", py_modules=["flash_attn"], install_requires=["torch"])
@@ -31,6 +35,16 @@ def pytorch_index(project, index):
         external = {"name": "flash-attn-3", "version": "3.0.0", "index": address, "requires": ["einops"]}
         project.configure(generation="fa3", external=[external])
         yield folder
+
+
+@pytest.fixture
+def fa2(project, index, backends):
+    """An environment that builds FA2 from the index's sdist."""
+    tiny_wheels.build_sdist(project.wheels, *FA2.values(), {"setup.py": SETUP}, requires=["torch"])
+    for name, version in [("torch", "2.11.0"), ("torch", "2.12.0"), ("ninja", "1"), ("psutil", "1")]:
+        project.wheel(name, version)
+    project.configure(generation="fa2", external=[FA2])
+    project.lock("torch==2.11.0")
 
 
 @pytest.fixture
@@ -85,25 +99,18 @@ def test_the_wheelhouse_carries_fa3_with_its_manifest(project, pytorch_index):
     assert project.prepare().manifests[0].version == "3.0.0"
 
 
-def test_fa2_is_built_once_for_each_torch_and_architecture(project, index, backends, capsys):
-    tiny_wheels.build_sdist(project.wheels, "flash-attn", "2.8.3", {"setup.py": SETUP}, requires=["torch"])
-    for name, version in [("torch", "2.11.0"), ("torch", "2.12.0"), ("ninja", "1"), ("psutil", "1")]:
-        project.wheel(name, version)
-    external = {"name": "flash-attn", "version": "2.8.3"}
-    project.configure(generation="fa2", external=[external])
-
+def test_fa2_is_built_once_for_each_torch_and_architecture(project, fa2, capsys):
     def prepare(capability):
         venv = project.prepare(capability)
         return venv, evaluate(venv, "load('flash_attn').BUILT_FOR"), "from source" in capsys.readouterr().err
 
-    project.lock("torch==2.11.0")
     assert "# external: flash-attn==2.8.3 sha256:" in project.lock_file.read_text()
     venv, *outcome = prepare((9, 0))
     assert outcome == [["2.11.0", "90"], True]
     assert (venv.manifests[0].torch, venv.manifests[0].architectures) == ("==2.11.0", (90,))
     assert venv.versions.keys() == {"flash-attn", "torch"}  # The build's tools stayed out.
     assert prepare((8, 6))[1:] == (["2.11.0", "80"], True)
-    project.configure(external=[external | {"build_variables": {"MAX_JOBS": "2"}}])
+    project.configure(external=[FA2 | {"build_variables": {"MAX_JOBS": "2"}}])
     assert prepare((9, 0))[1:] == (["2.11.0", "90"], False)
 
     project.lock("torch==2.12.0")
@@ -115,6 +122,17 @@ def test_fa2_is_built_once_for_each_torch_and_architecture(project, index, backe
     project.succeeds("wheelhouse", project.folder / "carried")
     project.set(ATTN_QA_WHEELHOUSE=project.folder / "carried", ATTN_QA_HOME=project.folder / "other")
     assert prepare((9, 0))[1:] == (["2.12.0", "90"], False)
+
+
+def test_features_left_out_by_macros_make_another_build_and_a_concession(project, fa2):
+    assert project.prepare().concessions == {}
+    project.set(NVCC_APPEND_FLAGS="-O2 -DFLASHATTENTION_DISABLE_ALIBI -D FLASHATTENTION_DISABLE_LOCAL=1")
+    assert project.prepare().concessions == {"cut_down_wheel": "flash-attn 2.8.3 lacks alibi, local"}
+
+
+def test_a_failed_build_shows_the_compilers_error_above_the_traceback(project, fa2):
+    project.set(COMPILER_ERROR="api.cpp:8: fatal error: cuda_runtime.h")
+    assert "api.cpp:8: fatal error: cuda_runtime.h" in project.broken()
 
 
 def test_an_operators_cut_down_prerelease_is_adopted_as_a_concession(project, fa3):
