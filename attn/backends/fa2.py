@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import importlib
-import mmap
-import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from packaging.version import Version
@@ -15,34 +13,13 @@ from torch import Tensor
 from attn.backends import fa2_kernel
 from attn.backends.base import NOT_IN_BUILD, Backend, Forward, Gradients, Unusable, distribution_version
 from attn.backends.binding import PACKED_PARAMETERS, Entry, packed_arguments, signed_window
+from attn.backends.fa2_build import Build
 from attn.call import Call, Offsets
 
 OLDEST, NEWEST = Version("2.6.0"), Version("2.8.3")
 _FORWARD = ("q", "k", "v", "dropout_p", "softmax_scale", "softcap")
 _BACKWARD = (*_FORWARD, "dout", "out", "softmax_lse", "dq", "dk", "dv", "deterministic", "rng_state")
 _UNUSED = {"alibi_slopes": None, "return_softmax": False, "block_table": None}
-_DTYPES = {b"half_t": torch.float16, b"bfloat16_t": torch.bfloat16}
-_FATBIN_MAGIC = b"\x50\xed\x55\xba\x01\x00\x10\x00"
-
-
-class Build(NamedTuple):
-    """What a build holds. FA2 keeps no record of that, but its extension's symbols and messages tell."""
-
-    kernels: frozenset[tuple[torch.dtype, int]] = frozenset()  # empty when the symbols are hidden
-    lacks: frozenset[str] = frozenset()
-
-    @staticmethod
-    def of_extension(path: str) -> Build:
-        with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as image:
-            # Both come before the device code, which is most of a gigabyte in a full build.
-            device_code = image.find(_FATBIN_MAGIC)
-            head = image[:device_code] if device_code >= 0 else image[:]
-        kernels = re.findall(rb"run_mha_fwd_IN7cutlass\d+(half_t|bfloat16_t)ELi(\d+)E", head)
-        lacks = re.findall(rb"This flash attention build does not support (\w+)", head)
-        return Build(
-            frozenset((_DTYPES[dtype], int(dim)) for dtype, dim in kernels),
-            frozenset(map(bytes.decode, lacks)),
-        )
 
 
 class FlashAttention2(Backend):
@@ -55,7 +32,8 @@ class FlashAttention2(Backend):
         return f"flash-attn {version} with torch {torch.__version__}"
 
     def load(self, version: str) -> None:
-        if not OLDEST <= Version(Version(version).base_version) <= NEWEST:
+        self._release = Version(Version(version).base_version)
+        if not OLDEST <= self._release <= NEWEST:
             raise Unusable(f"flash-attn {version} is outside the supported range, {OLDEST} to {NEWEST}")
         module = importlib.import_module("flash_attn.flash_attn_interface")
         self._forward = {
@@ -90,6 +68,8 @@ class FlashAttention2(Backend):
         ):
             if needed and marker in self._build.lacks:
                 yield f"{NOT_IN_BUILD}: {feature}"
+        if call.softcap and call.needs_grad and self._release < Version("2.6.2"):
+            yield "before 2.6.2 its backward takes softcap and ignores it"
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, offsets: Offsets | None) -> Forward:
         entry = self._forward[offsets is not None]

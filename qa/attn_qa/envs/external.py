@@ -132,6 +132,9 @@ def _build(spec: Spec, external: External, folder: Path) -> Wheel:
     if spec.capability:
         variables[ARCHITECTURES] = f"{spec.capability[0]}0"
     variables |= _build_variables(external)
+    # FA2 refuses a missing feature in host code. With a macro that only nvcc sees, it ignores the feature.
+    if macros := [f"-D{macro}" for flags in variables.values() for macro in _macros(flags)]:
+        variables["CPPFLAGS"] = " ".join([(os.environ | variables).get("CPPFLAGS", ""), *macros])
     architectures = tuple(map(int, re.findall(r"\d+", variables.get(ARCHITECTURES, ""))))
     torch = by_name(spec.site_packages).get("torch")
     say(f"Building {external.name} {external.version} from source, once. FlashAttention 2 can take hours.")
@@ -189,8 +192,12 @@ def _build_variables(external: External) -> dict[str, str]:
 
 def _left_out(name: str, value: str) -> list[str]:
     """The features that one variable takes out of a build, as a switch or through compiler flags."""
-    switches = [name] if value.upper() in ("TRUE", "1") else DEFINES.findall(value)
+    switches = [name] if value.upper() in ("TRUE", "1") else _macros(value)
     return [found[1].lower() for found in map(LEAVES_OUT.fullmatch, switches) if found]
+
+
+def _macros(flags: str) -> list[str]:
+    return list(filter(LEAVES_OUT.fullmatch, DEFINES.findall(flags)))
 
 
 def _cache_key(spec: Spec, external: External) -> str:

@@ -140,24 +140,3 @@ def test_fa3_declines_what_its_build_left_out(site, flags, case, lacks):
     site.fa3(disabled=flags)
     expected = [f"not in this build: {lacks}"] if lacks else []
     assert BACKENDS["fa3"].refusals(BY_NAME[case].call("cuda:0", HOPPER)) == expected
-
-
-@pytest.mark.parametrize(
-    ("case", "lacks"),
-    [
-        ("causal", None),
-        ("window", "windows"),
-        ("gqa", "head dimension 128 in torch.bfloat16"),
-        ("float16", None),
-        ("softcap", None),
-    ],
-)
-def test_fa2_declines_what_its_extension_left_out(site, case, lacks):
-    extension = (
-        "# _ZN5flash12run_mha_fwd_IN7cutlass10bfloat16_tELi64ELb0EEEv\n"
-        "# _ZN5flash12run_mha_fwd_IN7cutlass6half_tELi128ELb1EEEv\n"
-        "# This flash attention build does not support local attention.\n"
-    )
-    site.fa2(files={"flash_attn_2_cuda.py": extension})
-    expected = [f"not in this build: {lacks}"] if lacks else []
-    assert BACKENDS["fa2"].refusals(BY_NAME[case].call("cuda:0", HOPPER)) == expected

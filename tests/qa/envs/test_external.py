@@ -19,7 +19,7 @@ if error := os.environ.get("COMPILER_ERROR"):
     print(error, *range(99), sep="\\n")
     raise SystemExit(1)
 built_for = torch.__version__, os.environ.get("FLASH_ATTN_CUDA_ARCHS")
-pathlib.Path("flash_attn.py").write_text(f"BUILT_FOR = {built_for!r}")
+pathlib.Path("flash_attn.py").write_text(f"BUILT_FOR = {built_for!r}; HOST = {os.getenv('CPPFLAGS')!r}")
 setuptools.setup(name="flash_attn", version="2.8.3", py_modules=["flash_attn"], install_requires=["torch"])
 """
 
@@ -128,6 +128,11 @@ def test_features_left_out_by_macros_make_another_build_and_a_concession(project
     assert project.prepare().concessions == {}
     project.set(NVCC_APPEND_FLAGS="-O2 -DFLASHATTENTION_DISABLE_ALIBI -D FLASHATTENTION_DISABLE_LOCAL=1")
     assert project.prepare().concessions == {"cut_down_wheel": "flash-attn 2.8.3 lacks alibi, local"}
+
+
+def test_macros_given_to_nvcc_reach_the_host_compiler_too(project, fa2):
+    project.set(NVCC_APPEND_FLAGS="-lineinfo -DOTHER -DFLASHATTENTION_DISABLE_LOCAL", CPPFLAGS="-Iown")
+    assert evaluate(project.prepare(), "load('flash_attn').HOST") == "-Iown -DFLASHATTENTION_DISABLE_LOCAL"
 
 
 def test_a_failed_build_shows_the_compilers_error_above_the_traceback(project, fa2):
