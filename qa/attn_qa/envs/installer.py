@@ -99,7 +99,10 @@ class Installer:
 
     def _run(self, command: Sequence[str | Path], title: str, variables: Mapping[str, str]) -> str:
         try:
-            return process.run(command, title=title, log=self.log, env=variables, cwd=self.root).output
+            # Cancelled compilers are killed outright, and would leave hundreds of megabytes behind.
+            with tempfile.TemporaryDirectory(prefix="attn-qa-", ignore_cleanup_errors=True) as folder:
+                variables = {**variables, "TMPDIR": folder}
+                return process.run(command, title=title, log=self.log, env=variables, cwd=self.root).output
         except process.CommandFailed as error:
             raise BrokenEnvironment(str(error)) from error
 

@@ -1,4 +1,5 @@
 import json
+import os
 import sys
 
 import pytest
@@ -13,11 +14,14 @@ FA3_CONFIG = (
 FA2 = {"name": "flash-attn", "version": "2.8.3"}
 # Like FA2's: it imports torch, and what it makes depends on that torch and on variables.
 SETUP = """
-import os, pathlib, setuptools, torch
+import os, pathlib, setuptools, signal, tempfile, torch
 assert os.environ["FLASH_ATTENTION_FORCE_BUILD"] == "TRUE"
 if error := os.environ.get("COMPILER_ERROR"):
     print(error, *range(99), sep="\\n")
     raise SystemExit(1)
+if report := os.environ.get("KILLED_WITH_FILE"):
+    pathlib.Path(report).write_text(tempfile.mkstemp()[1])
+    os.killpg(0, signal.SIGKILL)
 built_for = torch.__version__, os.environ.get("FLASH_ATTN_CUDA_ARCHS")
 pathlib.Path("flash_attn.py").write_text(f"BUILT_FOR = {built_for!r}; HOST = {os.getenv('CPPFLAGS')!r}")
 setuptools.setup(name="flash_attn", version="2.8.3", py_modules=["flash_attn"], install_requires=["torch"])
@@ -138,6 +142,12 @@ def test_macros_given_to_nvcc_reach_the_host_compiler_too(project, fa2):
 def test_a_failed_build_shows_the_compilers_error_above_the_traceback(project, fa2):
     project.set(COMPILER_ERROR="api.cpp:8: fatal error: cuda_runtime.h")
     assert "api.cpp:8: fatal error: cuda_runtime.h" in project.broken()
+
+
+def test_a_killed_build_leaves_no_temporary_files(project, fa2):
+    project.set(KILLED_WITH_FILE=project.folder / "report")
+    assert "killed by signal 9" in project.broken()
+    assert not os.path.exists((project.folder / "report").read_text())
 
 
 def test_an_operators_cut_down_prerelease_is_adopted_as_a_concession(project, fa3):
