@@ -50,8 +50,8 @@ class Selection:
 class Cutter:
     """Takes selections from tensors. It keeps the last one, which a causal ring asks for at every step."""
 
-    def __init__(self, *tensors: Tensor) -> None:
-        self._tensors = tensors
+    def __init__(self, *tensors: Tensor, dim: int = TOKENS) -> None:
+        self._tensors, self._dim = tensors, dim
         self._selection: Selection | None = None
         self._taken: Sequence[Tensor] = ()
 
@@ -59,7 +59,7 @@ class Cutter:
         if selection.is_whole:
             return self._tensors
         if selection is not self._selection:
-            self._selection, self._taken = selection, [selection.take(x) for x in self._tensors]
+            self._selection, self._taken = selection, [selection.take(x, self._dim) for x in self._tensors]
         return self._taken
 
 

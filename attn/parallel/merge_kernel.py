@@ -31,8 +31,9 @@ def fold(folded: Folded | None, parts: Sequence[Part], shape: Sequence[int], dty
     *batch, tokens, heads, dim = shape
     width = triton.next_power_of_2(dim)
     cells = max(1, _ELEMENTS // width)
-    # Absent parts have a count of zero, so that one compiled kernel serves any number of them.
-    absent = DEPTH - len(parts)
+    # One compiled kernel serves any parts. Absent ones count zero, and all counts are made multiples of 16,
+    # because Triton compiles anew for each pattern of those in a tuple.
+    counts = (*(16 * part.where.count for part in parts), *(0,) * (DEPTH - len(parts)))
     with torch.cuda.device(out.get_device()):
         _fold[(math.prod(batch) * triton.cdiv(tokens * heads, cells),)](
             out,
@@ -42,10 +43,10 @@ def fold(folded: Folded | None, parts: Sequence[Part], shape: Sequence[int], dty
             _filled(values),
             _filled(lses) if lses else None,
             _filled([part.where.inverse for part in parts]),
-            *(part.where.count for part in parts),
-            *(0,) * absent,
+            counts,
             tokens,
             heads,
+            PARTS=DEPTH,
             DIM=dim,
             WIDTH=width,
             CELLS=cells,
@@ -57,7 +58,7 @@ def _filled(tensors: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
     return (*tensors, *tensors[:1] * (DEPTH - len(tensors)))
 
 
-@triton.jit(do_not_specialize=["count_0", "count_1", "count_2", "count_3", "tokens", "heads"])
+@triton.jit(do_not_specialize=["tokens", "heads"])
 def _fold(  # type: ignore[no-untyped-def]
     out,
     lse,
@@ -66,12 +67,10 @@ def _fold(  # type: ignore[no-untyped-def]
     parts,
     lses,
     places,
-    count_0,
-    count_1,
-    count_2,
-    count_3,
+    counts,
     tokens,
     heads,
+    PARTS: tl.constexpr,
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
     CELLS: tl.constexpr,
@@ -94,15 +93,15 @@ def _fold(  # type: ignore[no-untyped-def]
     if before_lse is not None:
         peak = tl.load(before_lse + lse_here, inside, -float("inf"))
 
-    counts = (count_0, count_1, count_2, count_3)
-    for i in tl.static_range(4):
-        row = tl.load(places[i] + token, inside & (counts[i] > 0), -1)
-        there = ((batch * counts[i] + row) * heads + head)[:, None] * DIM + column
+    for i in tl.static_range(PARTS):
+        count = counts[i] // 16
+        row = tl.load(places[i] + token, inside & (count > 0), -1)
+        there = ((batch * count + row) * heads + head)[:, None] * DIM + column
         values = tl.load(parts[i] + there, (row >= 0)[:, None] & (column < DIM), 0.0).to(tl.float32)
         if lse is None:
             total += values
         else:
-            part_lse = tl.load(lses[i] + (batch * heads + head) * counts[i] + row, row >= 0, -float("inf"))
+            part_lse = tl.load(lses[i] + (batch * heads + head) * count + row, row >= 0, -float("inf"))
             sees = tl.abs(part_lse) != float("inf")
             higher = tl.where(sees, tl.maximum(peak, part_lse), peak)
             base = tl.where(sees, higher, 0.0)

@@ -6,19 +6,22 @@ keys that the mask shows are sent, and gradients travel in the input's dtype yet
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import product
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from torch import Tensor
 
 from attn.backends.base import Backend, Gradients
 from attn.call import Call
+from attn.parallel import lanes
 from attn.parallel.blocks import Block, BlockMaker, Cutter, Selection
 from attn.parallel.merge import Total
 from attn.parallel.peers import Peers, Pending
 from attn.parallel.pieces import Mask, Piece
 from attn.parallel.strategy import Attended, BackwardPass, ForwardPass, Strategy, pairs
+
+_Result = TypeVar("_Result")
 
 
 class Step(NamedTuple):
@@ -48,9 +51,9 @@ class Ring(Strategy):
 
     def forward(self, backend: Backend, peers: Peers, q: Tensor, k: Tensor, v: Tensor) -> Attended:
         forward = ForwardPass(backend, q, v)
-        for step, keys in self._rounds(peers, k, v):
-            for block in step.blocks:
-                forward.run(block, *next(keys))
+        for step, results in self._run(forward.launch, peers, k, v):
+            for block, result in zip(step.blocks, results, strict=True):
+                forward.add(block, result)
         return forward.result()
 
     def backward(
@@ -65,8 +68,8 @@ class Ring(Strategy):
                 dv.add(where, part_dv)
 
         owed: tuple[Sequence[Selection], Pending] = ((), list)
-        for step, keys in self._rounds(peers, k, v):
-            gradients = [x for block in step.blocks for x in backward.run(block, *next(keys))]
+        for step, results in self._run(backward.launch, peers, k, v):
+            gradients = [x for each in zip(step.blocks, results, strict=True) for x in backward.add(*each)]
             collect(*owed)  # these travelled while this step's blocks ran
             if step.source == peers.rank:
                 owed = step.lent, gradients.copy
@@ -76,6 +79,19 @@ class Ring(Strategy):
         dq = backward.dq.sum()
         collect(*owed)
         return dq, dk.sum(), dv.sum()
+
+    def _run(
+        self,
+        launch: Callable[[Block, Tensor, Tensor], Callable[[], _Result]],
+        peers: Peers,
+        k: Tensor,
+        v: Tensor,
+    ) -> Iterator[tuple[Step, list[_Result]]]:
+        launches = (
+            (step, [launch(block, *next(keys)) for block in step.blocks])
+            for step, keys in self._rounds(peers, k, v)
+        )
+        return lanes.overlapped(launches, lanes.home_stream(k.device) if peers.size > 1 else None)
 
     def _rounds(
         self, peers: Peers, k: Tensor, v: Tensor

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
 
 from attn import ops
-from attn.backends.base import Backend, Gradients
+from attn.backends.base import Backend, Forward, Gradients
 from attn.call import Call
 from attn.parallel.blocks import Block, Cutter
 from attn.parallel.merge import Total
@@ -51,8 +52,15 @@ class ForwardPass:
         self._seeds: list[Tensor | None] = []
 
     def run(self, block: Block, k: Tensor, v: Tensor) -> None:
+        self.add(block, self.launch(block, k, v)())
+
+    def launch(self, block: Block, k: Tensor, v: Tensor) -> Callable[[], Forward]:
+        """Cuts the block's inputs now, and leaves its kernel to the caller."""
         (q,) = self._queries(block.rows)
-        out, lse, seeds = ops.forward(self._backend, q, k, v, block.call, block.offsets)
+        return partial(ops.forward, self._backend, q, k, v, block.call, block.offsets)
+
+    def add(self, block: Block, result: Forward) -> None:
+        out, lse, seeds = result
         self._out.add(block.rows, out, lse)
         self._seeds.append(seeds)
 
@@ -66,14 +74,22 @@ class BackwardPass:
     def __init__(self, backend: Backend, dout: Tensor, q: Tensor, saved: Attended) -> None:
         self._backend = backend
         self._queries = Cutter(dout, q, saved.out)
-        self._lse = saved.lse
+        self._lse = Cutter(saved.lse, dim=-1)
         self._seeds = iter(saved.seeds)
         self.dq = Total(q.shape, q)
 
     def run(self, block: Block, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        dout, q, out = self._queries(block.rows)
-        saved = out, block.rows.take(self._lse, -1), next(self._seeds)
-        dq, dk, dv = ops.backward(self._backend, dout, q, k, v, saved, block.call, block.offsets)
+        return self.add(block, self.launch(block, k, v)())
+
+    def launch(self, block: Block, k: Tensor, v: Tensor) -> Callable[[], Gradients]:
+        """Cuts the block's inputs now, and leaves its kernel to the caller."""
+        dout, q, out, lse = *self._queries(block.rows), *self._lse(block.rows)
+        saved = out, lse, next(self._seeds)
+        return partial(ops.backward, self._backend, dout, q, k, v, saved, block.call, block.offsets)
+
+    def add(self, block: Block, gradients: Gradients) -> tuple[Tensor, Tensor]:
+        """Keeps dq, and returns what belongs to the keys."""
+        dq, dk, dv = gradients
         self.dq.add(block.rows, dq)
         return dk, dv
 

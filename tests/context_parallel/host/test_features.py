@@ -7,6 +7,7 @@ import torch
 
 import attn
 from attn import ops
+from attn.parallel import lanes
 from attn.parallel.peers import GroupPeers, Peers
 from context_parallel.trials import STRATEGIES, check, judge, parallel, run_sharded
 from support.cases import Case
@@ -83,6 +84,21 @@ def test_transfers_start_before_a_block_and_are_awaited_after_it(worlds):
     forward = "(F)(F)F"
     backward = "(B)" + "(B()" + "B)()"  # the second block's gradients travel during the third
     assert worlds[3].run(order_of_events) == [forward + backward] * 3
+
+
+def on_staged_streams(case):
+    with (
+        mock.patch.object(lanes, "home_stream", return_value=mock.MagicMock()),
+        mock.patch.object(lanes, "_lanes", return_value=(mock.MagicMock(), mock.MagicMock())),
+    ):
+        return run_sharded(parallel("ring"), case)
+
+
+@pytest.mark.parametrize("window", [None, (2, 0), (9, 5)])
+def test_exchanges_still_match_when_results_are_taken_a_step_late(worlds, window):
+    """That is their order on a GPU. A short window leaves idle steps, which differ from rank to rank."""
+    case = Case("late", (32, 8), layout="packed", window_size=window)
+    judge(case, worlds[4].run(on_staged_streams, case))
 
 
 COMPILED = Case("compiled", (24,), causal=True)
