@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 import torch
 from torch import Tensor
 
-from attn import dispatch, ops
+from attn import dispatch, ops, shortcuts
 from attn.arguments import check_options, check_ranks, describe
 from attn.backends import BACKENDS
 from attn.backends.base import Status
@@ -97,31 +97,20 @@ def attention(  # type: ignore[misc]
         lse_layout,
         backend,
     )
-    sequences = (cu_seqlens_q, cu_seqlens_kv, seqlens_q, seqlens_kv, max_seqlen_q, max_seqlen_kv)
-    packing = _packing(q, packing, sequences)
-    if cp is not None:
-        out, lse = _attend_in_parallel(cp, q, k, v, options, packing, backend)
+    no_raw_offsets = cu_seqlens_q is cu_seqlens_kv is seqlens_q is seqlens_kv is None
+    no_bounds = max_seqlen_q is max_seqlen_kv is None
+    slot = None
+    if no_raw_offsets and no_bounds and cp is None and not torch.compiler.is_compiling():
+        slot = shortcuts.slot(q, k, v, packing, return_lse, options)
+    if slot:
+        out, lse = slot[0](q, k, v, None if packing is None else packing.offsets)
     else:
-        offsets, places = _DENSE if packing is None else place(packing, q, k)
-        compiling = torch.compiler.is_compiling()
-        if compiling:
-            checked, needs_grad = check_options(*options), _needs_grad(q, k, v)
-            describe(checked, *_metadata(q, k, v), needs_grad)
+        sequences = (cu_seqlens_q, cu_seqlens_kv, seqlens_q, seqlens_kv, max_seqlen_q, max_seqlen_kv)
+        packing = _packing(q, packing, sequences)
+        if cp is not None:
+            out, lse = _attend_in_parallel(cp, q, k, v, options, packing, backend)
         else:
-            call = _call(q, k, v, options, None if offsets is None else offsets.extent, return_lse)
-            if packing is not None and places is not None:
-                _warn_of_one_padded_side(packing, q, k, call)
-        if places is not None:
-            q, k, v = places[0].gather(q), places[1].gather(k), places[1].gather(v)
-        if compiling:
-            from attn import library  # registering ops takes time that eager programs need not spend
-
-            out, lse = library.attend(q, k, v, checked, offsets, needs_grad, backend)
-        else:
-            out, lse = ops.attend(dispatch.backend_for(call, backend), q, k, v, call, offsets)
-        if places is not None:
-            out = places[0].scatter(out, 0.0)
-            lse = places[0].scatter(lse.mT, -math.inf).mT if return_lse else lse
+            out, lse = _attend(q, k, v, options, packing, backend, return_lse, slot)
     if qkv_format in _SWAPPED_AXES:
         out = out.transpose(*_SWAPPED_AXES[qkv_format])
     if not return_lse:
@@ -195,7 +184,7 @@ def _warn_of_one_padded_side(packing: Packing, q: Tensor, k: Tensor, call: Call)
     warnings.warn(
         f"{given} is given without {missing}, so that side counts as unpadded and {effect}. "
         f"Pass {missing} too: for self-attention, the same lengths",
-        stacklevel=3,
+        stacklevel=4,
     )
 
 
@@ -235,6 +224,42 @@ def _cached_call(key: tuple[Any, ...], *options: Any) -> Call:
         needs_lse=needs_grad or return_lse,
     )
     return call.fit(extent or call.extent, call.left, call.right) if fit else call
+
+
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    options: tuple[Any, ...],
+    packing: Packing | None,
+    backend: str | None,
+    return_lse: bool,
+    slot: list[shortcuts.Shortcut] | None,
+) -> tuple[Tensor, Tensor]:
+    offsets, places = _DENSE if packing is None else place(packing, q, k)
+    compiling = torch.compiler.is_compiling()
+    if compiling:
+        checked, needs_grad = check_options(*options), _needs_grad(q, k, v)
+        describe(checked, *_metadata(q, k, v), needs_grad)
+    else:
+        call = _call(q, k, v, options, None if offsets is None else offsets.extent, return_lse)
+        if packing is not None and places is not None:
+            _warn_of_one_padded_side(packing, q, k, call)
+    if places is not None:
+        q, k, v = places[0].gather(q), places[1].gather(k), places[1].gather(v)
+    if compiling:
+        from attn import library  # registering ops takes time that eager programs need not spend
+
+        out, lse = library.attend(q, k, v, checked, offsets, needs_grad, backend)
+    else:
+        chosen = dispatch.backend_for(call, backend)
+        out, lse = ops.attend(chosen, q, k, v, call, offsets)
+        if slot is not None:
+            slot.append(ops.for_tensors_like(chosen, q, k, v, call))
+    if places is not None:
+        out = places[0].scatter(out, 0.0)
+        lse = places[0].scatter(lse.mT, -math.inf).mT if return_lse else lse
+    return out, lse
 
 
 def _attend_in_parallel(

@@ -6,7 +6,7 @@ import functools
 import logging
 import warnings
 
-from attn import switches
+from attn import shortcuts, switches
 from attn.backends import BACKENDS
 from attn.backends.base import Backend
 from attn.call import Call
@@ -40,6 +40,7 @@ def explanation(call: Call, forced: str | None = None) -> Explanation:
 def forget() -> None:
     """Drop cached choices, and the memory of what was logged and warned of."""
     _cached_choice.cache_clear()
+    shortcuts.forget()
     _said.clear()
 
 
@@ -74,7 +75,7 @@ def _warn_of_fallback(choice: Explanation, call: Call) -> None:
 
 def _warn_once(key: object, message: str) -> None:
     if key not in _said:
-        warnings.warn(message, FallbackWarning, stacklevel=6)
+        warnings.warn(message, FallbackWarning, stacklevel=7)
         _said.add(key)  # only now: where a filter makes the warning an error, every call must raise it
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -46,18 +46,51 @@ def attend(
     if not call.needs_grad or (backend.differentiates_itself(call) and not _is_empty(call)):
         out, lse, _ = forward(backend, q, k, v, call, offsets)
         if call.needs_grad and out.grad_fn is not None:
-            out.grad_fn.register_prehook(_align_gradient)
+            strides = out.stride() if backend.reads_gradient_like_output else None
+            out.grad_fn.register_prehook(functools.partial(_lay_out_gradient, strides))
         return out, lse
     result: tuple[Tensor, list[Tensor]] = _Attention.apply(q, k, v, (backend, call, offsets))
     return result[0], result[1][0]
 
 
-def _align_gradient(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...] | None:
-    """PyTorch makes it contiguous, but leaves a slice of a larger one, as `cat` gives, at any address."""
+def for_tensors_like(
+    backend: Backend, q: Tensor, k: Tensor, v: Tensor, call: Call
+) -> Callable[[Tensor, Tensor, Tensor, Offsets | None], tuple[Tensor, Tensor]]:
+    """`attend`, less what it need not ask again of tensors with these sizes and strides."""
+
+    def in_full(q: Tensor, k: Tensor, v: Tensor, offsets: Offsets | None) -> tuple[Tensor, Tensor]:
+        return attend(backend, q, k, v, call, offsets)
+
+    suited = all(_strides_suit(x.stride()) for x in (q, k, v))
+    if call.gpu is None or call.needs_grad or _is_empty(call) or not suited:
+        return in_full
+    launch, gpu = backend.bound(call), call.device.index
+
+    def directly(q: Tensor, k: Tensor, v: Tensor, offsets: Offsets | None) -> tuple[Tensor, Tensor]:
+        if (q.data_ptr() | k.data_ptr() | v.data_ptr()) & 15 or torch._C._cuda_getDevice() != gpu:
+            return in_full(q, k, v, offsets)
+        return launch(q, k, v, offsets)[:2]
+
+    return directly if backend.needs_aligned else in_full
+
+
+def _lay_out_gradient(
+    strides: tuple[int, ...] | None, gradients: tuple[Tensor | None, ...]
+) -> tuple[Tensor | None, ...] | None:
+    """PyTorch's own backward leaves a slice of a larger gradient, as `cat` gives, at any address."""
     dout = gradients[0]
-    if dout is None or not dout.data_ptr() & 15:
+    if dout is None or (not dout.data_ptr() & 15 and (strides is None or _has_strides(dout, strides))):
         return None
-    return dout.clone(memory_format=torch.contiguous_format), *gradients[1:]
+    copy = dout.new_empty(dout.shape) if strides is None else dout.new_empty_strided(dout.shape, strides)
+    return copy.copy_(dout), *gradients[1:]
+
+
+def _has_strides(x: Tensor, strides: tuple[int, ...]) -> bool:
+    """An axis of one element may have any."""
+    own = x.stride()
+    return own == strides or all(
+        a == b or size == 1 for a, b, size in zip(own, strides, x.shape, strict=True)
+    )
 
 
 class _Attention(torch.autograd.Function):

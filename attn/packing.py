@@ -39,7 +39,7 @@ class Packing:
     `starts_*` (B,), beside `seqlens_*`, places packed sequences with padding between them.
     """
 
-    __slots__ = ("device", "kv", "offsets", "q")
+    __slots__ = ("device", "kv", "offsets", "q", "tight")
 
     def __init__(
         self,
@@ -92,6 +92,10 @@ class Packing:
                     f"but {laid_out.argument} holds a sequence of {laid_out.longest} tokens"
                 )
         self.offsets: Offsets | None = None if query.host_cu is None else offsets_of(query, key, 0, 0)
+        # All that a call's checks depend on, if the lengths are known and no padding lies between sequences.
+        self.tight: tuple[object, ...] | None = None
+        if self.offsets and query.host_cu and key.host_cu and query.starts is None and key.starts is None:
+            self.tight = (self.device, self.offsets.extent, query.host_cu[-1], key.host_cu[-1])
 
     def packed_sides(self) -> tuple[Side, Side]:
         """Both sides of packed input, where a side that was left out is laid out like the other."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import importlib.metadata
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import ClassVar, TypeAlias
 
@@ -17,6 +17,7 @@ from attn.call import Call, Offsets
 # out, lse, and what backward needs to repeat the dropout: two int64 values on the device, or None.
 Forward: TypeAlias = tuple[Tensor, Tensor, Tensor | None]
 Gradients: TypeAlias = tuple[Tensor, Tensor, Tensor]
+Launch: TypeAlias = Callable[[Tensor, Tensor, Tensor, Offsets | None], Forward]
 NOT_IN_BUILD = "not in this build"
 NO_LSE = torch.empty(0, device="cpu")
 
@@ -47,6 +48,8 @@ class Backend(ABC):
     name: ClassVar[str]
     # On a GPU, inputs arrive with a dense last axis, and with pointers and strides on 16-byte boundaries.
     needs_aligned: ClassVar[bool] = True
+    # Where it `differentiates_itself`, the output's gradient arrives with the output's strides.
+    reads_gradient_like_output: ClassVar[bool] = False
 
     @abstractmethod
     def installed_version(self) -> str | None:
@@ -77,6 +80,10 @@ class Backend(ABC):
         call: Call,
         offsets: Offsets | None,
     ) -> Gradients: ...
+
+    def bound(self, call: Call) -> Launch:
+        """`forward` for one call, with whatever can be worked out ahead of its tensors."""
+        return lambda q, k, v, offsets: self.forward(q, k, v, call, offsets)
 
     def differentiates_itself(self, call: Call) -> bool:
         """Whether autograd can follow `forward` unaided, which spares a small call much of its host time."""

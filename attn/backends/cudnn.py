@@ -40,6 +40,7 @@ class _Frontend(NamedTuple):
 
 class Cudnn(Backend):
     name = "cudnn"
+    reads_gradient_like_output = True  # cudnn_torch.laid_out_like says why
 
     def installed_version(self) -> str | None:
         # Not torch.backends.cudnn.version(), which starts CUDA to look at each GPU.
@@ -71,6 +72,10 @@ class Cudnn(Backend):
             yield f"needs cuDNN {OLDEST} or later, got {self.status.version}"
         elif route(call) is not Route.TORCH and self._frontend.problem is not None:
             yield f"serves this call only through {FRONTEND}, {self._frontend.problem}"
+
+    def differentiates_itself(self, call: Call) -> bool:
+        """Not under hooks such as offloading's, which may give saved tensors back with other strides."""
+        return route(call) is Route.TORCH and not torch._C._autograd._top_saved_tensors_default_hooks(True)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, offsets: Offsets | None) -> Forward:
         if (taken := route(call)) is Route.TORCH:

@@ -12,12 +12,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from attn.backends import fa2_kernel
-from attn.backends.base import Backend, Forward, Gradients
+from attn.backends.base import Backend, Forward, Gradients, Launch
 from attn.backends.binding import signed_window
 from attn.backends.tiles import Tile, TiledKernel
 from attn.call import Call, Offsets
 
 aten = torch.ops.aten
+_flash_forward = aten._flash_attention_forward.default
 
 
 class Sdpa(Backend):
@@ -37,6 +38,10 @@ class Sdpa(Backend):
             yield from _cpu_limits(call)
         elif not _suits_flash(call):
             yield from _efficient_limits(call)
+
+    def bound(self, call: Call) -> Launch:
+        kernel = _kernel(call)
+        return kernel.launch if isinstance(kernel, _GpuFlash) else super().bound(call)
 
     def differentiates_itself(self, call: Call) -> bool:
         return isinstance(_kernel(call), _GpuFlash)
@@ -61,7 +66,7 @@ class Sdpa(Backend):
 def _kernel(call: Call) -> _GpuFlash | TiledKernel:
     if call.gpu is None:
         return _CpuFlash()
-    return _GpuFlash() if _suits_flash(call) else _Efficient()
+    return _GpuFlash(call) if _suits_flash(call) else _Efficient()
 
 
 def _suits_flash(call: Call) -> bool:
@@ -92,15 +97,29 @@ def _efficient_limits(call: Call) -> Iterator[str]:
 
 
 class _GpuFlash:
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, offsets: Offsets | None) -> Forward:
-        out, lse, rng_state, _, _ = aten._flash_attention_forward.default(
-            q, k, v, *self._sequences(call, offsets), False, **self._keywords(call)
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        extent = call.extent
+        longest = fa2_kernel.packed_bounds(call) if extent.packed else (extent.max_q, extent.max_kv)
+        self._arguments = (*longest, call.dropout_p, call.causal)
+        self._keywords: dict[str, Any] = {"scale": call.scale}
+        if call.windowed:
+            self._keywords["window_size_left"], self._keywords["window_size_right"] = signed_window(call)
+
+    def launch(self, q: Tensor, k: Tensor, v: Tensor, offsets: Offsets | None) -> Forward:
+        cu_q, cu_kv = (None, None) if offsets is None else offsets[:2]
+        out, lse, rng_state, _, _ = _flash_forward(
+            q, k, v, cu_q, cu_kv, *self._arguments, False, **self._keywords
         )
+        call = self._call
         return (
             out,
             fa2_kernel.lse_from_kernel(lse, call),
             rng_state.view(torch.int64) if call.dropout_p else None,
         )
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, offsets: Offsets | None) -> Forward:
+        return self.launch(q, k, v, offsets)
 
     def backward(
         self,
@@ -115,30 +134,11 @@ class _GpuFlash:
         out, lse, seeds = saved
         rng_state = q.new_empty(2, dtype=torch.uint64) if seeds is None else seeds.view(torch.uint64)
         lse = fa2_kernel.lse_for_kernel(lse, call)
+        cu = (None, None) if offsets is None else offsets[:2]
         dq, dk, dv = aten._flash_attention_backward.default(
-            dout,
-            q,
-            k,
-            v,
-            out,
-            lse,
-            *self._sequences(call, offsets),
-            rng_state,
-            rng_state,
-            **self._keywords(call),
+            dout, q, k, v, out, lse, *cu, *self._arguments, rng_state, rng_state, **self._keywords
         )
         return dq, dk, dv
-
-    @staticmethod
-    def _sequences(call: Call, offsets: Offsets | None) -> tuple[Any, ...]:
-        if offsets is None:
-            return None, None, call.extent.max_q, call.extent.max_kv, call.dropout_p, call.causal
-        return offsets.cu_q, offsets.cu_kv, *fa2_kernel.packed_bounds(call), call.dropout_p, call.causal
-
-    @staticmethod
-    def _keywords(call: Call) -> dict[str, Any]:
-        left, right = signed_window(call)
-        return {"scale": call.scale, "window_size_left": left, "window_size_right": right}
 
 
 class _CpuFlash(TiledKernel):

@@ -81,9 +81,18 @@ def test_a_second_derivative_is_refused(backend):
         dq.sum().backward()
 
 
-def test_saved_tensors_may_come_back_with_other_strides(backend):
+def test_the_gradient_may_change_its_layout_from_call_to_call(backend):
+    """PyTorch keeps one cuDNN plan for all of them."""
+    problem = BY_NAME["causal"].build(DEVICE)
+    for axes in ((0, 0), (1, 2), (0, 1), (0, 0)):
+        problem.dout = problem.dout.transpose(*axes).contiguous().transpose(*axes)
+        problem.check(problem.run(backend=backend))
+
+
+@pytest.mark.parametrize("name", ["causal", "packed-causal"])
+def test_saved_tensors_may_come_back_with_other_strides(backend, name):
     """As under offloading."""
-    problem = BY_NAME["packed-causal"].build(DEVICE)
+    problem = BY_NAME[name].build(DEVICE)
     with torch.autograd.graph.save_on_cpu(pin_memory=DEVICE.type == "cuda"):
         problem.check(problem.run(backend=backend))
 

@@ -206,3 +206,33 @@ def test_compat_refuses_what_it_cannot_do():
         attn.compat.flash_attn_varlen_func(
             PACKED, PACKED, PACKED, [0, 8], [0, 8], 8, 8, block_table=torch.ones(1)
         )
+
+
+@pytest.mark.parametrize(
+    ("good", "bad", "message"),
+    [
+        ({"num_splits": None, "dropout_p": 0}, {"dropout_p": False}, "dropout_p"),
+        ({}, {"v": DENSE.double()}, "one dtype"),
+        ({}, {"k": DENSE.to("meta")}, "share a device"),
+        ({}, {"max_seqlen_q": 4}, "no sequences are described"),
+        ({}, {"packing": "none"}, "must be an attn.Packing"),
+        (
+            dict.fromkeys("qkv", PACKED)
+            | {"qkv_format": "thd", "packing": attn.Packing(seqlens_q=[4, 3, 1])},
+            {"packing": attn.Packing(seqlens_q=[4, 3, 2])},
+            "describes 9 tokens",
+        ),
+    ],
+)
+def test_bad_input_raises_after_a_good_call_that_is_like_it(good, bad, message):
+    good = dict.fromkeys("qkv", DENSE) | good
+    attn.attention(**good)
+    with pytest.raises((TypeError, ValueError), match=message):
+        attn.attention(**good | bad)
+
+
+def test_a_repeated_call_sees_a_changed_switch(monkeypatch):
+    attn.attention(DENSE, DENSE, DENSE)
+    monkeypatch.setenv("ATTN_BACKENDS", "fa2")
+    with pytest.raises(attn.BackendError, match="ATTN_BACKENDS=fa2"):
+        attn.attention(DENSE, DENSE, DENSE)
