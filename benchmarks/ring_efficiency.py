@@ -15,7 +15,7 @@ import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -44,6 +44,11 @@ class Replay(Peers):
     def __init__(self, rank: int, size: int, stock: Tensor | None = None) -> None:
         self.rank, self.size, self._stock = rank, size, stock
         self._turn = count()
+        self._buffer = cache(self._cut_buffer)
+
+    def _cut_buffer(self, number: int, shape: Sequence[int]) -> Tensor:
+        assert self._stock is not None
+        return self._stock[number, : math.prod(shape)].view(shape)
 
     def gather(self, x: Tensor) -> Tensor:
         return x.expand(self.size, *x.shape)
@@ -55,7 +60,7 @@ class Replay(Peers):
         if self._stock is None:
             received = [like.new_zeros(shape) for shape in shapes]
         else:
-            received = [self._stock[next(self._turn) % _STOCK, : math.prod(s)].view(s) for s in shapes]
+            received = [self._buffer(next(self._turn) % _STOCK, shape) for shape in shapes]
 
         def wait() -> list[Tensor]:
             in_flight.clear()
@@ -132,6 +137,9 @@ def efficiency(work: Workload) -> tuple[dict[str, Any], Callable[[], object]]:
     rounds = [[time_in_turn([call, call], work.device)[1] for call in calls] for _ in range(options.repeats)]
     unsharded, *ranks = (statistics.median(ms for ms, _ in samples) for samples in zip(*rounds, strict=True))
     slowest = ranks.index(max(ranks))
+    # In a model, the other layers' kernels give the host a lead. Here the unsharded call does.
+    ahead = [time_in_turn(calls, work.device) for _ in range(options.repeats)]
+    whole_ahead, *ranks_ahead = (statistics.median(ms for ms, _ in each) for each in zip(*ahead, strict=True))
     return {
         "lengths": work.lengths,
         "unsharded_ms": unsharded,
@@ -140,6 +148,7 @@ def efficiency(work: Workload) -> tuple[dict[str, Any], Callable[[], object]]:
         "slowest_rank": slowest,
         "slowest_host_ms": statistics.median(samples[1 + slowest][1] for samples in rounds),
         "efficiency": unsharded / work.ranks / ranks[slowest],
+        "efficiency_with_host_ahead": whole_ahead / work.ranks / max(ranks_ahead),
     }, calls[1 + slowest]
 
 
@@ -255,6 +264,7 @@ def measure(options: argparse.Namespace) -> Iterator[tuple[str, dict[str, Any]]]
         say(f"  compute efficiency {timed['efficiency']:.1%} (target {target:.0%})")
         say(f"  ideal {timed['ideal_ms']:.2f} ms; ranks {' '.join(f'{ms:.2f}' for ms in timed['rank_ms'])}")
         say(f"  the slowest rank's host takes {timed['slowest_host_ms']:.2f} ms")
+        say(f"  with the host ahead of the GPU, the efficiency is {timed['efficiency_with_host_ahead']:.1%}")
         yield name, {"target": target, **timed}
     for name in TARGETS:
         rows = [memory(Workload(options, ranks, name == "packed")) for ranks in options.memory_ranks]

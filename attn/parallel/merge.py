@@ -34,14 +34,14 @@ Fold: TypeAlias = Callable[[Folded | None, Sequence[Part], Sequence[int], torch.
 class Total:
     """A tensor of `shape`, made from parts that each cover some of its tokens. Other tokens are zero."""
 
-    def __init__(self, shape: Sequence[int], like: Tensor) -> None:
-        self._shape, self._like = shape, like
+    def __init__(self, shape: Sequence[int], like: Tensor, depth: int = DEPTH) -> None:
+        self._shape, self._like, self._depth = shape, like, depth
         self._wide = torch.promote_types(like.dtype, torch.float32)
         self._folded: Folded | None = None
         self._parts: list[Part] = []
 
     def add(self, where: Selection, values: Tensor, lse: Tensor | None = None) -> None:
-        if len(self._parts) == DEPTH:
+        if len(self._parts) == self._depth:
             self._folded = self._fold(self._wide)
         self._parts.append(Part(where, values, lse))
 

@@ -31,9 +31,10 @@ def fold(folded: Folded | None, parts: Sequence[Part], shape: Sequence[int], dty
     *batch, tokens, heads, dim = shape
     width = triton.next_power_of_2(dim)
     cells = max(1, _ELEMENTS // width)
-    # One compiled kernel serves any parts. Absent ones count zero, and all counts are made multiples of 16,
-    # because Triton compiles anew for each pattern of those in a tuple.
-    counts = (*(16 * part.where.count for part in parts), *(0,) * (DEPTH - len(parts)))
+    # So that few kernels are compiled, absent parts with a count of zero fill up to a multiple of DEPTH. All
+    # counts are made multiples of 16, because Triton compiles anew for each pattern of those in a tuple.
+    absent = -len(parts) % DEPTH
+    counts = (*(16 * part.where.count for part in parts), *(0,) * absent)
     with torch.cuda.device(out.get_device()):
         _fold[(math.prod(batch) * triton.cdiv(tokens * heads, cells),)](
             out,
@@ -46,7 +47,7 @@ def fold(folded: Folded | None, parts: Sequence[Part], shape: Sequence[int], dty
             counts,
             tokens,
             heads,
-            PARTS=DEPTH,
+            PARTS=len(counts),
             DIM=dim,
             WIDTH=width,
             CELLS=cells,
@@ -55,7 +56,7 @@ def fold(folded: Folded | None, parts: Sequence[Part], shape: Sequence[int], dty
 
 
 def _filled(tensors: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-    return (*tensors, *tensors[:1] * (DEPTH - len(tensors)))
+    return (*tensors, *tensors[:1] * (-len(tensors) % DEPTH))
 
 
 @triton.jit(do_not_specialize=["tokens", "heads"])
