@@ -97,11 +97,11 @@ def attention(  # type: ignore[misc]
         lse_layout,
         backend,
     )
-    no_raw_offsets = cu_seqlens_q is cu_seqlens_kv is seqlens_q is seqlens_kv is None
-    no_bounds = max_seqlen_q is max_seqlen_kv is None
     slot = None
-    if no_raw_offsets and no_bounds and cp is None and not torch.compiler.is_compiling():
-        slot = shortcuts.slot(q, k, v, packing, return_lse, options)
+    if cp is None and not torch.compiler.is_compiling():
+        no_raw_offsets = cu_seqlens_q is cu_seqlens_kv is seqlens_q is seqlens_kv is None
+        if no_raw_offsets and max_seqlen_q is max_seqlen_kv is None:
+            slot = shortcuts.slot(q, k, v, packing, return_lse, options)
     if slot:
         out, lse = slot[0](q, k, v, None if packing is None else packing.offsets)
     else:

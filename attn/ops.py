@@ -79,18 +79,15 @@ def _lay_out_gradient(
 ) -> tuple[Tensor | None, ...] | None:
     """PyTorch's own backward leaves a slice of a larger gradient, as `cat` gives, at any address."""
     dout = gradients[0]
-    if dout is None or (not dout.data_ptr() & 15 and (strides is None or _has_strides(dout, strides))):
+    if dout is None:
         return None
+    if not dout.data_ptr() & 15:
+        if strides is None or dout.stride() == strides:
+            return None
+        if all(a == b or size == 1 for a, b, size in zip(dout.stride(), strides, dout.shape, strict=True)):
+            return dout.as_strided(dout.shape, strides), *gradients[1:]
     copy = dout.new_empty(dout.shape) if strides is None else dout.new_empty_strided(dout.shape, strides)
     return copy.copy_(dout), *gradients[1:]
-
-
-def _has_strides(x: Tensor, strides: tuple[int, ...]) -> bool:
-    """An axis of one element may have any."""
-    own = x.stride()
-    return own == strides or all(
-        a == b or size == 1 for a, b, size in zip(own, strides, x.shape, strict=True)
-    )
 
 
 class _Attention(torch.autograd.Function):

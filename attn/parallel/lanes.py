@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import cycle
 from typing import Generic, NamedTuple, TypeVar
 
 import torch
 
+_NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING
 _Step = TypeVar("_Step")
 _Result = TypeVar("_Result")
 
 
 def home_stream(device: torch.device) -> torch.Stream | None:
-    return torch.accelerator.current_stream(device) if device.type == "cuda" else None
+    on_nvidia = device.type == "cuda" and torch.version.cuda is not None
+    return torch.accelerator.current_stream(device) if on_nvidia else None
 
 
 def overlapped(
@@ -29,7 +33,7 @@ def overlapped(
         for step, launches in steps:
             yield step, [launch() for launch in launches]
         return
-    lanes = cycle(_lanes(home))
+    lanes = cycle(_lanes(home, threading.get_ident()))
     running: list[_Running[_Step, _Result]] = []
     try:
         for step, launches in steps:
@@ -63,6 +67,18 @@ class _Running(NamedTuple, Generic[_Step, _Result]):
 
 
 @functools.cache
-def _lanes(home: torch.Stream) -> tuple[torch.Stream, torch.Stream]:
+def _lanes(home: torch.Stream, thread: int) -> tuple[torch.Stream, torch.Stream]:
     """Always the same two, since PyTorch's allocator keeps freed memory for the stream that asked for it."""
-    return torch.Stream(home.device), torch.Stream(home.device)
+    return _private_stream(home), _private_stream(home)
+
+
+def _private_stream(home: torch.Stream) -> torch.Stream:
+    """PyTorch hands out the same 32 in turn. Another user of a lane could allocate what `home` reads."""
+    handle = ctypes.c_void_p()
+    with torch.cuda.device(home.device):
+        home.record_event()  # any runtime call makes the device's context current in this thread
+        if status := ctypes.CDLL("libcuda.so.1").cuStreamCreate(ctypes.byref(handle), _NON_BLOCKING):
+            raise RuntimeError(f"CUDA could not make a stream on {home.device}: error {status}")
+    stream = torch.cuda.ExternalStream(handle.value, home.device)
+    # The plain class waits and switches without running Python.
+    return torch.Stream(stream.stream_id, stream.device_index, stream.device_type)

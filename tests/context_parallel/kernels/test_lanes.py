@@ -33,3 +33,12 @@ def test_steps_see_their_own_tensors_whichever_stream_is_behind(slow):
         seen += [(number, *result.aminmax()) for result in results]
     expected = [(n, 2 * n, 2 * n) for n in range(12) for _ in range(n % 3)]
     assert [tuple(map(int, each)) for each in seen] == expected
+
+
+def test_nobody_else_is_handed_a_lane():
+    on_gpu = DEVICE.type == "cuda"
+    where = torch.accelerator.current_stream if on_gpu else lambda: None
+    steps = lanes.overlapped([(n, [where]) for n in range(4)], lanes.home_stream(DEVICE))
+    used = {stream.stream_id for _, (stream,) in steps if stream}
+    others = {torch.Stream(DEVICE).stream_id for _ in range(64)}
+    assert len(used - others) == 2 * on_gpu
