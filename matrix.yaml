@@ -71,7 +71,7 @@ x-kernels: &kernels
 
 x-context-parallel: &context_parallel
   tests: [tests/context_parallel/kernels]
-  min_passed: 62
+  min_passed: 66
   context_parallel: true
   gpus: 4
   directions: [forward, backward]
@@ -139,7 +139,7 @@ suites:
   l3_fa3_cp:
     <<: *context_parallel
     tests: [tests/context_parallel/kernels, tests/context_parallel/wide]
-    min_passed: 157
+    min_passed: 161
     level: L3
     environment: fa3
     architectures: [h100]
