@@ -85,7 +85,9 @@ def attention(  # type: ignore[misc]
     Returns the output in `qkv_format`, and with `return_lse` the float32 log-sum-exp of each query's
     scores, (batch, heads, length) or (heads, tokens), which carries no gradient.
     """
-    q, k, v = _canonical(q, k, v, qkv_format)
+    as_given = qkv_format in ("bshd", "thd") and not torch._C._is_any_autocast_enabled()
+    if not as_given:
+        q, k, v = _canonical(q, k, v, qkv_format)
     options = (
         causal,
         window_size,
@@ -101,10 +103,12 @@ def attention(  # type: ignore[misc]
     if cp is None and not torch.compiler.is_compiling():
         no_raw_offsets = cu_seqlens_q is cu_seqlens_kv is seqlens_q is seqlens_kv is None
         if no_raw_offsets and max_seqlen_q is max_seqlen_kv is None:
-            slot = shortcuts.slot(q, k, v, packing, return_lse, options)
+            slot = shortcuts.slot(q, k, v, qkv_format, packing, return_lse, options)
     if slot:
         out, lse = slot[0](q, k, v, None if packing is None else packing.offsets)
     else:
+        if as_given:
+            check_ranks(q, k, v, qkv_format)
         sequences = (cu_seqlens_q, cu_seqlens_kv, seqlens_q, seqlens_kv, max_seqlen_q, max_seqlen_kv)
         packing = _packing(q, packing, sequences)
         if cp is not None:

@@ -19,14 +19,20 @@ _logger = logging.getLogger("attn")
 
 
 def slot(
-    q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, return_lse: bool, options: tuple[Any, ...]
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    qkv_format: str,
+    packing: Packing | None,
+    return_lse: bool,
+    options: tuple[Any, ...],
 ) -> list[Shortcut] | None:
     """Where such a call's shortcut is kept, once one has succeeded. None if it must go the whole way."""
     if _logger.isEnabledFor(logging.INFO):
         return None
     try:
         lengths = None if packing is None else packing.tight
-        if packing is not None and (lengths is None or q.ndim != 3):
+        if packing is not None and (lengths is None or qkv_format != "thd"):
             return None
         facts = (
             (q.shape, q.stride(), q.dtype, q.device),
@@ -35,6 +41,7 @@ def slot(
             (q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled(),
             torch._C._get_deterministic_algorithms(),
             switches.snapshot(),
+            qkv_format,
             lengths,
         )
         return _slot(facts, return_lse, *options)

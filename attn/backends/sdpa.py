@@ -18,7 +18,7 @@ from attn.backends.tiles import Tile, TiledKernel
 from attn.call import Call, Offsets
 
 aten = torch.ops.aten
-_flash_forward = aten._flash_attention_forward.default
+_flash_forward = aten._flash_attention_forward.default.op
 
 
 class Sdpa(Backend):
@@ -102,7 +102,9 @@ class _GpuFlash:
         extent = call.extent
         longest = fa2_kernel.packed_bounds(call) if extent.packed else (extent.max_q, extent.max_kv)
         self._arguments = (*longest, call.dropout_p, call.causal)
-        self._keywords: dict[str, Any] = {"scale": call.scale}
+        self._keywords: dict[str, Any] = {}  # each costs the op a microsecond
+        if call.scale != call.dim_qk**-0.5:
+            self._keywords["scale"] = call.scale
         if call.windowed:
             self._keywords["window_size_left"], self._keywords["window_size_right"] = signed_window(call)
 

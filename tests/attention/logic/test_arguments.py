@@ -214,6 +214,8 @@ def test_compat_refuses_what_it_cannot_do():
         ({"num_splits": None, "dropout_p": 0}, {"dropout_p": False}, "dropout_p"),
         ({}, {"v": DENSE.double()}, "one dtype"),
         ({}, {"k": DENSE.to("meta")}, "share a device"),
+        ({}, {"qkv_format": "thd"}, "needs 3 dimensions"),
+        ({}, {"q": DENSE.numpy()}, "q must be a tensor"),
         ({}, {"max_seqlen_q": 4}, "no sequences are described"),
         ({}, {"packing": "none"}, "must be an attn.Packing"),
         (
