@@ -18,7 +18,7 @@ from attn.parallel.blocks import TOKENS, Selection
 
 # Parts wait until there are this many, and are then folded in one pass over memory. A float32 total is
 # twice the size of a part and is both read and written, so passes cost more than the parts do.
-DEPTH = 4
+DEPTH = 8
 
 
 class Part(NamedTuple):
@@ -34,14 +34,14 @@ Fold: TypeAlias = Callable[[Folded | None, Sequence[Part], Sequence[int], torch.
 class Total:
     """A tensor of `shape`, made from parts that each cover some of its tokens. Other tokens are zero."""
 
-    def __init__(self, shape: Sequence[int], like: Tensor, depth: int = DEPTH) -> None:
-        self._shape, self._like, self._depth = shape, like, depth
+    def __init__(self, shape: Sequence[int], like: Tensor) -> None:
+        self._shape, self._like = shape, like
         self._wide = torch.promote_types(like.dtype, torch.float32)
         self._folded: Folded | None = None
         self._parts: list[Part] = []
 
     def add(self, where: Selection, values: Tensor, lse: Tensor | None = None) -> None:
-        if len(self._parts) == self._depth:
+        if len(self._parts) == DEPTH:
             self._folded = self._fold(self._wide)
         self._parts.append(Part(where, values, lse))
 

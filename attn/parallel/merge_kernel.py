@@ -31,10 +31,9 @@ def fold(folded: Folded | None, parts: Sequence[Part], shape: Sequence[int], dty
     *batch, tokens, heads, dim = shape
     width = triton.next_power_of_2(dim)
     cells = max(1, _ELEMENTS // width)
-    # So that few kernels are compiled, absent parts with a count of zero fill up to a multiple of DEPTH. All
-    # counts are made multiples of 16, because Triton compiles anew for each pattern of those in a tuple.
-    absent = -len(parts) % DEPTH
-    counts = (*(16 * part.where.count for part in parts), *(0,) * absent)
+    # One compiled kernel serves any parts. Absent ones count zero, and all counts are made multiples of 16,
+    # because Triton compiles anew for each pattern of those in a tuple.
+    counts = (*(16 * part.where.count for part in parts), *(0,) * (DEPTH - len(parts)))
     with torch.cuda.device(out.get_device()):
         _fold[(math.prod(batch) * triton.cdiv(tokens * heads, cells),)](
             out,
@@ -47,7 +46,7 @@ def fold(folded: Folded | None, parts: Sequence[Part], shape: Sequence[int], dty
             counts,
             tokens,
             heads,
-            PARTS=len(counts),
+            PARTS=DEPTH,
             DIM=dim,
             WIDTH=width,
             CELLS=cells,
@@ -56,7 +55,7 @@ def fold(folded: Folded | None, parts: Sequence[Part], shape: Sequence[int], dty
 
 
 def _filled(tensors: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-    return (*tensors, *tensors[:1] * (-len(tensors) % DEPTH))
+    return (*tensors, *tensors[:1] * (DEPTH - len(tensors)))
 
 
 @triton.jit(do_not_specialize=["tokens", "heads"])

@@ -13,7 +13,7 @@ from attn import ops
 from attn.backends.base import Backend, Forward, Gradients
 from attn.call import Call
 from attn.parallel.blocks import Block, Cutter
-from attn.parallel.merge import DEPTH, Total
+from attn.parallel.merge import Total
 from attn.parallel.peers import Peers
 from attn.parallel.pieces import Mask, Piece
 
@@ -48,8 +48,7 @@ class ForwardPass:
     def __init__(self, backend: Backend, q: Tensor, v: Tensor) -> None:
         self._backend = backend
         self._queries = Cutter(q)
-        # More parts may wait here than in backward, which still needs the most memory.
-        self._out = Total((*q.shape[:-1], v.shape[-1]), q, 2 * DEPTH)
+        self._out = Total((*q.shape[:-1], v.shape[-1]), q)
         self._seeds: list[Tensor | None] = []
 
     def run(self, block: Block, k: Tensor, v: Tensor) -> None:

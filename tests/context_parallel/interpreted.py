@@ -13,6 +13,6 @@ if __name__ == "__main__":
         merging.check_parts_without_keys(cpu)
         # Not bfloat16, which the interpreter truncates where a GPU rounds.
         merging.check_many_parts((37, 3, 64), 2, torch.float16, cpu)
-        merging.check_many_parts((2, 20, 3, 24), 9, torch.float16, cpu)
-        merging.check_many_parts((2, 20, 1, 256), 5, torch.float32, cpu)
+        merging.check_many_parts((2, 20, 3, 24), 2 * merge.DEPTH + 1, torch.float16, cpu)
+        merging.check_many_parts((2, 20, 1, 256), merge.DEPTH + 1, torch.float32, cpu)
     print("checked")

@@ -37,7 +37,7 @@ def check_many_parts(shape, count, dtype, device):
     tokens = shape[-3]
     spans = ([range(tokens - 1)], [range(2, 9)], [range(11, tokens - 1), range(3, 5)])
     like = torch.empty(0, dtype=dtype, device=device)
-    merged, summed = Total(shape, like, depth=8), Total(shape, like)
+    merged, summed = Total(shape, like), Total(shape, like)
     values = torch.zeros(count, *shape, dtype=torch.float64)
     lses = torch.full((count, *shape[:-1]), -INF, dtype=torch.float64)
     for number in range(count):

@@ -38,7 +38,7 @@ def test_the_example_has_the_losses_of_one_process_under_torchrun():
 @pytest.fixture(scope="module")
 def figures(tmp_path_factory):
     file = tmp_path_factory.mktemp("ring") / "figures.json"
-    sizes = ["--tokens=64", "--heads=2", "--dim=64", "--repeats=1", "--memory-ranks", "16", "32"]
+    sizes = ["--tokens=64", "--heads=2", "--dim=64", "--repeats=1", "--memory-ranks", "32", "64"]
     python(TESTS.parent / "benchmarks" / "ring_efficiency.py", "--device=cpu", *sizes, f"--json={file}")
     return json.loads(file.read_text())
 
@@ -52,7 +52,7 @@ def test_the_benchmark_replays_every_rank(figures, layout):
 
 @pytest.mark.parametrize("layout", ["dense", "packed"])
 def test_a_ranks_memory_does_not_grow_with_the_ring(figures, layout):
-    """The sequences are twice as long on 32 ranks as on 16. Peaks cover forward and backward."""
+    """The sequences are twice as long on 64 ranks as on 32. Peaks cover forward and backward."""
     first, second = (row["shards"] for row in figures[layout]["memory"])
     assert first > 4 / 3, "the output and the gradients alone take that much"
     assert second < 1.01 * first

@@ -10,7 +10,7 @@ def test_c5_parts_without_keys():
     merging.check_parts_without_keys(DEVICE)
 
 
-@pytest.mark.parametrize("count", [2, 4, 9])
+@pytest.mark.parametrize("count", [2, merge.DEPTH, 2 * merge.DEPTH + 1])
 @pytest.mark.parametrize("shape", [(37, 3, 64), (2, 50, 2, 64)], ids=["packed", "dense"])
 def test_parts_are_combined_in_float32(shape, count, monkeypatch):
     if DEVICE.type == "cuda":  # a fall back from the fused kernel would pass unseen
