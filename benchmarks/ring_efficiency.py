@@ -137,9 +137,6 @@ def efficiency(work: Workload) -> tuple[dict[str, Any], Callable[[], object]]:
     rounds = [[time_in_turn([call, call], work.device)[1] for call in calls] for _ in range(options.repeats)]
     unsharded, *ranks = (statistics.median(ms for ms, _ in samples) for samples in zip(*rounds, strict=True))
     slowest = ranks.index(max(ranks))
-    # In a model, the other layers' kernels give the host a lead. Here the unsharded call does.
-    ahead = [time_in_turn(calls, work.device) for _ in range(options.repeats)]
-    whole_ahead, *ranks_ahead = (statistics.median(ms for ms, _ in each) for each in zip(*ahead, strict=True))
     return {
         "lengths": work.lengths,
         "unsharded_ms": unsharded,
@@ -148,7 +145,6 @@ def efficiency(work: Workload) -> tuple[dict[str, Any], Callable[[], object]]:
         "slowest_rank": slowest,
         "slowest_host_ms": statistics.median(samples[1 + slowest][1] for samples in rounds),
         "efficiency": unsharded / work.ranks / ranks[slowest],
-        "efficiency_with_host_ahead": whole_ahead / work.ranks / max(ranks_ahead),
     }, calls[1 + slowest]
 
 
@@ -169,7 +165,9 @@ def breakdown(call: Callable[[], object], device: torch.device) -> dict[str, Any
         alone = statistics.median(ms for ms, _ in time_in_turn([blocks_alone] * 4, device)[1:])
     kernels: Counter[str] = Counter()
     if device.type == "cuda":
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        with torch.profiler.profile(
+            activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True
+        ) as profile:
             call()
             torch.cuda.synchronize()
         for event in profile.key_averages():
@@ -243,9 +241,9 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--heads", type=positive, default=16, help="of the queries")
     parser.add_argument("--kv-heads", type=positive, help="of the keys and values, if fewer")
     parser.add_argument("--dim", type=positive, default=128, help="of each head")
-    parser.add_argument("--repeats", type=positive, default=5, help="timings of which the median counts")
+    parser.add_argument("--repeats", type=positive, default=15, help="timings of which the median counts")
     parser.add_argument(
-        "--memory-ranks", type=positive, nargs="*", default=[1, 2, 4, 8, 16, 32], help="rings to measure"
+        "--memory-ranks", type=positive, nargs="*", default=[1, 2, 4, 8, 16, 32, 64], help="rings to measure"
     )
     parser.add_argument("--json", type=Path, help="a file for all the figures")
     options = parser.parse_args()
@@ -264,7 +262,6 @@ def measure(options: argparse.Namespace) -> Iterator[tuple[str, dict[str, Any]]]
         say(f"  compute efficiency {timed['efficiency']:.1%} (target {target:.0%})")
         say(f"  ideal {timed['ideal_ms']:.2f} ms; ranks {' '.join(f'{ms:.2f}' for ms in timed['rank_ms'])}")
         say(f"  the slowest rank's host takes {timed['slowest_host_ms']:.2f} ms")
-        say(f"  with the host ahead of the GPU, the efficiency is {timed['efficiency_with_host_ahead']:.1%}")
         yield name, {"target": target, **timed}
     for name in TARGETS:
         rows = [memory(Workload(options, ranks, name == "packed")) for ranks in options.memory_ranks]
@@ -284,6 +281,8 @@ def measure(options: argparse.Namespace) -> Iterator[tuple[str, dict[str, Any]]]
 def main() -> None:
     options = parse()
     torch.manual_seed(0)
+    # A model wakes autograd's thread once for all its layers, where each replay would wake it again.
+    torch.autograd.set_multithreading_enabled(False)
     hardware = torch.cuda.get_device_name() if options.device == "cuda" else "cpu"
     settings = {name: value for name, value in vars(options).items() if name != "json"}
     result: dict[str, Any] = {"version": FORMAT, "hardware": hardware, "torch": torch.__version__, **settings}

@@ -22,6 +22,8 @@ _PLANNED_WHILE_WAITING = (FORCED + "cudnn", "cudnn")
 def measure(settings: Settings, progress: Progress, send: Send) -> None:
     """Send the machine, each step before it is taken, and each case when it is whole."""
     warming.hide_deprecations()
+    # A model wakes autograd's thread once for all its layers, where each timed call would wake it again.
+    torch.autograd.set_multithreading_enabled(False)
     device = torch.empty(0, device=_available(settings.device)).device
     gpu = gpu_of(device)
     machine = Machine(gpu.name if gpu else "CPU", gpu.sm if gpu else None, tuning.installed_versions())
