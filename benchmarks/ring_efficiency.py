@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import json
 import math
+import random
 import statistics
 import sys
 import time
@@ -133,8 +134,13 @@ def efficiency(work: Workload) -> tuple[dict[str, Any], Callable[[], object]]:
     rings = [replayed(rank, work.ranks, stock) for rank in range(work.ranks)]
     calls = [partial(whole, None), *(partial(shard, cp) for cp in rings)]
     time_in_turn(calls, work.device)  # compiles, plans and fills the allocator
-    # Each runs twice from an idle GPU and the second counts, so a host that cannot keep up shows.
-    rounds = [[time_in_turn([call, call], work.device)[1] for call in calls] for _ in range(options.repeats)]
+    shuffler, rounds = random.Random(0), []
+    for _ in range(options.repeats):
+        # Shuffled, since the GPU's clock is still low for whoever follows the unsharded call. Each runs twice
+        # from an idle GPU and the second counts, so a host that cannot keep up shows.
+        turns = shuffler.sample(calls, len(calls))
+        times = {call: time_in_turn([call, call], work.device)[1] for call in turns}
+        rounds.append([times[call] for call in calls])
     unsharded, *ranks = (statistics.median(ms for ms, _ in samples) for samples in zip(*rounds, strict=True))
     slowest = ranks.index(max(ranks))
     return {
