@@ -74,7 +74,7 @@ class Workload:
     def __init__(self, options: argparse.Namespace, ranks: int, packed: bool) -> None:
         self.options, self.ranks = options, ranks
         self.device = torch.device(options.device)
-        self.lengths = document_lengths(ranks, options.tokens) if packed else None
+        self.lengths = document_lengths(ranks, options.tokens, options.documents) if packed else None
 
     def random(self, *shape: int) -> Tensor:
         return torch.randn(shape, dtype=torch.bfloat16, device=self.device)
@@ -102,9 +102,9 @@ def replayed(rank: int, size: int, stock: Tensor | None = None) -> attn.ContextP
     return attn.ContextParallel(Replay(rank, size, stock))  # type: ignore[arg-type]
 
 
-def document_lengths(ranks: int, tokens: int) -> list[int]:
+def document_lengths(ranks: int, tokens: int, shares: Sequence[int] = DOCUMENTS) -> list[int]:
     total, multiple = ranks * tokens, 2 * ranks
-    lengths = [length * total // sum(DOCUMENTS) // multiple * multiple for length in DOCUMENTS[:-1]]
+    lengths = [share * total // sum(shares) // multiple * multiple for share in shares[:-1]]
     return [*lengths, total - sum(lengths)]
 
 
@@ -247,6 +247,13 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--heads", type=positive, default=16, help="of the queries")
     parser.add_argument("--kv-heads", type=positive, help="of the keys and values, if fewer")
     parser.add_argument("--dim", type=positive, default=128, help="of each head")
+    parser.add_argument(
+        "--documents",
+        type=positive,
+        nargs="+",
+        default=DOCUMENTS,
+        help="relative lengths in the packed batch",
+    )
     parser.add_argument("--repeats", type=positive, default=15, help="timings of which the median counts")
     parser.add_argument(
         "--memory-ranks", type=positive, nargs="*", default=[1, 2, 4, 8, 16, 32, 64], help="rings to measure"

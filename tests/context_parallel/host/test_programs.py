@@ -39,6 +39,7 @@ def test_the_example_has_the_losses_of_one_process_under_torchrun():
 def figures(tmp_path_factory):
     file = tmp_path_factory.mktemp("ring") / "figures.json"
     sizes = ["--tokens=64", "--heads=2", "--dim=64", "--repeats=1", "--memory-ranks", "32", "64"]
+    sizes += ["--documents", "3", "1"]
     python(TESTS.parent / "benchmarks" / "ring_efficiency.py", "--device=cpu", *sizes, f"--json={file}")
     return json.loads(file.read_text())
 
@@ -47,6 +48,7 @@ def figures(tmp_path_factory):
 def test_the_benchmark_replays_every_rank(figures, layout):
     timed = figures[layout]
     assert (figures["version"], len(timed["rank_ms"]), timed["breakdown"]["blocks"]) == (1, 8, 8)
+    assert timed["lengths"] == {"dense": None, "packed": [384, 128]}[layout]
     assert timed["efficiency"] == pytest.approx(timed["unsharded_ms"] / 8 / max(timed["rank_ms"]))
 
 
