@@ -183,6 +183,12 @@ def test_an_unreadable_file_is_named_and_kept(tuning_file, capsys, text, cause):
     assert tuning_file.read_text() == text
 
 
+def test_every_shipped_file_reads(monkeypatch):
+    monkeypatch.undo()
+    for path in tuning.SHIPPED.glob("*.json"):
+        assert all(profile.measurements and profile.method for profile in tune.load(path).profiles)
+
+
 def test_the_shipped_preferences_rank_every_backend_on_every_benchmarked_shape(monkeypatch):
     monkeypatch.undo()
     (profile,) = tune.load(tuning.SHIPPED / "sm90.json").profiles
