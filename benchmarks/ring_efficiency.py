@@ -136,8 +136,8 @@ def efficiency(work: Workload) -> tuple[dict[str, Any], Callable[[], object]]:
     time_in_turn(calls, work.device)  # compiles, plans and fills the allocator
     shuffler, rounds = random.Random(0), []
     for _ in range(options.repeats):
-        # Shuffled, since the GPU's clock is still low for whoever follows the unsharded call. Each runs twice
-        # from an idle GPU and the second counts, so a host that cannot keep up shows.
+        # Shuffled, so that no one rank always follows the heavy unsharded call. Each runs twice from an
+        # idle GPU and the second counts, so a host that cannot keep up shows.
         turns = shuffler.sample(calls, len(calls))
         times = {call: time_in_turn([call, call], work.device)[1] for call in turns}
         rounds.append([times[call] for call in calls])

@@ -102,7 +102,7 @@ class _GpuFlash:
         extent = call.extent
         longest = fa2_kernel.packed_bounds(call) if extent.packed else (extent.max_q, extent.max_kv)
         self._arguments = (*longest, call.dropout_p, call.causal)
-        self._keywords: dict[str, Any] = {}  # each costs the op a microsecond
+        self._keywords: dict[str, Any] = {}  # defaults are left out, as parsing each takes host time
         if call.scale != call.dim_qk**-0.5:
             self._keywords["scale"] = call.scale
         if call.windowed:
