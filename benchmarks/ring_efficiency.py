@@ -24,12 +24,13 @@ from unittest import mock
 
 import torch
 from torch import Tensor
+from torch.distributed import Work
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import attn
 from attn import ops
-from attn.parallel.peers import Peers, Pending
+from attn.parallel.peers import Message, Peers
 
 FORMAT = 1
 TARGETS = {"dense": 0.9, "packed": 0.8}
@@ -44,6 +45,7 @@ class Replay(Peers):
 
     def __init__(self, rank: int, size: int, stock: Tensor | None = None) -> None:
         self.rank, self.size, self._stock = rank, size, stock
+        self.messages = 0  # sent and received so far
         self._turn = count()
         self._buffer = cache(self._cut_buffer)
 
@@ -54,20 +56,14 @@ class Replay(Peers):
     def gather(self, x: Tensor) -> Tensor:
         return x.expand(self.size, *x.shape)
 
-    def exchange(
-        self, target: int, sent: Sequence[Tensor], source: int, shapes: Sequence[Sequence[int]], like: Tensor
-    ) -> Pending:
-        in_flight = [x.contiguous() for x in sent]
+    def buffer(self, shape: Sequence[int], like: Tensor) -> Tensor:
         if self._stock is None:
-            received = [like.new_zeros(shape) for shape in shapes]
-        else:
-            received = [self._buffer(next(self._turn) % _STOCK, shape) for shape in shapes]
+            return like.new_zeros(shape)
+        return self._buffer(next(self._turn) % _STOCK, shape)
 
-        def wait() -> list[Tensor]:
-            in_flight.clear()
-            return received
-
-        return wait
+    def post(self, sends: Sequence[Message], receives: Sequence[Message]) -> list[Work]:
+        self.messages += len(sends) + len(receives)
+        return []
 
 
 class Workload:
@@ -98,8 +94,8 @@ class Workload:
         return run
 
 
-def replayed(rank: int, size: int, stock: Tensor | None = None) -> attn.ContextParallel:
-    return attn.ContextParallel(Replay(rank, size, stock))  # type: ignore[arg-type]
+def ring_of(peers: Replay) -> attn.ContextParallel:
+    return attn.ContextParallel(peers)  # type: ignore[arg-type]
 
 
 def document_lengths(ranks: int, tokens: int, shares: Sequence[int] = DOCUMENTS) -> list[int]:
@@ -130,10 +126,11 @@ def efficiency(work: Workload) -> tuple[dict[str, Any], Callable[[], object]]:
     """The figures, and the slowest rank's replay."""
     options = work.options
     whole, shard = work.step(work.ranks * options.tokens), work.step(options.tokens)
-    stock = work.random(_STOCK, options.tokens * options.kv_heads * options.dim)
-    rings = [replayed(rank, work.ranks, stock) for rank in range(work.ranks)]
-    calls = [partial(whole, None), *(partial(shard, cp) for cp in rings)]
+    stock = work.random(_STOCK, 2 * options.tokens * options.kv_heads * options.dim)
+    peers = [Replay(rank, work.ranks, stock) for rank in range(work.ranks)]
+    calls = [partial(whole, None), *(partial(shard, ring_of(each)) for each in peers)]
     time_in_turn(calls, work.device)  # compiles, plans and fills the allocator
+    messages = [each.messages for each in peers]
     shuffler, rounds = random.Random(0), []
     for _ in range(options.repeats):
         # Shuffled, so that no one rank always follows the heavy unsharded call. Each runs twice from an
@@ -148,6 +145,7 @@ def efficiency(work: Workload) -> tuple[dict[str, Any], Callable[[], object]]:
         "unsharded_ms": unsharded,
         "ideal_ms": unsharded / work.ranks,
         "rank_ms": ranks,
+        "rank_messages": messages,
         "slowest_rank": slowest,
         "slowest_host_ms": statistics.median(samples[1 + slowest][1] for samples in rounds),
         "efficiency": unsharded / work.ranks / ranks[slowest],
@@ -225,7 +223,7 @@ def memory(work: Workload) -> dict[str, Any]:
     """The greatest peak of the first, middle and last ranks, whose blocks differ the most."""
     options = work.options
     shard = work.step(options.tokens)
-    rings = [replayed(rank, work.ranks) for rank in {0, work.ranks // 2, work.ranks - 1}]
+    rings = [ring_of(Replay(rank, work.ranks)) for rank in {0, work.ranks // 2, work.ranks - 1}]
     peak = max(peak_bytes(partial(shard, cp), work.device) for cp in rings)
     shard_bytes = options.tokens * (options.heads + 2 * options.kv_heads) * options.dim * 2
     return {"ranks": work.ranks, "peak_bytes": peak, "shards": peak / shard_bytes}
@@ -275,6 +273,7 @@ def measure(options: argparse.Namespace) -> Iterator[tuple[str, dict[str, Any]]]
         say(f"  compute efficiency {timed['efficiency']:.1%} (target {target:.0%})")
         say(f"  ideal {timed['ideal_ms']:.2f} ms; ranks {' '.join(f'{ms:.2f}' for ms in timed['rank_ms'])}")
         say(f"  the slowest rank's host takes {timed['slowest_host_ms']:.2f} ms")
+        say(f"  left out: up to {max(timed['rank_messages'])} sends and receives on a rank")
         yield name, {"target": target, **timed}
     for name in TARGETS:
         rows = [memory(Workload(options, ranks, name == "packed")) for ranks in options.memory_ranks]

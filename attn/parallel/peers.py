@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, TypeAlias
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+
+class Run(NamedTuple):
+    """One message: consecutive tokens of a tensor, counted through its batch, and the rank at the far end."""
+
+    peer: int
+    tokens: int
+
+
+Route: TypeAlias = tuple[Run, ...]  # covers a tensor from its first token to its last
+Message: TypeAlias = tuple[int, Tensor]
 Pending: TypeAlias = Callable[[], list[Tensor]]
 
 
@@ -28,12 +38,34 @@ class Peers:
         return x
 
     def exchange(
-        self, target: int, sent: Sequence[Tensor], source: int, shapes: Sequence[Sequence[int]], like: Tensor
+        self,
+        sent: Sequence[tuple[Tensor, Route]],
+        expected: Sequence[tuple[Sequence[int], Route]],
+        like: Tensor,
     ) -> Pending:
-        """Start sending to `target` and receiving from `source`. Calling the result waits for both.
+        """Start sending tensors, and receiving others of these shapes. Calling the result waits for both.
 
         NCCL runs a group's exchanges one after another, so all ranks must start theirs in one order.
         """
+        received = [(self.buffer(shape, like), route) for shape, route in expected]
+        sends, receives = (
+            [message for x, route in side for message in _messages(x.contiguous(), route)]
+            for side in (sent, received)
+        )
+        works = self.post(sends, receives) if sends or receives else []
+
+        def wait() -> list[Tensor]:
+            while works:
+                works.pop().wait()
+            sends.clear()  # it kept their memory alive until now
+            return [x for x, _ in received]
+
+        return wait
+
+    def buffer(self, shape: Sequence[int], like: Tensor) -> Tensor:
+        return like.new_empty(shape)
+
+    def post(self, sends: Sequence[Message], receives: Sequence[Message]) -> list[dist.Work]:
         raise NotImplementedError("a rank that is alone has nobody to exchange with")
 
 
@@ -54,24 +86,14 @@ class GroupPeers(Peers):
             dist.all_to_all_single(_bytes(received), _bytes(x), group=self._group)
         return received
 
-    def exchange(
-        self, target: int, sent: Sequence[Tensor], source: int, shapes: Sequence[Sequence[int]], like: Tensor
-    ) -> Pending:
-        received = [like.new_empty(shape) for shape in shapes]
-        operations = [
-            dist.P2POp(operation, _bytes(x), group=self._group, group_peer=peer)
-            for operation, peer, tensors in ((dist.isend, target, sent), (dist.irecv, source, received))
-            for x in tensors
-        ]
-        works = dist.batch_isend_irecv(operations) if operations else []
-
-        def wait() -> list[Tensor]:
-            while works:
-                works.pop().wait()
-            operations.clear()  # they kept the buffers alive until now
-            return received
-
-        return wait
+    def post(self, sends: Sequence[Message], receives: Sequence[Message]) -> list[dist.Work]:
+        return dist.batch_isend_irecv(
+            [
+                dist.P2POp(operation, x, group=self._group, group_peer=peer)
+                for operation, messages in ((dist.isend, sends), (dist.irecv, receives))
+                for peer, x in messages
+            ]
+        )
 
 
 def peers_of(group: dist.ProcessGroup | DeviceMesh | Peers | None) -> list[Peers]:
@@ -96,6 +118,13 @@ def peers_of(group: dist.ProcessGroup | DeviceMesh | Peers | None) -> list[Peers
     else:
         raise TypeError(f"group must be a ProcessGroup, a DeviceMesh or None, got {type(group).__name__}")
     return [GroupPeers(each) if each.size() > 1 else Peers() for each in groups]
+
+
+def _messages(x: Tensor, route: Route) -> Iterable[Message]:
+    if len(route) == 1:
+        return [(route[0].peer, x)]
+    parts = x.flatten(0, -3).split_with_sizes([run.tokens for run in route])
+    return zip((run.peer for run in route), parts, strict=True)
 
 
 def _bytes(x: Tensor) -> Tensor:

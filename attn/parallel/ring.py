@@ -1,4 +1,4 @@
-"""The ring: at each step every rank works on the keys of the rank some distance behind it.
+"""The ring: at each step every rank works on the keys of one or two ranks some distance behind it.
 
 Keys come straight from their owner, and their gradients go straight back. Nothing is relayed, so only
 keys that the mask shows are sent, and gradients travel in the input's dtype yet are summed in float32.
@@ -7,7 +7,6 @@ keys that the mask shows are sent, and gradients travel in the input's dtype yet
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import product
 from typing import NamedTuple, TypeVar
 
 from torch import Tensor
@@ -17,37 +16,53 @@ from attn.call import Call
 from attn.parallel import lanes
 from attn.parallel.blocks import Block, BlockMaker, Cutter, Selection
 from attn.parallel.merge import Total
-from attn.parallel.peers import Peers, Pending
+from attn.parallel.peers import Peers, Pending, Route, Run
 from attn.parallel.pieces import Mask, Piece
 from attn.parallel.strategy import Attended, BackwardPass, ForwardPass, Strategy, pairs
+from attn.parallel.turns import Turn, copies, fetches, may_pair, pays_to_pair, turns
 
 _Result = TypeVar("_Result")
 
 
+class Leg(NamedTuple):
+    """Keys and values on their way. Their gradients take the same route back."""
+
+    keys: Selection
+    route: Route
+
+
 class Step(NamedTuple):
-    source: int
-    blocks: list[Block]  # this rank's, on the keys of `source`
-    target: int
-    lent: list[Selection]  # this rank's keys in each block of `target`
+    blocks: list[Block]  # this rank's
+    borrowed: list[Leg]  # the keys of each
+    lent: list[Leg]  # this rank's keys in other ranks' blocks
 
 
 class Ring(Strategy):
     def __init__(self, mask: Mask, call: Call, rank: int) -> None:
-        size = sum(mask.layout.rooms) // mask.ranks
+        size, batch = sum(mask.layout.rooms) // mask.ranks, copies(mask, call)
         maker = BlockMaker(call, size, size)
-        self.steps = []
-        # Nearest ranks first: a short window reaches no others, and so its steps overlap each other.
+
+        def step(turn: Turn) -> Step:
+            own = fetches(mask, rank, turn.sources, batch)
+            blocks = [maker.block(fetch.pieces) for fetch in own]
+            borrowed = [Leg(block.keys, fetch.route) for block, fetch in zip(blocks, own, strict=True)]
+            lent = [
+                Leg(maker.keys(shares[rank]), tuple(Run(target, n) for peer, n in route if peer == rank))
+                for target in turn.targets
+                for _, shares, route in fetches(mask, target, turn.senders, batch)
+                if rank in shares
+            ]
+            return Step(blocks, borrowed, lent)
+
         # Idle steps stay in the list, which keeps all ranks' exchanges in one order.
-        for distance in sorted(range(mask.ranks), key=lambda ahead: min(ahead, mask.ranks - ahead)):
-            source, target = (rank - distance) % mask.ranks, (rank + distance) % mask.ranks
-            blocks = [maker.block(pieces) for pieces in mask.against_shard(rank, source)]
-            lent = [maker.keys(pieces) for pieces in mask.against_shard(target, rank)]
-            self.steps.append(Step(source, blocks, target, lent))
+        self.steps = [step(turn) for turn in turns(rank, mask.ranks, pays_to_pair(mask, call))]
 
     @staticmethod
     def all_pieces(mask: Mask) -> Iterator[list[Piece]]:
-        for rank, source in product(range(mask.ranks), repeat=2):
-            yield from mask.against_shard(rank, source)
+        for paired in (False, True) if may_pair(mask) else (False,):
+            for rank in range(mask.ranks):
+                for turn in turns(rank, mask.ranks, paired):
+                    yield from (fetch.pieces for fetch in fetches(mask, rank, turn.sources))
 
     def forward(self, backend: Backend, peers: Peers, q: Tensor, k: Tensor, v: Tensor) -> Attended:
         forward = ForwardPass(backend, q, v)
@@ -62,20 +77,19 @@ class Ring(Strategy):
         backward = BackwardPass(backend, dout, q, saved)
         dk, dv = Total(k.shape, k), Total(v.shape, v)
 
-        def collect(lent: Sequence[Selection], returning: Pending) -> None:
-            for where, (part_dk, part_dv) in zip(lent, pairs(returning()), strict=True):
-                dk.add(where, part_dk)
-                dv.add(where, part_dv)
+        def collect(lent: Sequence[Leg], returning: Pending) -> None:
+            for leg, (part_dk, part_dv) in zip(lent, pairs(returning()), strict=True):
+                dk.add(leg.keys, part_dk)
+                dv.add(leg.keys, part_dv)
 
-        owed: tuple[Sequence[Selection], Pending] = ((), list)
+        owed: tuple[Sequence[Leg], Pending] = ((), list)
         for step, results in self._run(backward.launch, peers, k, v):
             gradients = [x for each in zip(step.blocks, results, strict=True) for x in backward.add(*each)]
             collect(*owed)  # these travelled while this step's blocks ran
-            if step.source == peers.rank:
+            if step is self.steps[0]:
                 owed = step.lent, gradients.copy
             else:
-                shapes = [where.shape_in(x) for where in step.lent for x in (k, v)]
-                owed = step.lent, peers.exchange(step.source, gradients, step.target, shapes, k)
+                owed = step.lent, _swap(peers, gradients, step.borrowed, step.lent, k, v)
         dq = backward.dq.sum()
         collect(*owed)
         return dq, dk.sum(), dv.sum()
@@ -101,11 +115,19 @@ class Ring(Strategy):
             k, v = k.contiguous(), v.contiguous()  # once, and not for each send
         own = Cutter(k, v)
         step, *later = self.steps
-        keys: Iterator[Sequence[Tensor]] = map(own, step.lent)
+        keys: Iterator[Sequence[Tensor]] = (own(leg.keys) for leg in step.lent)
         for following in later:
-            sent = [x for where in following.lent for x in own(where)]
-            shapes = [block.keys.shape_in(x) for block in following.blocks for x in (k, v)]
-            arriving = peers.exchange(following.target, sent, following.source, shapes, k)
+            sent = [x for leg in following.lent for x in own(leg.keys)]
+            arriving = _swap(peers, sent, following.lent, following.borrowed, k, v)
             yield step, keys
             step, keys = following, pairs(arriving())
         yield step, keys
+
+
+def _swap(
+    peers: Peers, sent: Sequence[Tensor], outward: Sequence[Leg], inward: Sequence[Leg], k: Tensor, v: Tensor
+) -> Pending:
+    """Each leg carries two tensors: one like `k`, and then one like `v`."""
+    routes = (leg.route for leg in outward for _ in (k, v))
+    expected = [(leg.keys.shape_in(x), leg.route) for leg in inward for x in (k, v)]
+    return peers.exchange(list(zip(sent, routes, strict=True)), expected, k)

@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import attn
 from attn import ops
+from attn.parallel import context, turns
 from support import reference
 from support.cases import Case
 from support.target import BACKENDS, DEVICE
@@ -117,6 +118,17 @@ def counted_calls():
 
     with counting("forward", ops.forward), counting("backward", ops.backward):
         yield calls
+
+
+@contextlib.contextmanager
+def always_paired():
+    """Cases are too small for several sequences to pay for their messages."""
+    unremembered = context._schedule.__wrapped__
+    with (
+        mock.patch.object(turns, "WORK_PER_SEQUENCE", 0),
+        mock.patch.object(context, "_schedule", unremembered),
+    ):
+        yield
 
 
 def label(value):

@@ -44,10 +44,11 @@ def figures(tmp_path_factory):
     return json.loads(file.read_text())
 
 
-@pytest.mark.parametrize("layout", ["dense", "packed"])
-def test_the_benchmark_replays_every_rank(figures, layout):
+@pytest.mark.parametrize(("layout", "blocks"), [("dense", 5), ("packed", 8)])
+def test_the_benchmark_replays_every_rank(figures, layout, blocks):
     timed = figures[layout]
-    assert (figures["version"], len(timed["rank_ms"]), timed["breakdown"]["blocks"]) == (1, 8, 8)
+    assert (figures["version"], len(timed["rank_ms"]), timed["breakdown"]["blocks"]) == (1, 8, blocks)
+    assert timed["rank_messages"] == [7 * 3 * 4] * 8  # sources, trips, and k and v in both directions
     assert timed["lengths"] == {"dense": None, "packed": [384, 128]}[layout]
     assert timed["efficiency"] == pytest.approx(timed["unsharded_ms"] / 8 / max(timed["rank_ms"]))
 

@@ -1,0 +1,60 @@
+"""Rings of more ranks than the suites start as processes. Each rank is a thread, and messages are copies."""
+
+import itertools
+import queue
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import attn
+from attn.parallel.peers import Peers
+from context_parallel.trials import LONG, UNEVEN, WINDOW, always_paired, judge, label, run_sharded
+from support.cases import Case
+from support.target import BACKENDS
+
+DIVISIBLE = LONG + -LONG % 48
+CASES = [
+    Case("causal", (DIVISIBLE,) * 3, heads=(4, 2), causal=True),
+    Case("packed-causal", (DIVISIBLE, 48, 0, 96, 48), layout="packed", causal=True),
+    Case("uneven-causal", UNEVEN, layout="packed", causal=True),
+    Case("uneven-full", UNEVEN, layout="packed"),
+    Case("uneven-window", UNEVEN, layout="packed", window_size=(WINDOW, 0)),
+]
+
+
+class Threads(Peers):
+    def __init__(self, rank, size, mail):
+        self.rank, self.size, self.mail = rank, size, mail
+
+    def gather(self, x):
+        return x.expand(self.size, *x.shape)
+
+    def post(self, sends, receives):
+        for peer, x in sends:
+            self.mail[self.rank, peer].put(x.clone())
+        # Like a network, this pairs messages in the order of posting, whichever is awaited first.
+        arrived = [(x, self.mail[peer, self.rank].get(timeout=60)) for peer, x in receives]
+        return [SimpleNamespace(wait=partial(deliver, *each)) for each in arrived]
+
+
+def deliver(buffer, message):
+    assert buffer.numel() == message.numel()
+    buffer.copy_(message.view_as(buffer))
+
+
+@pytest.mark.parametrize("case", CASES, ids=label)
+@pytest.mark.parametrize("size", [6, 8])
+def test_matches_one_process(size, case):
+    mail = {ends: queue.SimpleQueue() for ends in itertools.permutations(range(size), 2)}
+
+    def run(rank):
+        cp = attn.ContextParallel(Threads(rank, size, mail), pad=True)
+        with torch.autograd.set_multithreading_enabled(False):  # a GPU has one thread for all backwards
+            return run_sharded(cp, case, backend=BACKENDS[0])
+
+    with always_paired(), ThreadPoolExecutor(size) as pool:
+        judge(case, list(pool.map(run, range(size))))
+    assert all(box.empty() for box in mail.values())
