@@ -30,13 +30,16 @@ from torch.utils._pytree import tree_leaves
 
 import attn
 from attn import ops
+from attn.parallel import merge
 from attn.parallel.peers import Message, Peers
 
 FORMAT = 1
 TARGETS = {"dense": 0.9, "packed": 0.8}
 # The packed batch of `attn bench`, stretched to the ring's length.
 DOCUMENTS = (4096, 1000, 0, 3096, 8192)
-_STOCK = 8  # buffers that take turns, so that keys seldom arrive already in the GPU's cache
+# Buffers that take turns, four for each source. If two parts of one merge shared a buffer, the GPU's cache
+# would spare it a read.
+_STOCK = 4 * merge.DEPTH
 say = partial(print, flush=True)
 
 
@@ -252,7 +255,7 @@ def parse() -> argparse.Namespace:
         default=DOCUMENTS,
         help="relative lengths in the packed batch",
     )
-    parser.add_argument("--repeats", type=positive, default=15, help="timings of which the median counts")
+    parser.add_argument("--repeats", type=positive, default=45, help="timings of which the median counts")
     parser.add_argument(
         "--memory-ranks", type=positive, nargs="*", default=[1, 2, 4, 8, 16, 32, 64], help="rings to measure"
     )
