@@ -61,7 +61,7 @@ def for_tensors_like(
     def in_full(q: Tensor, k: Tensor, v: Tensor, offsets: Offsets | None) -> tuple[Tensor, Tensor]:
         return attend(backend, q, k, v, call, offsets)
 
-    suited = all(_strides_suit(x.stride()) for x in (q, k, v))
+    suited = backend.needs_aligned and all(_strides_suit(x.stride()) for x in (q, k, v))
     if call.gpu is None or call.needs_grad or _is_empty(call) or not suited:
         return in_full
     launch, gpu = backend.bound(call), call.device.index
@@ -71,7 +71,7 @@ def for_tensors_like(
             return in_full(q, k, v, offsets)
         return launch(q, k, v, offsets)[:2]
 
-    return directly if backend.needs_aligned else in_full
+    return directly
 
 
 def _lay_out_gradient(
