@@ -25,7 +25,7 @@ MATRIX = attn_qa.register()
 WITHOUT_TORCH = "qa/attn_qa noxfile.py tools benchmarks/runner.py"
 WITH_TORCH = (
     "attn compatibility examples/train_context_parallel.py "
-    "benchmarks/preferences.py benchmarks/ring_efficiency.py"
+    "benchmarks/preferences.py benchmarks/ring_efficiency.py benchmarks/posting.py"
 )
 
 
