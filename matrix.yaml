@@ -71,7 +71,7 @@ x-kernels: &kernels
 
 x-context-parallel: &context_parallel
   tests: [tests/context_parallel/kernels]
-  min_passed: 71
+  min_passed: 77
   context_parallel: true
   gpus: 4
   directions: [forward, backward]
@@ -114,7 +114,7 @@ suites:
     environment: cpu
     architectures: [cpu]
     tests: [tests/context_parallel]
-    min_passed: 420
+    min_passed: 445
     context_parallel: true
     variables: {ATTN_TEST_BACKENDS: "sdpa,math", CUDA_VISIBLE_DEVICES: ""}
   l1_fa2_cp:
@@ -139,7 +139,7 @@ suites:
   l3_fa3_cp:
     <<: *context_parallel
     tests: [tests/context_parallel/kernels, tests/context_parallel/wide]
-    min_passed: 176
+    min_passed: 184
     level: L3
     environment: fa3
     architectures: [h100]

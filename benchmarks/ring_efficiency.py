@@ -257,7 +257,11 @@ def parse() -> argparse.Namespace:
     )
     parser.add_argument("--repeats", type=positive, default=45, help="timings of which the median counts")
     parser.add_argument(
-        "--memory-ranks", type=positive, nargs="*", default=[1, 2, 4, 8, 16, 32, 64], help="rings to measure"
+        "--memory-ranks",
+        type=positive,
+        nargs="*",
+        default=[1, 2, 4, 8, 16, 32, 64, 128],
+        help="rings to measure",
     )
     parser.add_argument("--json", type=Path, help="a file for all the figures")
     options = parser.parse_args()

@@ -10,7 +10,7 @@ from torch import Tensor
 from attn.backends.base import Backend, Gradients
 from attn.call import Call
 from attn.parallel.blocks import TOKENS, BlockMaker
-from attn.parallel.layout import order_of
+from attn.parallel.layout import Layout, order_of
 from attn.parallel.merge import Total
 from attn.parallel.peers import Peers
 from attn.parallel.pieces import Mask, Piece
@@ -25,9 +25,9 @@ class AllGather(Strategy):
         self._order = order_of(mask.layout, mask.ranks, call.device)
 
     @staticmethod
-    def all_pieces(mask: Mask) -> Iterator[list[Piece]]:
+    def all_pieces(mask: Mask, call: Call, layout: Layout) -> Iterator[list[Piece]]:
         for rank in range(mask.ranks):
-            yield from mask.against_whole(rank)
+            yield from mask._replace(layout=layout).against_whole(rank)
 
     def forward(self, backend: Backend, peers: Peers, q: Tensor, k: Tensor, v: Tensor) -> Attended:
         k, v = self._gather(peers, k), self._gather(peers, v)

@@ -216,8 +216,8 @@ def _schedule(scheme: type[Strategy], mask: Mask, whole: Call, rank: int) -> Str
 def _need(scheme: type[Strategy], mask: Mask, whole: Call) -> Need:
     """Planning every rank's blocks for every sequence would be slow, so the longest stands for the rest."""
     length, room = max(zip(mask.layout.lengths, mask.layout.rooms, strict=True), default=(0, 0))
-    longest = mask._replace(layout=Layout((room,), (length,)))
-    blocks = dict.fromkeys(describe(whole, pieces) for pieces in scheme.all_pieces(longest))
+    longest = Layout((room,), (length,))
+    blocks = dict.fromkeys(describe(whole, pieces) for pieces in scheme.all_pieces(mask, whole, longest))
     calls = sorted(blocks, key=lambda call: -call.extent.max_q * call.extent.max_kv)
     calls = calls or [whole.fit(whole.extent, *mask.window)]
     if mask.packed and mask.ranks > 1:  # the window may cut shorter sequences in other ways

@@ -63,9 +63,11 @@ class Peers:
         return wait
 
     def buffer(self, shape: Sequence[int], like: Tensor) -> Tensor:
+        """Contiguous room for a tensor that is to arrive."""
         return like.new_empty(shape)
 
     def post(self, sends: Sequence[Message], receives: Sequence[Message]) -> list[dist.Work]:
+        """Start the transfers. Between two ranks, sends and receives are matched in order."""
         raise NotImplementedError("a rank that is alone has nobody to exchange with")
 
 

@@ -15,11 +15,12 @@ from attn.backends.base import Backend, Gradients
 from attn.call import Call
 from attn.parallel import lanes
 from attn.parallel.blocks import Block, BlockMaker, Cutter, Selection
+from attn.parallel.layout import Layout
 from attn.parallel.merge import Total
 from attn.parallel.peers import Peers, Pending, Route, Run
 from attn.parallel.pieces import Mask, Piece
 from attn.parallel.strategy import Attended, BackwardPass, ForwardPass, Strategy, pairs
-from attn.parallel.turns import Turn, copies, fetches, may_pair, pays_to_pair, turns
+from attn.parallel.turns import Turn, dense_batch, fetches, pays_to_pair, turns
 
 _Result = TypeVar("_Result")
 
@@ -39,7 +40,7 @@ class Step(NamedTuple):
 
 class Ring(Strategy):
     def __init__(self, mask: Mask, call: Call, rank: int) -> None:
-        size, batch = sum(mask.layout.rooms) // mask.ranks, copies(mask, call)
+        size, batch = sum(mask.layout.rooms) // mask.ranks, dense_batch(mask, call)
         maker = BlockMaker(call, size, size)
 
         def step(turn: Turn) -> Step:
@@ -49,7 +50,7 @@ class Ring(Strategy):
             lent = [
                 Leg(maker.keys(shares[rank]), tuple(Run(target, n) for peer, n in route if peer == rank))
                 for target in turn.targets
-                for _, shares, route in fetches(mask, target, turn.senders, batch)
+                for _, shares, route in fetches(mask, target, turn.targets_sources, batch)
                 if rank in shares
             ]
             return Step(blocks, borrowed, lent)
@@ -58,11 +59,11 @@ class Ring(Strategy):
         self.steps = [step(turn) for turn in turns(rank, mask.ranks, pays_to_pair(mask, call))]
 
     @staticmethod
-    def all_pieces(mask: Mask) -> Iterator[list[Piece]]:
-        for paired in (False, True) if may_pair(mask) else (False,):
-            for rank in range(mask.ranks):
-                for turn in turns(rank, mask.ranks, paired):
-                    yield from (fetch.pieces for fetch in fetches(mask, rank, turn.sources))
+    def all_pieces(mask: Mask, call: Call, layout: Layout) -> Iterator[list[Piece]]:
+        paired, mask = pays_to_pair(mask, call), mask._replace(layout=layout)
+        for rank in range(mask.ranks):
+            for turn in turns(rank, mask.ranks, paired):
+                yield from (fetch.pieces for fetch in fetches(mask, rank, turn.sources))
 
     def forward(self, backend: Backend, peers: Peers, q: Tensor, k: Tensor, v: Tensor) -> Attended:
         forward = ForwardPass(backend, q, v)

@@ -13,6 +13,7 @@ from attn import ops
 from attn.backends.base import Backend, Forward, Gradients
 from attn.call import Call
 from attn.parallel.blocks import Block, Cutter
+from attn.parallel.layout import Layout
 from attn.parallel.merge import Total
 from attn.parallel.peers import Peers
 from attn.parallel.pieces import Mask, Piece
@@ -32,8 +33,8 @@ class Strategy(ABC):
 
     @staticmethod
     @abstractmethod
-    def all_pieces(mask: Mask) -> Iterator[list[Piece]]:
-        """The kernel calls of all ranks."""
+    def all_pieces(mask: Mask, call: Call, layout: Layout) -> Iterator[list[Piece]]:
+        """All ranks' kernel calls for the sequences of `layout`, on the schedule that `mask` would get."""
 
     @abstractmethod
     def forward(self, backend: Backend, peers: Peers, q: Tensor, k: Tensor, v: Tensor) -> Attended: ...

@@ -15,15 +15,17 @@ from attn.call import Call
 from attn.parallel.peers import Route, Run
 from attn.parallel.pieces import TO_DIAGONAL, UNMASKED, Mask, Piece
 
-# Of heads x dimension x queries x keys. On an H100, this much attention lasts about as long as the host
-# takes to post the messages that one more sequence adds to a pair.
-WORK_PER_SEQUENCE = 2**33
+# Each sequence adds messages, which the host must post (benchmarks/posting.py). The step that a pair saves
+# pays for the first few. Each further one must bring enough attention to hide the host's time.
+_FREE_SEQUENCES = 4
+_MOST_SEQUENCES = 16
+_WORK_PER_SEQUENCE = 2**35  # heads x dimension x queries x keys: about 0.8 ms for a pair on an H100
 
 
 class Turn(NamedTuple):
     sources: Sequence[int]  # whose keys this rank takes
     targets: Sequence[int]  # who takes this rank's keys
-    senders: Sequence[int]  # the sources of those targets: this rank, and any that is paired with it
+    targets_sources: Sequence[int]  # this rank, and any that is paired with it
 
 
 class Fetch(NamedTuple):
@@ -34,19 +36,20 @@ class Fetch(NamedTuple):
     route: Route
 
 
-def may_pair(mask: Mask) -> bool:
-    """A window cuts two neighbours' keys differently, and in an odd ring one rank would have no partner."""
-    return mask.window in (UNMASKED, TO_DIAGONAL) and mask.ranks > 2 and mask.ranks % 2 == 0
-
-
 def pays_to_pair(mask: Mask, call: Call) -> bool:
-    """The same on all ranks. Each sequence after the first adds messages, which the compute must hide."""
-    lengths = [length for length in mask.layout.lengths if length] * copies(mask, call)
+    """The same on all ranks."""
+    if mask.ranks < 4 or mask.ranks % 2:
+        return False
+    # A window cuts two neighbours' keys differently. cuDNN's deterministic workspace grows with the keys,
+    # so it would refuse calls that it serves one rank at a time.
+    if mask.window not in (UNMASKED, TO_DIAGONAL) or call.deterministic:
+        return False
+    lengths = [length for length in mask.layout.lengths if length] * dense_batch(mask, call)
     work = call.heads_q * call.dim_qk * sum(length**2 for length in lengths) // mask.ranks**2
-    return may_pair(mask) and work >= (len(lengths) - 1) * WORK_PER_SEQUENCE
+    return len(lengths) <= min(_MOST_SEQUENCES, _FREE_SEQUENCES + work // _WORK_PER_SEQUENCE)
 
 
-def copies(mask: Mask, call: Call) -> int:
+def dense_batch(mask: Mask, call: Call) -> int:
     """A dense mask describes one sequence, which stands for the whole batch."""
     return 1 if mask.packed else call.extent.batch
 
@@ -69,8 +72,9 @@ def turns(rank: int, ranks: int, paired: bool) -> Iterator[Turn]:
 
 def fetches(mask: Mask, rank: int, sources: Sequence[int], batch: int = 1) -> list[Fetch]:
     calls = [(source, pieces) for source in sources for pieces in mask.against_shard(rank, source)]
-    if len(calls) == len(dict(calls)) == 2 and _same_unmasked_rows(calls[0][1], calls[1][1]):
-        return [_joined(dict(calls), batch)]
+    one_from_each_of_two = len(calls) == len(dict(calls)) == 2
+    if one_from_each_of_two and _same_unmasked_rows(calls[0][1], calls[1][1]):
+        return [_interleaved(dict(calls), batch)]
     return [
         Fetch(pieces, {source: pieces}, (Run(source, batch * sum(len(piece.keys) for piece in pieces)),))
         for source, pieces in calls
@@ -82,7 +86,7 @@ def _same_unmasked_rows(first: list[Piece], second: list[Piece]) -> bool:
     return unmasked and [piece.rows for piece in first] == [piece.rows for piece in second]
 
 
-def _joined(shares: dict[int, list[Piece]], batch: int) -> Fetch:
+def _interleaved(shares: dict[int, list[Piece]], batch: int) -> Fetch:
     pieces, sequences, start = [], [], 0
     for parts in zip(*shares.values(), strict=True):
         sequences.append([Run(source, len(part.keys)) for source, part in zip(shares, parts, strict=True)])

@@ -29,7 +29,7 @@ def block_cases():
             lengths = case.lengths_q if call.extent.packed else case.lengths_q[:1]
             layout = Layout(tuple(length + -length % (2 * size) for length in lengths), lengths)
             mask = Mask(layout, (call.left, call.right), call.extent.packed, size)
-            for pieces in (*Ring.all_pieces(mask), *AllGather.all_pieces(mask)):
+            for pieces in (*Ring.all_pieces(mask, call, layout), *AllGather.all_pieces(mask, call, layout)):
                 rows, keys = (tuple(len(piece[side]) for piece in pieces) for side in (0, 1))
                 block = dataclasses.replace(
                     case, lengths_q=rows, lengths_kv=keys, causal=False, window_size=pieces[0].window

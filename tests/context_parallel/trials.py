@@ -12,7 +12,6 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import attn
 from attn import ops
-from attn.parallel import context, turns
 from support import reference
 from support.cases import Case
 from support.target import BACKENDS, DEVICE
@@ -23,6 +22,7 @@ STRATEGIES = ("ring", "all_gather", "all_to_all")
 LONG = 1104 if DEVICE.type == "cuda" else 72
 EVEN = (LONG, 24, 0, 48)
 UNEVEN = (LONG - 1, 1, 0, 29, 7)
+MANY = (LONG, *(48,) * 5)  # too many for the ring to pair two ranks' keys
 WINDOW = LONG * 5 // 32  # more than a chunk on four ranks, less on two
 
 
@@ -34,6 +34,7 @@ def common_cases(size):
         case("causal", (LONG, LONG), causal=True),
         case("packed-full", EVEN, layout="packed"),
         case("packed-causal", EVEN, layout="packed", causal=True),
+        case("packed-many", MANY, layout="packed", causal=True),
         case("packed-window", EVEN, layout="packed", causal=True, window_size=(WINDOW, -1)),
         case("uneven-full", UNEVEN, layout="packed"),
         case("softcap", (LONG,), heads=(size, size), dims=(128, 128), causal=True, softcap=2.0),
@@ -118,17 +119,6 @@ def counted_calls():
 
     with counting("forward", ops.forward), counting("backward", ops.backward):
         yield calls
-
-
-@contextlib.contextmanager
-def always_paired():
-    """Cases are too small for several sequences to pay for their messages."""
-    unremembered = context._schedule.__wrapped__
-    with (
-        mock.patch.object(turns, "WORK_PER_SEQUENCE", 0),
-        mock.patch.object(context, "_schedule", unremembered),
-    ):
-        yield
 
 
 def label(value):

@@ -40,7 +40,7 @@ def slopes_with_dropout(strategy):
     """The loss's slope along a random direction, from backward and from two more forward passes."""
     cp = parallel(strategy)
     torch.manual_seed(cp.rank)
-    inputs, direction = torch.randn(2, 3, 1, 8, 2, 4, dtype=torch.float64)
+    inputs, direction = torch.randn(2, 3, 1, 8, 4, 4, dtype=torch.float64)
 
     def loss(x, dropout_p=0.4):
         torch.manual_seed(100 + cp.rank)
@@ -52,9 +52,10 @@ def slopes_with_dropout(strategy):
     return torch.stack([(gradient * direction).sum(), measured])
 
 
+@pytest.mark.parametrize("size", [2, 4])
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_backward_repeats_each_blocks_dropout(worlds, strategy):
-    derived, measured = sum(worlds[2].run(slopes_with_dropout, strategy)).tolist()
+def test_backward_repeats_each_blocks_dropout(worlds, strategy, size):
+    derived, measured = sum(worlds[size].run(slopes_with_dropout, strategy)).tolist()
     assert derived == pytest.approx(measured, rel=1e-6)
 
 

@@ -6,7 +6,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from attn.parallel.blocks import describe
 from attn.parallel.context import _need
 from attn.parallel.layout import Layout
 from attn.parallel.peers import Run
@@ -16,33 +15,44 @@ from attn.parallel.turns import fetches, turns
 from support.cases import Case
 
 
-def rings(lengths, ranks, layout="packed", window=TO_DIAGONAL, heads=16):
-    call = Case("", lengths, layout=layout, heads=(heads, heads), dims=(128, 128)).call("cpu", None)
+def described(lengths, ranks=8, layout="packed", window=TO_DIAGONAL, **options):
+    case = Case("", lengths, layout=layout, heads=(16, 16), dims=(128, 128), **options)
     lengths = lengths if layout == "packed" else lengths[:1]
-    mask = Mask(Layout(lengths, lengths), window, layout == "packed", ranks)
-    return [Ring(mask, call, rank) for rank in range(ranks)]
+    return Mask(Layout(lengths, lengths), window, layout == "packed", ranks), case.call("cpu", None)
 
 
-@pytest.mark.parametrize(
-    ("arguments", "calls"),
-    [
-        (((16384, 4000, 0, 12384, 32768), 8), 5),
-        (((16384, 4000, 0, 12384, 32768), 8, "packed", TO_DIAGONAL, 2), 8),
-        (((4096,) * 16, 8), 8),
-        (((64, 0), 8), 5),
-        (((64,), 8, "dense", UNMASKED), 5),
-        (((64,) * 2, 8, "dense"), 8),
-        (((65536,) * 4, 8, "dense"), 5),
-        (((70,), 7, "dense"), 7),
-        (((64,), 2, "dense"), 2),
-    ],
-)
-def test_keys_are_paired_on_all_ranks_alike_when_compute_hides_the_messages(arguments, calls):
-    assert {sum(len(step.blocks) for step in ring.steps) for ring in rings(*arguments)} == {calls}
+SCHEDULES = {
+    "a few documents": (described((16384, 4000, 0, 12384, 32768)), 5),
+    "a few short ones": (described((64,) * 4), 5),
+    "more short ones": (described((16384, *(2048,) * 7)), 8),
+    "more long ones": (described((65536,) * 8), 5),
+    "hundreds beside a long one": (described((2**21, *(512,) * 300)), 8),
+    "unmasked": (described((64,), layout="dense", window=UNMASKED), 5),
+    "a batch of short ones": (described((64,) * 5, layout="dense"), 8),
+    "a batch of long ones": (described((65536,) * 5, layout="dense"), 5),
+    "deterministic": (described((16384,), deterministic=True), 8),
+    "an odd ring": (described((70,), 7), 7),
+    "two ranks": (described((64,), 2), 2),
+}
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_all_ranks_pair_alike_and_the_backend_is_asked_for_just_such_blocks(name):
+    (mask, call), count = SCHEDULES[name]
+    rings = [Ring(mask, call, rank) for rank in range(mask.ranks)]
+    calls = [[block.call for step in ring.steps for block in step.blocks] for ring in rings]
+    assert set(map(len, calls)) == {count}
+
+    def sizes(calls):
+        return {(each.extent.max_q, each.extent.max_kv, each.causal) for each in calls}
+
+    run, asked = sizes(each for own in calls for each in own), sizes(_need(Ring, mask, call).calls)
+    assert run <= asked
+    assert {size[:2] for size in asked} == {size[:2] for size in run}
 
 
 def test_a_window_keeps_to_one_rank_a_step_and_the_nearest_first():
-    ring = rings((1600,), 8, "dense", (10, 0))[3]
+    ring = Ring(*described((1600,), layout="dense", window=(10, 0)), 3)
     sources = [[run.peer for leg in step.borrowed for run in leg.route] for step in ring.steps[1:]]
     assert sources == [[2], [4], [], [], [], [], []]
 
@@ -53,14 +63,6 @@ def test_one_message_ends_a_sequence_and_begins_the_next():
     assert fetch.route == (Run(0, 1), Run(1, 1 + 2), Run(0, 2 + 4), Run(1, 4))
 
 
-def test_the_backend_must_also_serve_paired_blocks():
-    call = Case("", (64,)).call("cpu", None)
-    mask = Mask(Layout((64,), (64,)), UNMASKED, False, 4)
-    (fetch,) = fetches(mask, 0, (2, 3))
-    assert describe(call, fetch.pieces).extent.max_kv == 32
-    assert describe(call, fetch.pieces) in _need(Ring, mask, call).calls
-
-
 @pytest.mark.parametrize(("ranks", "paired"), [(1, False), (5, False), (8, False), (4, True), (10, True)])
 def test_each_rank_is_met_once_and_in_the_step_where_it_expects_to_be(ranks, paired):
     plans = [list(turns(rank, ranks, paired)) for rank in range(ranks)]
@@ -69,7 +71,7 @@ def test_each_rank_is_met_once_and_in_the_step_where_it_expects_to_be(ranks, pai
         for number, turn in enumerate(plan):
             takers = [other for other in range(ranks) if rank in plans[other][number].sources]
             assert list(turn.targets) == takers
-            assert all(plans[taker][number].sources == turn.senders for taker in takers)
+            assert all(plans[taker][number].sources == turn.targets_sources for taker in takers)
 
 
 @settings(max_examples=200, derandomize=True, deadline=None, database=None)

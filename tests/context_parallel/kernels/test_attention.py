@@ -5,11 +5,9 @@ import pytest
 from context_parallel.trials import (
     STRATEGIES,
     WORLDS,
-    always_paired,
     attend,
     check,
     common_cases,
-    judge,
     label,
     served,
 )
@@ -27,16 +25,12 @@ def test_matches_one_process(worlds, size, strategy, backend, case):
     check(worlds[size], backend, strategy, case)
 
 
-def attend_in_pairs(backend, case):
-    with always_paired():
-        return attend(backend, "ring", case)
+CALLS = {"full": 3, "causal": 3, "packed-causal": 3, "packed-many": 4}
 
 
-SEVERAL = [case for case in common_cases(4) if len(case.lengths_q) > 1 and not case.window_size]
-
-
-@pytest.mark.parametrize(("backend", "case"), served(SEVERAL), ids=label)
-def test_two_ranks_keys_in_one_call_match_one_process(worlds, backend, case):
-    shards, calls = zip(*worlds[4].run(attend_in_pairs, backend, case), strict=True)
-    assert calls[-1] == {(backend, "forward"): 3, (backend, "backward"): 3}
-    judge(case, shards)
+@pytest.mark.parametrize(
+    ("backend", "case"), served([case for case in common_cases(4) if case.name in CALLS]), ids=label
+)
+def test_the_cases_cover_the_ring_with_and_without_pairs(worlds, backend, case):
+    for _, calls in worlds[4].run(attend, backend, "ring", case):
+        assert calls == {(backend, "forward"): CALLS[case.name], (backend, "backward"): CALLS[case.name]}
