@@ -9,7 +9,6 @@ from __future__ import annotations
 import argparse
 import json
 import math
-import random
 import statistics
 import sys
 import time
@@ -134,11 +133,12 @@ def efficiency(work: Workload) -> tuple[dict[str, Any], Callable[[], object]]:
     calls = [partial(whole, None), *(partial(shard, ring_of(each)) for each in peers)]
     time_in_turn(calls, work.device)  # compiles, plans and fills the allocator
     messages = [each.messages for each in peers]
-    shuffler, rounds = random.Random(0), []
-    for _ in range(options.repeats):
-        # Shuffled, so that no one rank always follows the heavy unsharded call. Each runs twice from an
-        # idle GPU and the second counts, so a host that cannot keep up shows.
-        turns = shuffler.sample(calls, len(calls))
+    rounds = []
+    for number in range(options.repeats):
+        # The unsharded call leaves the GPU at its power limit, so the ranks take each place after it in
+        # turn. Each runs twice from an idle GPU and the second counts, so a host that cannot keep up shows.
+        first = 1 + number % work.ranks
+        turns = [calls[0], *calls[first:], *calls[1:first]]
         times = {call: time_in_turn([call, call], work.device)[1] for call in turns}
         rounds.append([times[call] for call in calls])
     unsharded, *ranks = (statistics.median(ms for ms, _ in samples) for samples in zip(*rounds, strict=True))
@@ -255,7 +255,9 @@ def parse() -> argparse.Namespace:
         default=DOCUMENTS,
         help="relative lengths in the packed batch",
     )
-    parser.add_argument("--repeats", type=positive, default=45, help="timings of which the median counts")
+    parser.add_argument(
+        "--repeats", type=positive, default=48, help="rounds; a multiple of the ranks is fairest"
+    )
     parser.add_argument(
         "--memory-ranks",
         type=positive,
