@@ -12,7 +12,7 @@ import triton.language as tl
 from attn.call import lse_shape
 from attn.parallel.merge import DEPTH, Folded, Part
 
-_ELEMENTS = 2048  # for each program
+_ELEMENTS = 1024  # for each program; with weights to work out, twice as many are faster
 
 
 def check_toolchain() -> None:
@@ -30,7 +30,7 @@ def fold(folded: Folded | None, parts: Sequence[Part], shape: Sequence[int], dty
         return out, lse
     *batch, tokens, heads, dim = shape
     width = triton.next_power_of_2(dim)
-    cells = max(1, _ELEMENTS // width)
+    cells = max(1, _ELEMENTS * (2 if lses else 1) // width)
     # One compiled kernel serves any parts. Absent ones count zero, and all counts are made multiples of 16,
     # because Triton compiles anew for each pattern of those in a tuple.
     counts = (*(16 * part.where.count for part in parts), *(0,) * (DEPTH - len(parts)))
@@ -95,20 +95,21 @@ def _fold(  # type: ignore[no-untyped-def]
 
     for i in tl.static_range(PARTS):
         count = counts[i] // 16
-        row = tl.load(places[i] + token, inside & (count > 0), -1)
-        there = ((batch * count + row) * heads + head)[:, None] * DIM + column
-        values = tl.load(parts[i] + there, (row >= 0)[:, None] & (column < DIM), 0.0).to(tl.float32)
-        if lse is None:
-            total += values
-        else:
-            part_lse = tl.load(lses[i] + (batch * heads + head) * count + row, row >= 0, -float("inf"))
-            sees = tl.abs(part_lse) != float("inf")
-            higher = tl.where(sees, tl.maximum(peak, part_lse), peak)
-            base = tl.where(sees, higher, 0.0)
-            old = tl.exp(tl.where(sees, peak - base, 0.0))
-            new = tl.exp(tl.where(sees, part_lse - base, -float("inf")))
-            total = total * old[:, None] + tl.where(sees[:, None], values, 0.0) * new[:, None]
-            peak, weight = higher, weight * old + new
+        if count > 0:
+            row = tl.load(places[i] + token, inside, -1)
+            there = ((batch * count + row) * heads + head)[:, None] * DIM + column
+            values = tl.load(parts[i] + there, (row >= 0)[:, None] & (column < DIM), 0.0).to(tl.float32)
+            if lse is None:
+                total += values
+            else:
+                part_lse = tl.load(lses[i] + (batch * heads + head) * count + row, row >= 0, -float("inf"))
+                sees = tl.abs(part_lse) != float("inf")
+                higher = tl.where(sees, tl.maximum(peak, part_lse), peak)
+                base = tl.where(sees, higher, 0.0)
+                old = tl.exp(tl.where(sees, peak - base, 0.0))
+                new = tl.exp(tl.where(sees, part_lse - base, -float("inf")))
+                total = total * old[:, None] + tl.where(sees[:, None], values, 0.0) * new[:, None]
+                peak, weight = higher, weight * old + new
 
     if lse is not None:
         total *= (1.0 / weight)[:, None]
