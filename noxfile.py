@@ -40,6 +40,7 @@ def lint(session: nox.Session) -> None:
         tool = qa.path / "bin"
         session.run(tool / "ruff", "check")
         session.run(tool / "ruff", "format", "--check")
+        session.run(tool / "lint-imports", "--no-cache")
         session.run(tool / "attn-qa", "check")
         for generator in ("lock", "schema", "table", "workflow", "hardware"):
             output = ["qa/matrix.schema.json"] if generator == "schema" else []

@@ -74,17 +74,19 @@ def run_suites(
 
 
 def _status(session: nox.Session, matrix: Matrix, suite: Suite) -> str:
-    from attn_qa.run.suite import install_suite, run_suite  # Late, so that `nox --list` is quick.
+    # Late, so that `nox --list` is quick.
+    from attn_qa.ci.github.annotations import checked_out_commit, commands_stopped
+    from attn_qa.run.suite import install_suite, run_suite
 
     options = session._runner.global_config
     # nox only warns when it is told to use another Python for a target that has no venv of nox's making.
     if wanted := options.extra_pythons:
         session.error(f"cannot use Python {', '.join(wanted)}: set the environment's `python` in the matrix")
-    with reporting_errors(session):
+    with reporting_errors(session), commands_stopped():
         if options.install_only:
             install_suite(matrix, suite)
             return _INSTALLED
-        return run_suite(matrix, suite, extra_args=session.posargs).status
+        return run_suite(matrix, suite, extra_args=session.posargs, ci_commit=checked_out_commit()).status
 
 
 @contextlib.contextmanager

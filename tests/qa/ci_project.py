@@ -10,7 +10,8 @@ import yaml
 
 from attn_qa import cli, envs
 from attn_qa.matrix import load
-from attn_qa.run.result import Result, write_result
+from attn_qa.model.result import Result
+from attn_qa.results import write_result
 
 MATRIX = {
     "version": 1,

@@ -8,7 +8,7 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-PLUGIN = Path(__file__).parents[2] / "qa" / "attn_qa" / "plugin"
+PLUGIN = Path(__file__).parents[2] / "qa" / "attn_qa" / "witness"
 
 # Registers operators as FA3's extension does, with a CPU kernel.
 EXTENSION = """

@@ -7,8 +7,8 @@ from attn_qa.envs.lockfile import Lock
 from attn_qa.envs.upgrades import Upgrades, versions_in
 from attn_qa.errors import QaError
 from attn_qa.matrix import Matrix, Suite
+from attn_qa.model.result import Result
 from attn_qa.process import say
-from attn_qa.run.result import Result
 from attn_qa.run.suite import run_suite
 
 

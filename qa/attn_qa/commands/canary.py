@@ -7,14 +7,14 @@ from collections.abc import Collection
 
 from packaging.utils import canonicalize_name
 
-from attn_qa.canary.hunt import FirstBad, Hunt, changes
+from attn_qa.canary.culprits import CulpritSearch, FirstBad, changes
 from attn_qa.canary.trials import Trials
+from attn_qa.ci.github.annotations import commands_stopped
 from attn_qa.envs.upgrades import Upgrades, versions_in
 from attn_qa.errors import QaError
 from attn_qa.matrix import Matrix, Suite, choices, load
-from attn_qa.render.annotations import commands_stopped
-from attn_qa.render.text import printable
-from attn_qa.run.result import Result
+from attn_qa.model.result import Result
+from attn_qa.report.text import printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -62,8 +62,8 @@ def _investigate(matrix: Matrix, suite: Suite, name: str, hold: Collection[str])
             f"{suite.name} fails on the lock of {name} too, so no upgrade is to blame.",
             *_why(on_lock),
         ]
-    hunt = Hunt(upgrades, trials, newest, matrix.environments[name].groups)
-    culprits = hunt.culprits()
+    search = CulpritSearch(upgrades, trials, newest, matrix.environments[name].groups)
+    culprits = search.culprits()
     lines = [f"{suite.name} fails on the newest packages, and passes on the lock of {name}."]
     lines += ["The smallest set of upgrades that breaks it:"] if culprits else _why(on_newest)
     for unit in culprits:
@@ -71,7 +71,7 @@ def _investigate(matrix: Matrix, suite: Suite, name: str, hold: Collection[str])
             "  " + " with ".join(f"{package} {locked[package]} -> {moves[package]}" for package in unit)
         )
     for unit in culprits:
-        lines += _describe(hunt.first_bad(unit, culprits))
+        lines += _describe(search.first_bad(unit, culprits))
     return False, [*lines, f"The results and logs of all {len(trials)} runs are in {trials.folder}."]
 
 

@@ -1,18 +1,19 @@
 """attn-qa gate: judge a folder of results against the plan."""
 
 import argparse
-import os
 from pathlib import Path
 from typing import get_args
 
-from attn_qa import envs
+from attn_qa import envs, repository
+from attn_qa.ci.github import annotations, summary, workflow
+from attn_qa.ci.github.event import read_event
 from attn_qa.errors import QaError
-from attn_qa.gate import coverage, report, repository
-from attn_qa.gate.event import read_event
-from attn_qa.gate.evidence import read_folder
+from attn_qa.gate import coverage, report
 from attn_qa.gate.judge import judge
 from attn_qa.matrix import Trigger, load
-from attn_qa.render import annotations, page, plan
+from attn_qa.model.job import jobs
+from attn_qa.report import page
+from attn_qa.results import read_folder
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--summary",
         type=Path,
-        default=os.environ.get("GITHUB_STEP_SUMMARY") or None,
+        default=summary.summary_file(),
         metavar="FILE",
         help="append the view as Markdown; default: GitHub's job summary",
     )
@@ -39,16 +40,17 @@ def run(args: argparse.Namespace) -> int:
         raise QaError("--base or --commit is empty; expected a revision")
     matrix = load(args.matrix)
     event = read_event(matrix, trigger=args.event, labels=args.label, base=args.base, commit=args.commit)
-    due = [job for job in plan.jobs(matrix) if job.covered and job.due(event.trigger)]
+    due = [job for job in jobs(matrix) if job.covered and job.due(event.trigger)]
     used = {name for job in due for name in job.suite.environment}
     locks = {name: envs.lock_hash(matrix, name) for name in used}
-    verdict = judge(matrix, event, read_folder(args.folder), locks, coverage.since(matrix, event.base))
+    root, folder = repository.locate(matrix)
+    lost = coverage.since(matrix, event.base, workflow.workflow_path(root, folder))
+    verdict = judge(matrix, event, read_folder(args.folder), locks, lost)
     with annotations.commands_stopped():
         page.show(report.page(verdict))
     if annotations.in_actions():
-        _, folder = repository.locate(matrix)
-        print(*report.error_annotations(verdict, folder, matrix.path.name), sep="\n")
+        print(*summary.error_annotations(verdict, folder, matrix.path.name), sep="\n")
     if args.summary:
         with args.summary.open("a", encoding="utf-8") as file:
-            file.write(report.job_summary(verdict))
+            file.write(summary.job_summary(verdict))
     return 0 if verdict.passed else 1

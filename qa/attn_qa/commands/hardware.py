@@ -5,10 +5,10 @@ from pathlib import Path
 
 from attn_qa import envs
 from attn_qa.errors import QaError
-from attn_qa.gate.evidence import read_folder
 from attn_qa.matrix import load
-from attn_qa.render import generated, page
-from attn_qa.render.hardware import hardware_page
+from attn_qa.report import generated, page
+from attn_qa.report.hardware import hardware_page
+from attn_qa.results import read_folder
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -21,12 +21,12 @@ def run(args: argparse.Namespace) -> int:
     matrix = load(args.matrix)
     if args.results and not args.results.is_dir():
         raise QaError(f"--results is {args.results}, which is no folder")
-    evidence = read_folder(args.results or matrix.root / "results")
-    if evidence.unreadable:
-        raise QaError("\n".join(evidence.unreadable))
-    recorded = [matrix.suites[name] for name, _ in evidence.results if name in matrix.suites]
+    folder = read_folder(args.results or matrix.root / "results")
+    if folder.unreadable:
+        raise QaError("\n".join(folder.unreadable))
+    recorded = [matrix.suites[name] for name, _ in folder.results if name in matrix.suites]
     used = {name for suite in recorded for name in suite.environment}
     locks = {name: envs.lock_hash(matrix, name) for name in used}
     document = generated.Document.read(args.output or matrix.root / "docs" / "hardware.md")
-    text = generated.with_section(document, "hardware", page.markdown(hardware_page(matrix, evidence, locks)))
+    text = generated.with_section(document, "hardware", page.markdown(hardware_page(matrix, folder, locks)))
     return 0 if generated.update(document, text, command="hardware", check=args.check) else 1

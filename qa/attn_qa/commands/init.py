@@ -5,17 +5,17 @@ import os
 from pathlib import Path
 from typing import get_args
 
+from attn_qa import repository
+from attn_qa.adopt import environments, files
+from attn_qa.adopt.origin import Origin, find_origin
+from attn_qa.adopt.sources import read_sources
+from attn_qa.adopt.stack import Stack, read_stack
+from attn_qa.ci.github import workflow
 from attn_qa.envs.installed import GENERATIONS
 from attn_qa.envs.locks import lock_path
 from attn_qa.envs.resolve import write_lock
 from attn_qa.errors import QaError
-from attn_qa.gate import repository
 from attn_qa.matrix import Generation, Matrix, load, loads
-from attn_qa.render import workflow
-from attn_qa.scaffold import environments, files
-from attn_qa.scaffold.origin import Origin, find_origin
-from attn_qa.scaffold.sources import read_sources
-from attn_qa.scaffold.stack import Stack, read_stack
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

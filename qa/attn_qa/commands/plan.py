@@ -5,7 +5,8 @@ import json
 from typing import get_args
 
 from attn_qa.matrix import Trigger, load
-from attn_qa.render import page, phrases, plan
+from attn_qa.model.job import jobs
+from attn_qa.report import page, phrases, plan
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -15,9 +16,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     matrix = load(args.matrix)
-    jobs = [job for job in plan.jobs(matrix) if args.event is None or job.due(args.event)]
+    planned = [job for job in jobs(matrix) if args.event is None or job.due(args.event)]
     if args.json:
-        print(json.dumps(plan.as_json(matrix, jobs), indent=2))
+        print(json.dumps(plan.as_json(matrix, planned), indent=2))
         return 0
     rows = [
         (
@@ -27,7 +28,7 @@ def run(args: argparse.Namespace) -> int:
             ", ".join(job.architecture.labels) if job.covered else "not covered",
             phrases.tiers(job.when),
         )
-        for job in jobs
+        for job in planned
     ]
     page.show([page.Table(("Command", "Architecture", "Generation", "Runner", "Runs"), rows)])
     return 0

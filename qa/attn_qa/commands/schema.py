@@ -6,7 +6,7 @@ from pathlib import Path
 
 from attn_qa.errors import QaError
 from attn_qa.matrix.schema import json_schema
-from attn_qa.render.generated import Document, add_check_option, update
+from attn_qa.report.generated import Document, add_check_option, update
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

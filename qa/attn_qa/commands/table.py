@@ -5,8 +5,8 @@ from pathlib import Path
 
 from attn_qa.envs.locks import lock_path, pinned_versions
 from attn_qa.matrix import load
-from attn_qa.render import generated, page
-from attn_qa.render.table import ownership_table
+from attn_qa.report import generated, page
+from attn_qa.report.table import ownership_table
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

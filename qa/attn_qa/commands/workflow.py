@@ -2,11 +2,12 @@
 
 import argparse
 
+from attn_qa import repository
+from attn_qa.ci.github import workflow
 from attn_qa.errors import QaError
-from attn_qa.gate import repository
 from attn_qa.matrix import load
 from attn_qa.process import say
-from attn_qa.render import generated, workflow
+from attn_qa.report import generated
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -15,8 +15,8 @@ from packaging.version import Version
 from attn_qa.envs import manifest
 from attn_qa.envs.buildtools import build_tools
 from attn_qa.envs.errors import BrokenEnvironment
+from attn_qa.envs.file_locks import exclusively
 from attn_qa.envs.files import file_hash, text_hash
-from attn_qa.envs.holding import exclusively
 from attn_qa.envs.installed import by_name
 from attn_qa.envs.installer import Installer
 from attn_qa.envs.interpreter import can_install

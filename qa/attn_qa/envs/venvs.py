@@ -10,7 +10,7 @@ from typing import Literal
 
 from attn_qa.envs import audit, build, external, integrity, project
 from attn_qa.envs.errors import BrokenEnvironment
-from attn_qa.envs.holding import exclusively, shared
+from attn_qa.envs.file_locks import exclusively, shared
 from attn_qa.envs.installed import distributions
 from attn_qa.envs.manifest import Manifest
 from attn_qa.envs.spec import Spec, spec_for

@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from packaging.specifiers import SpecifierSet
 
-from attn_qa.gate import repository
+from attn_qa import repository
 from attn_qa.matrix import Matrix, MatrixError, Suite, loads
-from attn_qa.render.workflow import workflow_path
 
 
 @dataclass(frozen=True)
@@ -17,9 +16,9 @@ class Coverage:
     label: str  # The one that approves them.
 
 
-def since(matrix: Matrix, revision: str | None) -> Coverage:
+def since(matrix: Matrix, revision: str | None, workflow: Path) -> Coverage:
     try:
-        base = None if revision is None else _base(matrix, revision)
+        base = None if revision is None else _base(matrix, revision, workflow)
     except MatrixError as error:
         doubt = f"the base's matrix cannot be read, so a loss cannot be ruled out: {error}"
         return Coverage((doubt,), matrix.ci.coverage_label)
@@ -29,13 +28,13 @@ def since(matrix: Matrix, revision: str | None) -> Coverage:
     return Coverage(tuple(losses(base, matrix)), base.ci.coverage_label)
 
 
-def _base(matrix: Matrix, revision: str) -> Matrix | None:
+def _base(matrix: Matrix, revision: str, workflow: Path) -> Matrix | None:
     """None only for the pull request that brings attn-qa in."""
     root, folder = repository.locate(matrix)
     name = matrix.path.name
     if (text := repository.file_at(matrix, revision, root / folder / name)) is not None:
         return loads(text, name)
-    if repository.file_at(matrix, revision, workflow_path(root, folder)) is not None:
+    if repository.file_at(matrix, revision, workflow) is not None:
         raise MatrixError(f"the base has the workflow but no {name}; was the matrix renamed?")
     return None
 

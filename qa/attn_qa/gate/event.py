@@ -1,16 +1,8 @@
-"""Why the gate runs: from its flags, and on GitHub from the runner's variables."""
+"""Why the gate runs, and what the CI system says of its jobs."""
 
-import os
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
-from pydantic import BaseModel, TypeAdapter, ValidationError
-
-from attn_qa.errors import QaError
-from attn_qa.gate import repository
-from attn_qa.matrix import Matrix, Trigger
-from attn_qa.render.workflow import EVENTS, NEEDS_VARIABLE
+from attn_qa.model.fields import Trigger
 
 
 @dataclass(frozen=True)
@@ -20,101 +12,8 @@ class Event:
     labels: frozenset[str] = field(default_factory=frozenset)
     base: str | None = None  # The revision whose coverage must be kept.
     from_fork: bool = False
-    job_results: dict[str, str] | None = None  # How GitHub says each job ended; None elsewhere.
+    job_results: dict[str, str] | None = None  # How each job ended, if the CI system says.
+    other_jobs: tuple[str, ...] = ()  # Those that must succeed and run no suite.
 
     def has_label(self, label: str) -> bool:
         return label.casefold() in self.labels
-
-
-class _Named(BaseModel):
-    name: str
-
-
-class _Repository(BaseModel):
-    full_name: str
-
-
-class _Branch(BaseModel):
-    sha: str
-    repo: _Repository | None = None  # None once a fork is deleted.
-
-
-class _PullRequest(BaseModel):
-    head: _Branch
-    base: _Branch
-    labels: list[_Named] = []
-
-
-class _Payload(BaseModel):
-    pull_request: _PullRequest
-
-
-class _Need(BaseModel):
-    result: str
-
-
-def read_event(
-    matrix: Matrix, *, trigger: Trigger | None, labels: Sequence[str], base: str | None, commit: str | None
-) -> Event:
-    """GitHub's event is read only when no trigger is given."""
-    from_fork = False
-    if trigger is None and (name := os.environ.get("GITHUB_EVENT_NAME")):
-        trigger = _trigger(name)
-        if trigger == "pull_request":
-            request = _pull_request()
-            labels = [*labels, *(label.name for label in request.labels)]
-            base = base or _base(matrix, request)
-            from_fork = request.head.repo != request.base.repo
-    folded = frozenset(label.casefold() for label in labels)
-    trigger = trigger or "pull_request"
-    if trigger == "pull_request" and matrix.ci.run_label.casefold() in folded:
-        trigger = "label"
-    return Event(trigger, _commit(matrix, commit), folded, base, from_fork, _job_results())
-
-
-def _trigger(name: str) -> Trigger:
-    for trigger, event in EVENTS.items():
-        if event == name:
-            return trigger
-    raise QaError(f"GitHub's event is {name}; expected one of {', '.join(EVENTS.values())}, or --event")
-
-
-def _pull_request() -> _PullRequest:
-    path = os.environ.get("GITHUB_EVENT_PATH")
-    if not path:
-        raise QaError("GITHUB_EVENT_PATH is not set, so the pull request's labels and base are unknown")
-    try:
-        return _Payload.model_validate_json(Path(path).read_bytes()).pull_request
-    except ValidationError as error:
-        raise QaError(f"{path}: not a pull request event: {_first(error)}") from None
-
-
-def _base(matrix: Matrix, request: _PullRequest) -> str:
-    """The event's base can be older than the one that GitHub merged the branch into."""
-    match repository.parents(matrix):
-        case [base, request.head.sha]:
-            return base
-    return request.base.sha
-
-
-def _commit(matrix: Matrix, given: str | None) -> str:
-    try:
-        return repository.commit(matrix, given or "HEAD")
-    except QaError as error:
-        if given:  # Results can be judged away from a clone that has their commit.
-            return given
-        raise QaError(f"{error}\nName the commit that was tested with --commit") from None
-
-
-def _job_results() -> dict[str, str] | None:
-    if (text := os.environ.get(NEEDS_VARIABLE)) is None:
-        return None
-    try:
-        return {job: need.result for job, need in TypeAdapter(dict[str, _Need]).validate_json(text).items()}
-    except ValidationError as error:
-        raise QaError(f"{NEEDS_VARIABLE} is not GitHub's `needs` as JSON: {_first(error)}") from None
-
-
-def _first(error: ValidationError) -> str:
-    first = error.errors()[0]
-    return ": ".join([*map(str, first["loc"]), first["msg"]])

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from attn_qa.gate.coverage import Coverage
 from attn_qa.gate.event import Event
-from attn_qa.gate.evidence import Evidence, wrong_hardware
 from attn_qa.matrix import Matrix
-from attn_qa.render.plan import Job, jobs
-from attn_qa.render.workflow import MATRIX_JOB, check_id
-from attn_qa.run.result import Result
+from attn_qa.model.job import Job, jobs
+from attn_qa.model.passing import skip_is_allowed, wrong_hardware
+from attn_qa.model.result import Result
+from attn_qa.results import ResultFolder
 
 
 @dataclass(frozen=True)
@@ -41,21 +41,23 @@ class Verdict:
 def judge(
     matrix: Matrix,
     event: Event,
-    evidence: Evidence,
+    folder: ResultFolder,
     lock_hashes: Mapping[str, str],
     coverage: Coverage,
 ) -> Verdict:
     planned = jobs(matrix)
-    outcomes = tuple(_outcome(matrix, job, event, evidence, lock_hashes) for job in planned)
-    problems = [f"unreadable result: {cause}" for cause in evidence.unreadable]
-    problems += _other_jobs(matrix, planned, event)
+    outcomes = tuple(_outcome(matrix, job, event, folder, lock_hashes) for job in planned)
+    problems = [f"unreadable result: {cause}" for cause in folder.unreadable]
+    problems += _other_jobs(planned, event)
     due = [job for job in planned if job.due(event.trigger)]
     if due and not any(job.covered for job in due):
         problems.append("nothing was tested: no suite that is due has a runner; set one in the matrix")
     return Verdict(event, outcomes, tuple(problems), coverage)
 
 
-def _outcome(matrix: Matrix, job: Job, event: Event, evidence: Evidence, locks: Mapping[str, str]) -> Outcome:
+def _outcome(
+    matrix: Matrix, job: Job, event: Event, folder: ResultFolder, locks: Mapping[str, str]
+) -> Outcome:
     if not job.covered:
         return Outcome(job, "not covered")
     if not job.due(event.trigger):
@@ -66,11 +68,11 @@ def _outcome(matrix: Matrix, job: Job, event: Event, evidence: Evidence, locks: 
             "a fork's code reaches a self-hosted runner only when a maintainer adds the label "
             f"{matrix.ci.run_label}; after a push or another label, remove it and add it again"
         )
-    if job.key not in evidence.results:
-        found = [name for name in matrix.architectures if (job.suite.name, name) in evidence.results]
+    if job.key not in folder.results:
+        found = [name for name in matrix.architectures if (job.suite.name, name) in folder.results]
         others = f"; there is one from another architecture: {', '.join(found)}" if found else ""
         return Outcome(job, "missing", None, (*problems, f"its result is missing{others}"))
-    result = evidence.results[job.key][-1]
+    result = folder.results[job.key][-1]
     if result.status != "passed":
         reasons = [f"{result.status}: {reason}" for reason in result.reasons] or [result.status]
         return Outcome(job, result.status, result, (*problems, *reasons, *_origin(matrix, result, event)))
@@ -91,11 +93,11 @@ def _ending(job_id: str, event: Event) -> Iterator[str]:
         yield f"the job {job_id} ended as {ending or 'unknown'}; expected success"
 
 
-def _other_jobs(matrix: Matrix, planned: list[Job], event: Event) -> Iterator[str]:
+def _other_jobs(planned: list[Job], event: Event) -> Iterator[str]:
     """Every job that the gate waits for must succeed. Only one that is not due may be skipped."""
     by_id = {job.id: job for job in planned if job.covered}
     endings = event.job_results or {}
-    for job_id in dict.fromkeys([MATRIX_JOB, *map(check_id, matrix.ci.checks), *endings]):
+    for job_id in dict.fromkeys([*event.other_jobs, *endings]):
         job = by_id.get(job_id)
         if job is None or (not job.due(event.trigger) and endings[job_id] != "skipped"):
             yield from _ending(job_id, event)
@@ -133,7 +135,7 @@ def _shortfalls(matrix: Matrix, job: Job, result: Result) -> Iterator[str]:
     if result.counts.passed < suite.min_passed:
         yield f"{result.counts.passed} tests passed; min_passed is {suite.min_passed}"
     for reason in result.skip_reasons:
-        if not any(allowed in reason for allowed in suite.allowed_skips):
+        if not skip_is_allowed(suite, reason):
             yield f"it left tests out for a reason not in allowed_skips: {reason}"
     for kernel in matrix.witnessed_kernels(suite):
         for direction in suite.directions:

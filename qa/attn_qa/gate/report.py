@@ -1,18 +1,15 @@
-"""The gate's verdict as a page, for the job summary and the terminal alike, and as annotations."""
+"""The gate's verdict as a page, for the job summary and the terminal alike."""
 
 from collections import Counter
 from collections.abc import Iterator
-from pathlib import PurePosixPath
 
 from attn_qa.gate.judge import Outcome, Verdict
-from attn_qa.render import annotations, phrases
-from attn_qa.render.page import Bad, Block, Cell, Code, Good, Heading, Paragraph, Table, Verbatim, markdown
-from attn_qa.run.result import Result
+from attn_qa.model.result import Result
+from attn_qa.report import phrases
+from attn_qa.report.page import Bad, Block, Cell, Code, Good, Heading, Paragraph, Table, Verbatim
 
-_SHOWN_FAILURES = 10
+SHOWN_FAILURES = 10
 _SHOWN_CHARACTERS = 2000
-# GitHub drops a summary of more than 1 MiB whole.
-_SUMMARY_BYTES = 1_000_000
 
 
 def page(verdict: Verdict) -> Iterator[Block]:
@@ -24,7 +21,7 @@ def page(verdict: Verdict) -> Iterator[Block]:
     if verdict.passed and not tally["passed"]:
         yield Paragraph("No suite is due in this tier, so none was run.")
     yield _grid(verdict)
-    yield from (Verbatim(_clip(problem)) for problem in verdict.problems)
+    yield from (Verbatim(clip(problem)) for problem in verdict.problems)
     if verdict.coverage.losses:
         yield Heading("Coverage lost against the base", 3)
         yield Verbatim("\n".join(verdict.coverage.losses))
@@ -36,35 +33,6 @@ def page(verdict: Verdict) -> Iterator[Block]:
     for outcome in verdict.outcomes:
         if outcome.problems:
             yield from _problems(outcome)
-
-
-def job_summary(verdict: Verdict) -> str:
-    parts, size = [], 0
-    for block in page(verdict):
-        text = markdown([block])
-        size += len(text.encode()) + 1
-        if size > _SUMMARY_BYTES:
-            parts.append("The rest is in the job's log.\n")
-            break
-        parts.append(text)
-    return "\n".join(parts)
-
-
-def error_annotations(verdict: Verdict, folder: PurePosixPath, matrix_name: str) -> Iterator[str]:
-    """Failing lines come first, since GitHub shows only ten errors of a step."""
-    for outcome in verdict.outcomes:
-        for failure in outcome.result.failures[:_SHOWN_FAILURES] if outcome.result else ():
-            file = str(folder / failure.file) if failure.file else None
-            title = f"{outcome.job.title}: {failure.test}"
-            yield annotations.error(title, _clip(failure.message), file, failure.line)
-    for outcome in verdict.outcomes:
-        if outcome.problems:
-            yield annotations.error(outcome.job.title, _clip("\n".join(outcome.problems)))
-    for problem in verdict.problems:
-        yield annotations.error("gate", _clip(problem))
-    if verdict.unapproved_losses:
-        title = f"Coverage lost: needs the label {verdict.coverage.label}"
-        yield annotations.error(title, _clip("\n".join(verdict.coverage.losses)), str(folder / matrix_name))
 
 
 def _grid(verdict: Verdict) -> Table:
@@ -85,7 +53,7 @@ def _cell(outcome: Outcome) -> Cell:
 
 
 def _evidence(outcome: Outcome, result: Result) -> list[Cell]:
-    skips = [(f"{count} x ", Code(_clip(reason))) for reason, count in result.skip_reasons.items()]
+    skips = [(f"{count} x ", Code(clip(reason))) for reason, count in result.skip_reasons.items()]
     return [
         outcome.job.title,
         phrases.hardware(result),
@@ -98,20 +66,20 @@ def _evidence(outcome: Outcome, result: Result) -> list[Cell]:
 
 def _problems(outcome: Outcome) -> Iterator[Block]:
     yield Heading(f"{outcome.job.title}: {outcome.status}", 3)
-    yield Verbatim("\n".join(map(_clip, outcome.problems)))
+    yield Verbatim("\n".join(map(clip, outcome.problems)))
     failures = outcome.result.failures if outcome.result else ()
-    for failure in failures[:_SHOWN_FAILURES]:
+    for failure in failures[:SHOWN_FAILURES]:
         place = f"{failure.file}:{failure.line}" if failure.line else failure.file
         yield Paragraph((Code(failure.test), " at ", Code(place)) if place else Code(failure.test))
-        yield Verbatim(_clip(failure.message))
-    if len(failures) > _SHOWN_FAILURES:
-        yield Paragraph(f"{len(failures) - _SHOWN_FAILURES} more failures are in the result's JUnit file.")
+        yield Verbatim(clip(failure.message))
+    if len(failures) > SHOWN_FAILURES:
+        yield Paragraph(f"{len(failures) - SHOWN_FAILURES} more failures are in the result's JUnit file.")
     yield Paragraph(
         ("Repeat it with ", Code(outcome.result.command if outcome.result else outcome.job.command))
     )
 
 
-def _clip(text: str) -> str:
+def clip(text: str) -> str:
     """Keep both ends: a message starts with what failed, and a log ends with why."""
     half = _SHOWN_CHARACTERS // 2
     return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:half]}\n[...]\n{text[-half:]}"

@@ -1,10 +1,14 @@
-"""matrix.yaml as typed records. Nothing here changes a file or starts a process."""
+"""Read matrix.yaml into the records of `model`. Nothing here changes a file or starts a process."""
 
 from attn_qa.matrix.document import MatrixError
-from attn_qa.matrix.fields import Direction, Generation, Kernel, Trigger
 from attn_qa.matrix.loader import load, loads
-from attn_qa.matrix.records import Architecture, Ci, Environment, External, Level, Matrix, Step, Suite
-from attn_qa.matrix.rules import choices
+from attn_qa.model.architecture import Architecture
+from attn_qa.model.ci import Ci
+from attn_qa.model.environment import Environment, External
+from attn_qa.model.fields import Direction, Generation, Kernel, Trigger
+from attn_qa.model.matrix import Matrix
+from attn_qa.model.rules import choices
+from attn_qa.model.suite import Level, Step, Suite
 
 __all__ = [
     "Architecture",

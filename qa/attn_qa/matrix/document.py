@@ -8,11 +8,10 @@ from typing import Any
 import yaml
 
 from attn_qa.errors import QaError
+from attn_qa.model.rules import Location
 
 MAX_VALUES = 200_000
 MAX_DEPTH = 20
-
-Location = tuple[str | int, ...]
 
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _BOOLEANS = {"true": True, "false": False}

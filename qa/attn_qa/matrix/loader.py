@@ -9,9 +9,11 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from attn_qa.matrix import document, ownership, rules
-from attn_qa.matrix.document import Location, MatrixError, Node
-from attn_qa.matrix.records import FORMAT_VERSION, Matrix
+from attn_qa.matrix import document, ownership
+from attn_qa.matrix.document import MatrixError, Node
+from attn_qa.model import rules
+from attn_qa.model.matrix import FORMAT_VERSION, Matrix
+from attn_qa.model.rules import Location
 
 MAX_BYTES = 1_000_000
 _SHOWN_PROBLEMS = 20

@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from attn_qa.matrix.records import Matrix
-from attn_qa.matrix.rules import Violation
+from attn_qa.model.matrix import Matrix
+from attn_qa.model.rules import Violation
 
 _TEST_FILES = ("test_*.py", "*_test.py")
 

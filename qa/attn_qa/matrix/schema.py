@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema
 
-from attn_qa.matrix.records import Matrix
+from attn_qa.model.matrix import Matrix
 
 
 class _ForYaml(GenerateJsonSchema):

@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 
 from attn_qa.matrix import Matrix
-from attn_qa.run.result import Concession
+from attn_qa.model.result import Concession
 
 
 def _git(root: Path, *arguments: str) -> list[str]:
@@ -17,11 +17,11 @@ def _git(root: Path, *arguments: str) -> list[str]:
     return [] if done.returncode else done.stdout.splitlines()
 
 
-def tested_commit(matrix: Matrix) -> tuple[str | None, list[Concession]]:
+def commit_under_test(matrix: Matrix, ci_commit: str | None = None) -> tuple[str | None, list[Concession]]:
     """ATTN_QA_COMMIT serves a copy with no checkout. `git describe --dirty` style marks it as changed."""
     head = next(iter(_git(matrix.root, "rev-parse", "--verify", "HEAD")), None)
     stated = os.environ.get("ATTN_QA_COMMIT", "")
-    commit = stated.removesuffix("-dirty") or head or os.environ.get("GITHUB_SHA")
+    commit = stated.removesuffix("-dirty") or head or ci_commit
     differences = ["ATTN_QA_COMMIT says so"] if stated.endswith("-dirty") else []
     if head:
         if commit != head:

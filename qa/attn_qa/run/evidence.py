@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from attn_qa.errors import QaError
 from attn_qa.matrix import Direction, Kernel
+from attn_qa.model.result import Failure
 from attn_qa.process import Finished
-from attn_qa.run.result import Failure
 
 
 class Call(NamedTuple):

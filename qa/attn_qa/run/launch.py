@@ -7,20 +7,19 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from attn_qa import envs, plugin, process
+from attn_qa import envs, process, witness
 from attn_qa.matrix import Matrix, Step, Suite
-from attn_qa.plugin.events import RUN_VARIABLE, SETTINGS_FILE
-from attn_qa.render.annotations import commands_stopped
 from attn_qa.run import variables
 from attn_qa.run.evidence import Evidence
 from attn_qa.run.hardware import Placement
+from attn_qa.witness.events import RUN_VARIABLE, SETTINGS_FILE
 
 PLUGIN = "attn_qa_plugin"
 _START_PLUGIN = f"import os; {RUN_VARIABLE!r} in os.environ and __import__({PLUGIN!r}).start()\n"
 
 
 def install_plugin(site_packages: Path) -> None:
-    files = {f"{PLUGIN}/{path.name}": path.read_bytes() for path in Path(plugin.__path__[0]).glob("*.py")}
+    files = {f"{PLUGIN}/{path.name}": path.read_bytes() for path in Path(witness.__path__[0]).glob("*.py")}
     (site_packages / PLUGIN).mkdir(exist_ok=True)
     for name, content in {**files, f"{PLUGIN}.pth": _START_PLUGIN.encode()}.items():
         target = site_packages / name
@@ -42,7 +41,7 @@ class Launcher:
     echo: bool
 
     def run(self, step: Step, label: str, timeout: float) -> Evidence:
-        with tempfile.TemporaryDirectory(prefix="attn-qa-") as name, commands_stopped():
+        with tempfile.TemporaryDirectory(prefix="attn-qa-") as name:
             folder = Path(name)
             (folder / SETTINGS_FILE).write_text(json.dumps(self._settings(step)), encoding="utf-8")
             junit = folder / "junit.xml"

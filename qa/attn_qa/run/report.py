@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
+from attn_qa.model.result import Counts, Failure, KernelCalls, Result
 from attn_qa.run.evidence import Evidence
-from attn_qa.run.result import Counts, Failure, KernelCalls, Result
 
 _NOT_ALLOWED_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 

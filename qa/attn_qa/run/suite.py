@@ -11,23 +11,19 @@ from pathlib import Path
 from attn_qa import envs, process
 from attn_qa.errors import Interrupted, QaError
 from attn_qa.matrix import Architecture, Matrix, Suite, choices
-from attn_qa.render.annotations import commands_stopped
-from attn_qa.render.text import printable
-from attn_qa.run import hardware, launch, report
-from attn_qa.run.arguments import split_arguments
-from attn_qa.run.commit import tested_commit
-from attn_qa.run.evidence import Evidence
-from attn_qa.run.result import (
+from attn_qa.model.result import (
     Concession,
     EnvironmentReport,
     Gpu,
     Result,
     Status,
-    discard_result,
-    result_path,
-    results_folder,
-    write_result,
 )
+from attn_qa.report.text import printable
+from attn_qa.results import discard_result, result_path, results_folder, write_result
+from attn_qa.run import hardware, launch, report
+from attn_qa.run.arguments import split_arguments
+from attn_qa.run.commit import commit_under_test
+from attn_qa.run.evidence import Evidence
 from attn_qa.run.verdict import Judge
 
 Prepare = Callable[..., AbstractContextManager[envs.Venv]]
@@ -43,6 +39,7 @@ def run_suite(
     results: Path | None = None,
     prepare: Prepare = envs.prepare,
     echo: bool = True,
+    ci_commit: str | None = None,
 ) -> Result:
     """Whatever happens, the result file on disk afterwards is this run's, or there is none."""
     architectures = _wanted_architectures(matrix, suite)
@@ -52,7 +49,9 @@ def run_suite(
     # With no placement the run stands for every architecture that it tried.
     for architecture in [placement.architecture] if placement else architectures:
         discard_result(folder, suite.name, architecture.name)
-    run = _Run(matrix, suite, placement or hardware.Placement(architectures[0]), extra_args, folder, echo)
+    run = _Run(
+        matrix, suite, placement or hardware.Placement(architectures[0]), extra_args, folder, echo, ci_commit
+    )
     if placement is None:
         return run.finish(
             "not run",
@@ -104,6 +103,7 @@ class _Run:
         extra_args: Sequence[str],
         folder: Path,
         echo: bool,
+        ci_commit: str | None,
     ) -> None:
         self.matrix, self.suite, self.placement = matrix, suite, placement
         self.extra_args, self.echo = extra_args, echo
@@ -111,7 +111,7 @@ class _Run:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self.started = datetime.now(UTC)
         self.arguments = split_arguments(extra_args, matrix.root)
-        self.commit, self.concessions = tested_commit(matrix)
+        self.commit, self.concessions = commit_under_test(matrix, ci_commit)
         if extra_args:
             self.concessions.append(Concession(kind="extra_args", detail=printable(shlex.join(extra_args))))
         self.environments: list[EnvironmentReport] = []
@@ -199,8 +199,7 @@ class _Run:
             **report.tally(self.evidence),
         )
         if self.echo:  # First, so that the cause shows even when the disk is too full for the files.
-            with commands_stopped():
-                print(report.describe(result, self.path), flush=True)
+            print(report.describe(result, self.path), flush=True)
         report.write_junit(self.path.with_suffix(".xml"), result, self.evidence)
         write_result(result, self.path.parent)
         return result

@@ -18,7 +18,7 @@ import yaml
 from ci_project import commit_all, write_files
 from uv import find_uv_bin
 
-from attn_qa.render.workflow import ACTIONS, UV_VERSION
+from attn_qa.ci.github.workflow import ACTIONS, UV_VERSION
 
 TEST = """\
 import pathlib, time

@@ -6,7 +6,7 @@ import pytest
 from ci_project import commit_all, git, write_files
 
 from attn_qa.matrix import load
-from attn_qa.run.result import read_result
+from attn_qa.results import read_result
 
 ROUTES = pytest.mark.parametrize("route", ["wheel", "git"])
 # The example's own kernel needs a GPU and the real FA4.

@@ -12,7 +12,7 @@ from ci_project import attn_qa
 
 from attn_qa import envs, matrix
 from attn_qa.envs.manifest import read_manifest
-from attn_qa.run.result import read_result
+from attn_qa.results import read_result
 
 ROOT = Path(__file__).parents[3]
 RELEASED = Path(__file__).parent / "v0_1"
@@ -75,7 +75,9 @@ def test_a_command_keeps_its_flags(command, released):
 
 
 def test_this_repository_keeps_its_nox_targets():
-    listed = subprocess.check_output([sys.executable, "-m", "nox", "--list", "--json"], cwd=ROOT)
+    listed = subprocess.check_output(
+        [sys.executable, "-m", "nox", "--list", "--json", "-k", "not nothing"], cwd=ROOT
+    )
     own = {"here", "table", "lint", "tests", "bench", "compatibility"}
     released = own | set(matrix.load(RELEASED / "matrix.yaml").suites)
     assert released <= {target["session"] for target in json.loads(listed)}

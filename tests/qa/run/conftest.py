@@ -11,7 +11,8 @@ import pytest
 import tiny_wheels
 import yaml
 
-from attn_qa.run.result import Result, read_result
+from attn_qa.model.result import Result
+from attn_qa.results import read_result
 
 EXTENSION = """
 def fwd(fail=False):

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from attn_qa.matrix import Architecture, Trigger
-from attn_qa.render.page import Code, Line
-from attn_qa.run.result import Result
+from attn_qa.model.result import Result
+from attn_qa.report.page import Code, Line
 
 # Those that decide which kernel runs. A lock has dozens more.
 _SHOWN_PACKAGES = (

@@ -7,7 +7,7 @@ from attn_qa.canary.search import smallest_failing
 from attn_qa.canary.trials import Trials
 from attn_qa.envs.lockfile import Lock
 from attn_qa.envs.upgrades import Upgrades, versions_in
-from attn_qa.run.result import Result
+from attn_qa.model.result import Result
 
 Unit = tuple[str, ...]
 """Packages that move as one: a declared group, or a package alone."""
@@ -30,7 +30,7 @@ def changes(before: Lock, after: Lock) -> dict[str, str]:
     return {name: version for name, version in versions_in(after).items() if locked.get(name) != version}
 
 
-class Hunt:
+class CulpritSearch:
     """The lock must pass, and `newest` must fail."""
 
     def __init__(

@@ -14,7 +14,7 @@ import rich.padding
 import rich.table
 import rich.text
 
-from attn_qa.render.text import printable
+from attn_qa.report.text import printable
 
 # An underscore inside a word is no emphasis, and names are full of them.
 _MARKUP = re.compile(r"[\\`*\[\]<>&~$#]|(?<![^\W_])_|_(?![^\W_])")

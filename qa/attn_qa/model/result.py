@@ -1,14 +1,10 @@
-"""The record that each run of a suite leaves, and where it is kept."""
+"""The record that each run of a suite leaves."""
 
-import json
-import os
-from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import AwareDatetime, BaseModel, ConfigDict, NonNegativeInt, ValidationError
+from pydantic import AwareDatetime, BaseModel, ConfigDict, NonNegativeInt
 
-from attn_qa.errors import QaError
-from attn_qa.matrix import Direction, Generation, Kernel, Matrix
+from attn_qa.model.fields import Direction, Generation, Kernel
 
 FORMAT_VERSION = 1
 
@@ -17,10 +13,6 @@ Status = Literal["passed", "failed", "broken", "not run"]
 ConcessionKind = Literal[
     "cut_down_wheel", "image_torch", "shared_gpu", "dirty_tree", "extra_args", "unlocked"
 ]
-
-
-class UnreadableResult(QaError):
-    pass
 
 
 class _Record(BaseModel):
@@ -100,45 +92,3 @@ class Result(_Record):
     def calls(self, kernel: str, direction: str) -> int:
         """Over all ranks."""
         return sum(c.calls for c in self.kernel_calls if (c.kernel, c.direction) == (kernel, direction))
-
-
-def results_folder(matrix: Matrix) -> Path:
-    """Not under ATTN_QA_HOME: that outlives a CI job, and would hand the next one old results."""
-    return Path(os.environ.get("ATTN_QA_RESULTS") or matrix.root / ".nox" / "results").expanduser().absolute()
-
-
-def result_path(folder: Path, suite: str, architecture: str) -> Path:
-    """The JUnit file and the log lie beside it, ending in .xml and .log."""
-    return folder / f"{suite}.{architecture}.json"
-
-
-def discard_result(folder: Path, suite: str, architecture: str) -> None:
-    for suffix in (".json", ".xml", ".log"):
-        result_path(folder, suite, architecture).with_suffix(suffix).unlink(missing_ok=True)
-
-
-def write_result(result: Result, folder: Path) -> Path:
-    path = result_path(folder, result.suite, result.architecture)
-    folder.mkdir(parents=True, exist_ok=True)
-    partial = path.with_suffix(f".{os.getpid()}.partial")
-    try:
-        partial.write_text(result.model_dump_json(indent=1) + "\n", encoding="utf-8")
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-    return path
-
-
-def read_result(path: Path) -> Result:
-    try:
-        data = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise UnreadableResult(f"{path}: not a result: {error}") from None
-    version = data.get("version") if isinstance(data, dict) else None
-    if type(version) is not int or version != FORMAT_VERSION:
-        raise UnreadableResult(f"{path}: result version {version!r}; this attn-qa reads {FORMAT_VERSION}")
-    try:
-        return Result.model_validate(data)
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise UnreadableResult(f"{path}: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None

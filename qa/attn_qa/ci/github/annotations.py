@@ -1,11 +1,11 @@
-"""GitHub's workflow commands: lines on stdout that the runner acts on."""
+"""Inside a job on GitHub: its variables, and the lines on stdout that the runner acts on."""
 
 import contextlib
 import os
 import secrets
 from collections.abc import Iterator
 
-from attn_qa.render.text import printable
+from attn_qa.report.text import printable
 
 _DATA = {ord("%"): "%25", ord("\n"): "%0A"}
 _PROPERTY = _DATA | {ord(":"): "%3A", ord(","): "%2C"}
@@ -13,6 +13,11 @@ _PROPERTY = _DATA | {ord(":"): "%3A", ord(","): "%2C"}
 
 def in_actions() -> bool:
     return os.environ.get("GITHUB_ACTIONS") == "true"
+
+
+def checked_out_commit() -> str | None:
+    """For a checkout that came as an archive, as it does in a container with no git."""
+    return os.environ.get("GITHUB_SHA")
 
 
 def error(title: str, message: str, file: str | None = None, line: int | None = None) -> str:

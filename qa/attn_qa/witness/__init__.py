@@ -5,8 +5,8 @@ A .pth file calls `start` in every Python process of a run: pytest, its workers 
 
 
 def start() -> None:
-    from . import events, helpers, witness
+    from . import events, helpers, hooks
 
     if events.SETTINGS:
         helpers.install()
-        witness.install()
+        hooks.install()

@@ -3,9 +3,11 @@
 import difflib
 from collections.abc import Iterable, Iterator
 
-from attn_qa.matrix.document import Location
-from attn_qa.matrix.records import Environment, Matrix, Suite
+from attn_qa.model.environment import Environment
+from attn_qa.model.matrix import Matrix
+from attn_qa.model.suite import Suite
 
+Location = tuple[str | int, ...]
 Violation = tuple[Location, str]
 
 RESERVED_TARGETS = ("here", "table")

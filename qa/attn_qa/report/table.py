@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from attn_qa.matrix import Matrix, Suite
-from attn_qa.render import phrases
-from attn_qa.render.page import Cell, Code, Line, Table
+from attn_qa.report import phrases
+from attn_qa.report.page import Cell, Code, Line, Table
 
 _COLUMNS = ("Suite", "Level", "Architectures", "Generation", "Pinned versions", "CP", "Tests owned", "Runs")
 

@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path, PurePosixPath
 
 from attn_qa.errors import QaError
-from attn_qa.matrix import Matrix
+from attn_qa.model.matrix import Matrix
 
 
 def locate(matrix: Matrix) -> tuple[Path, PurePosixPath]:

@@ -6,11 +6,11 @@ from typing import Any
 
 import yaml
 
+from attn_qa.adopt.environments import Draft
+from attn_qa.adopt.sources import Sources, TestFile
+from attn_qa.adopt.stack import OWN_PYTHON, Stack
 from attn_qa.matrix import Generation
-from attn_qa.matrix.records import ALWAYS
-from attn_qa.scaffold.environments import Draft
-from attn_qa.scaffold.sources import Sources, TestFile
-from attn_qa.scaffold.stack import OWN_PYTHON, Stack
+from attn_qa.model.suite import ALWAYS
 
 _INTRODUCTION = """\
 # Which tests run on which GPU, each suite with one FlashAttention generation.

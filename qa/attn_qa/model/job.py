@@ -2,11 +2,11 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
-from attn_qa.matrix import Architecture, Matrix, Suite, Trigger
-
-FORMAT_VERSION = 1
+from attn_qa.model.architecture import Architecture
+from attn_qa.model.fields import Trigger
+from attn_qa.model.matrix import Matrix
+from attn_qa.model.suite import Suite
 
 _HOSTED_LABELS = ("ubuntu-", "macos-", "windows-")
 _INSTALL_MINUTES = 30
@@ -65,32 +65,3 @@ def _timeout_minutes(matrix: Matrix, suite: Suite) -> int:
     externals = [external for name in suite.environment for external in matrix.environments[name].external]
     may_compile = any(external.index is None for external in externals)
     return math.ceil(suite.timeout / 60) + (_BUILD_MINUTES if may_compile else _INSTALL_MINUTES)
-
-
-def as_json(matrix: Matrix, planned: list[Job]) -> dict[str, Any]:
-    """Suites with no runner stand apart, so that nothing that reads `jobs` can queue one."""
-    return {
-        "version": FORMAT_VERSION,
-        "matrix_hash": matrix.hash,
-        "jobs": [_entry(matrix, job) for job in planned if job.covered],
-        "not_covered": [_entry(matrix, job) for job in planned if not job.covered],
-    }
-
-
-def _entry(matrix: Matrix, job: Job) -> dict[str, Any]:
-    return {
-        "id": job.id,
-        "suite": job.suite.name,
-        "level": job.suite.level,
-        "generation": matrix.generation(job.suite),
-        "environments": job.suite.environment,
-        "context_parallel": job.suite.context_parallel,
-        "architecture": job.architecture.name,
-        "capability": job.architecture.capability,
-        "gpus": job.suite.gpus if job.architecture.needs_gpu else 0,
-        "runner": job.architecture.labels,
-        "container": job.architecture.container,
-        "when": job.when,
-        "timeout_minutes": job.timeout_minutes,
-        "command": job.command,
-    }

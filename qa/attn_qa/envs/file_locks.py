@@ -9,15 +9,15 @@ from attn_qa.process import say
 
 
 def exclusively(path: Path, others: str) -> contextlib.AbstractContextManager[None]:
-    return _holding(path, fcntl.LOCK_EX, others)
+    return _locked(path, fcntl.LOCK_EX, others)
 
 
 def shared(path: Path, others: str) -> contextlib.AbstractContextManager[None]:
-    return _holding(path, fcntl.LOCK_SH, others)
+    return _locked(path, fcntl.LOCK_SH, others)
 
 
 @contextlib.contextmanager
-def _holding(path: Path, mode: int, others: str) -> Iterator[None]:
+def _locked(path: Path, mode: int, others: str) -> Iterator[None]:
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a+") as file:
         try:

@@ -4,19 +4,20 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from datetime import UTC
 
-from attn_qa.gate.evidence import Evidence, wrong_hardware
 from attn_qa.matrix import Matrix
-from attn_qa.render import phrases
-from attn_qa.render.page import Bad, Block, Cell, Code, Heading, Line, Paragraph, Table
-from attn_qa.render.plan import Job, jobs
-from attn_qa.run.result import Result
+from attn_qa.model.job import Job, jobs
+from attn_qa.model.passing import wrong_hardware
+from attn_qa.model.result import Result
+from attn_qa.report import phrases
+from attn_qa.report.page import Bad, Block, Cell, Code, Heading, Line, Paragraph, Table
+from attn_qa.results import ResultFolder
 
 # A run with either of these was not the suite.
 _NOT_THE_SUITE = {"extra_args", "unlocked"}
 
 
-def hardware_page(matrix: Matrix, evidence: Evidence, lock_hashes: Mapping[str, str]) -> Iterator[Block]:
-    runs = [(job, _runs(matrix, job, evidence)) for job in jobs(matrix)]
+def hardware_page(matrix: Matrix, folder: ResultFolder, lock_hashes: Mapping[str, str]) -> Iterator[Block]:
+    runs = [(job, _runs(matrix, job, folder)) for job in jobs(matrix)]
     passes = {job.key: result for job, results in runs for result in results if result.status == "passed"}
 
     yield Heading("No pass on record")
@@ -48,11 +49,11 @@ def hardware_page(matrix: Matrix, evidence: Evidence, lock_hashes: Mapping[str, 
         yield Table(("Concession", "Detail", "Runs"), rows)
 
 
-def _runs(matrix: Matrix, job: Job, evidence: Evidence) -> list[Result]:
+def _runs(matrix: Matrix, job: Job, folder: ResultFolder) -> list[Result]:
     """The whole runs of this suite and generation on a machine that fits, the newest last."""
     return [
         result
-        for result in evidence.results.get(job.key, ())
+        for result in folder.results.get(job.key, ())
         if result.generation == matrix.generation(job.suite)
         and not any(wrong_hardware(result, job.architecture))
         and _NOT_THE_SUITE.isdisjoint(concession.kind for concession in result.concessions)

@@ -1,0 +1,1 @@
+"""The records and rules that the runner and the gate share. Nothing here does any input or output."""

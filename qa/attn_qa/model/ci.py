@@ -1,0 +1,25 @@
+"""The settings of CI."""
+
+from pydantic import Field
+
+from attn_qa.model import fields as f
+from attn_qa.model.record import Record
+
+
+class Ci(Record):
+    """Settings of the generated workflow and its gate."""
+
+    run_label: f.Line = Field(
+        default="run-l3", description="The pull request label that starts `label` suites."
+    )
+    coverage_label: f.Line = Field(
+        default="coverage-approved", description="The label that approves lost coverage."
+    )
+    install: f.Distinct[f.Line] = Field(
+        default=(), description="What a job installs, attn-qa first: paths, wheels or git URLs."
+    )
+    python: f.PythonVersion = Field(default="3.12", description="The Python that runs nox.")
+    checks: f.Distinct[f.Name] = Field(
+        default=(), description="Other nox targets that the gate requires: lint, say."
+    )
+    nightly: f.Cron = Field(default="17 3 * * *", description="When the nightly run starts, in UTC.")

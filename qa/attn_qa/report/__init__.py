@@ -1,0 +1,1 @@
+"""Records to text: the plan, the ownership table and the hardware page."""
