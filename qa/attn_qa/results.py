@@ -9,6 +9,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from attn_qa.errors import QaError
+from attn_qa.model.job import JobKey
 from attn_qa.model.matrix import Matrix
 from attn_qa.model.result import FORMAT_VERSION, Result
 
@@ -19,7 +20,7 @@ class UnreadableResult(QaError):
 
 @dataclass(frozen=True)
 class ResultFolder:
-    results: dict[tuple[str, str], list[Result]]  # By suite and architecture, the newest last.
+    results: dict[JobKey, list[Result]]  # The newest last.
     unreadable: list[str]
 
 
@@ -28,18 +29,18 @@ def results_folder(matrix: Matrix) -> Path:
     return Path(os.environ.get("ATTN_QA_RESULTS") or matrix.root / ".nox" / "results").expanduser().absolute()
 
 
-def result_path(folder: Path, suite: str, architecture: str) -> Path:
+def result_path(folder: Path, key: JobKey) -> Path:
     """The JUnit file and the log lie beside it, ending in .xml and .log."""
-    return folder / f"{suite}.{architecture}.json"
+    return folder / f"{'.'.join(key.parts)}.json"
 
 
-def discard_result(folder: Path, suite: str, architecture: str) -> None:
+def discard_result(folder: Path, key: JobKey) -> None:
     for suffix in (".json", ".xml", ".log"):
-        result_path(folder, suite, architecture).with_suffix(suffix).unlink(missing_ok=True)
+        result_path(folder, key).with_suffix(suffix).unlink(missing_ok=True)
 
 
 def write_result(result: Result, folder: Path) -> Path:
-    path = result_path(folder, result.suite, result.architecture)
+    path = result_path(folder, result.key)
     folder.mkdir(parents=True, exist_ok=True)
     partial = path.with_suffix(f".{os.getpid()}.partial")
     try:
@@ -73,7 +74,7 @@ def read_folder(folder: Path) -> ResultFolder:
         except UnreadableResult as error:
             unreadable.append(str(error))
         else:
-            results[result.suite, result.architecture].append(result)
+            results[result.key].append(result)
     for runs in results.values():
         # Of two that ended together, the one that did not pass counts.
         runs.sort(key=lambda result: (result.finished, result.status != "passed"))

@@ -6,8 +6,8 @@ from typing import Any
 from packaging.version import Version
 
 from attn_qa.adopt.stack import OWN_PYTHON, Stack
-from attn_qa.envs.installed import GENERATIONS
 from attn_qa.matrix import Generation
+from attn_qa.model.kernel import GENERATIONS
 
 # Used only for a package of which the repository names no version.
 TESTED = {

@@ -24,7 +24,7 @@ def run(args: argparse.Namespace) -> int:
     folder = read_folder(args.results or matrix.root / "results")
     if folder.unreadable:
         raise QaError("\n".join(folder.unreadable))
-    recorded = [matrix.suites[name] for name, _ in folder.results if name in matrix.suites]
+    recorded = [matrix.suites[key.suite] for key in folder.results if key.suite in matrix.suites]
     used = {name for suite in recorded for name in suite.environment}
     locks = {name: envs.lock_hash(matrix, name) for name in used}
     document = generated.Document.read(args.output or matrix.root / "docs" / "hardware.md")

@@ -11,11 +11,11 @@ from attn_qa.adopt.origin import Origin, find_origin
 from attn_qa.adopt.sources import read_sources
 from attn_qa.adopt.stack import Stack, read_stack
 from attn_qa.ci.github import workflow
-from attn_qa.envs.installed import GENERATIONS
 from attn_qa.envs.locks import lock_path
 from attn_qa.envs.resolve import write_lock
 from attn_qa.errors import QaError
 from attn_qa.matrix import Generation, Matrix, load, loads
+from attn_qa.model.kernel import GENERATIONS
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

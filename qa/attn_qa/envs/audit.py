@@ -6,10 +6,11 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
-from attn_qa.envs.installed import GENERATIONS, Distribution, is_kernel_package
+from attn_qa.envs.installed import Distribution, is_kernel_package
 from attn_qa.envs.lockfile import asked_for, dependencies
 from attn_qa.envs.spec import Spec
 from attn_qa.envs.stamp import Stamp
+from attn_qa.model.kernel import GENERATIONS
 
 
 def kernel_packages(spec: Spec, installed: Sequence[Distribution]) -> set[str]:

@@ -13,14 +13,8 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from attn_qa.envs.files import text_hash
+from attn_qa.model.kernel import GENERATIONS
 
-GENERATIONS = {
-    "flash-attn": "fa2",
-    "flash-attn-3": "fa3",
-    "flashattn-hopper": "fa3",
-    "flash-attn-4": "fa4",
-    "flash-attn-cute": "fa4",
-}
 KERNEL_TOOLCHAIN = ("nvidia-cutlass-dsl", "quack-kernels", "nvidia-cudnn-frontend")
 
 

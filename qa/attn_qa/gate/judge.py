@@ -69,7 +69,9 @@ def _outcome(
             f"{matrix.ci.run_label}; after a push or another label, remove it and add it again"
         )
     if job.key not in folder.results:
-        found = [name for name in matrix.architectures if (job.suite.name, name) in folder.results]
+        found = [
+            name for name in matrix.architectures if job.key._replace(architecture=name) in folder.results
+        ]
         others = f"; there is one from another architecture: {', '.join(found)}" if found else ""
         return Outcome(job, "missing", None, (*problems, f"its result is missing{others}"))
     result = folder.results[job.key][-1]

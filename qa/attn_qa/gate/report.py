@@ -36,7 +36,7 @@ def page(verdict: Verdict) -> Iterator[Block]:
 
 
 def _grid(verdict: Verdict) -> Table:
-    cells = {outcome.job.key: _cell(outcome) for outcome in verdict.outcomes}
+    cells = {outcome.job.key[:2]: _cell(outcome) for outcome in verdict.outcomes}
     suites = dict.fromkeys(suite for suite, _ in cells)
     architectures = dict.fromkeys(architecture for _, architecture in cells)
     rows = [[Code(suite), *(cells.get((suite, name), "") for name in architectures)] for suite in suites]

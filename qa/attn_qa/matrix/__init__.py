@@ -6,9 +6,10 @@ from attn_qa.model.architecture import Architecture
 from attn_qa.model.ci import Ci
 from attn_qa.model.environment import Environment, External
 from attn_qa.model.fields import Direction, Generation, Kernel, Trigger
+from attn_qa.model.kernel import KernelFamily
 from attn_qa.model.matrix import Matrix
-from attn_qa.model.rules import choices
 from attn_qa.model.suite import Level, Step, Suite
+from attn_qa.model.violation import choices
 
 __all__ = [
     "Architecture",
@@ -18,6 +19,7 @@ __all__ = [
     "External",
     "Generation",
     "Kernel",
+    "KernelFamily",
     "Level",
     "Matrix",
     "MatrixError",

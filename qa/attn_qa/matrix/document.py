@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from attn_qa.errors import QaError
-from attn_qa.model.rules import Location
+from attn_qa.model.violation import Location
 
 MAX_VALUES = 200_000
 MAX_DEPTH = 20

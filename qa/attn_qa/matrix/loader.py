@@ -12,8 +12,8 @@ from pydantic_core import ErrorDetails
 from attn_qa.matrix import document, ownership
 from attn_qa.matrix.document import MatrixError, Node
 from attn_qa.model import rules
-from attn_qa.model.matrix import FORMAT_VERSION, Matrix
-from attn_qa.model.rules import Location
+from attn_qa.model.matrix import FORMAT_VERSION, NAMED_SECTIONS, Matrix
+from attn_qa.model.violation import Location, Violation, choices
 
 MAX_BYTES = 1_000_000
 _SHOWN_PROBLEMS = 20
@@ -62,7 +62,7 @@ def loads(text: str | bytes, path: str | Path = "matrix.yaml", *, check_tests: b
     return matrix
 
 
-def _refuse(source: str, root: Node, violations: Iterable[rules.Violation]) -> None:
+def _refuse(source: str, root: Node, violations: Iterable[Violation]) -> None:
     found = itertools.islice(violations, _SHOWN_PROBLEMS + 1)
     lines = [document.problem(source, root.line_of(field), field, message) for field, message in found]
     if len(lines) > _SHOWN_PROBLEMS:
@@ -71,7 +71,7 @@ def _refuse(source: str, root: Node, violations: Iterable[rules.Violation]) -> N
         raise MatrixError("\n".join(lines))
 
 
-def _outline(data: Any) -> Iterator[rules.Violation]:
+def _outline(data: Any) -> Iterator[Violation]:
     """What has to hold before the records are tried."""
     if not isinstance(data, dict):
         yield (), "expected a mapping with version, architectures, environments and suites"
@@ -81,24 +81,25 @@ def _outline(data: Any) -> Iterator[rules.Violation]:
         yield ("version",), f"found {version!r}; expected {_EXPECTED['int_type']}"
     elif type(version) is not int or version != FORMAT_VERSION:
         yield ("version",), f"found {version!r}; this attn-qa reads version {FORMAT_VERSION}"
-    # The loader fills these two fields in, so pydantic would not refuse them.
+    # The loader fills these fields in, so pydantic would not refuse them.
     if "path" in data:
         yield _unknown_field(("path",))
-    for section in ("architectures", "environments", "levels", "suites"):
+    for section in NAMED_SECTIONS:
         if isinstance(records := data.get(section), dict):
             for name, record in records.items():
-                if isinstance(record, dict) and "name" in record:
-                    yield _unknown_field((section, name, "name"))
+                for field in ("name", "variant") if isinstance(record, dict) else ():
+                    if field in record:
+                        yield _unknown_field((section, name, field))
 
 
-def _violations(errors: list[ErrorDetails]) -> Iterator[rules.Violation]:
+def _violations(errors: list[ErrorDetails]) -> Iterator[Violation]:
     for error in errors:
         # pydantic also calls a list too short when it has refused all of its entries.
         if not (error["type"] == "too_short" and error["input"]):
             yield _violation(error)
 
 
-def _violation(error: ErrorDetails) -> rules.Violation:
+def _violation(error: ErrorDetails) -> Violation:
     location = tuple(part for part in error["loc"] if part != "[key]")
     kind, found = error["type"], error["input"]
     if kind == "extra_forbidden":
@@ -106,7 +107,7 @@ def _violation(error: ErrorDetails) -> rules.Violation:
     if kind == "missing":
         return location, "missing; this field is required"
     if kind == "literal_error":
-        expected = rules.choices(found, re.findall(r"'(\w+)'", error["ctx"]["expected"]))
+        expected = choices(found, re.findall(r"'(\w+)'", error["ctx"]["expected"]))
     elif kind in _EXPECTED:
         expected = f"expected {_EXPECTED[kind]}"
     else:
@@ -114,14 +115,15 @@ def _violation(error: ErrorDetails) -> rules.Violation:
     return location, f"found {found!r:.80}; {expected}"
 
 
-def _unknown_field(location: Location) -> rules.Violation:
+def _unknown_field(location: Location) -> Violation:
     record: type[BaseModel] = Matrix
     parts = iter(location[:-1])
     for part in parts:
         annotation: Any = record.model_fields[str(part)].annotation
         if arguments := get_args(annotation):  # A mapping or a list: skip the name or the index.
             annotation = next(a for a in arguments if isinstance(a, type) and issubclass(a, BaseModel))
-            next(parts)
+            if type(None) not in arguments:
+                next(parts)
         record = annotation
     known = [name for name, field in record.model_fields.items() if not field.exclude]
-    return location, f"unknown field; {rules.choices(location[-1], known)}"
+    return location, f"unknown field; {choices(location[-1], known)}"

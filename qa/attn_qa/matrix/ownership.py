@@ -5,14 +5,19 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from attn_qa.model.matrix import Matrix
-from attn_qa.model.rules import Violation
+from attn_qa.model.violation import Violation
 
 _TEST_FILES = ("test_*.py", "*_test.py")
 
 
 def violations(matrix: Matrix) -> Iterator[Violation]:
-    owned = set()
+    owned: set[Path] = set()
     for suite in matrix.suites.values():
+        for name in suite.environment:  # A command owns the files that it names.
+            words = (
+                word for step in suite.steps_in(name) if step.command for word in step.command + step.args
+            )
+            owned.update(Path(word) for word in words if word.endswith(".py"))
         for test in suite.owned_tests:
             path = Path(test.partition("::")[0])
             owned.add(path)

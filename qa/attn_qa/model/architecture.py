@@ -24,6 +24,9 @@ class Architecture(Named):
     variables: f.Variables = Field(
         default={}, description="Set for the whole CI job, such as ATTN_QA_WHEELHOUSE."
     )
+    launcher: tuple[f.Text, ...] = Field(
+        default=(), description="Arguments put before nox in CI, such as [srun, --gpus=8]."
+    )
 
     @property
     def needs_gpu(self) -> bool:

@@ -1,6 +1,6 @@
 """The settings of CI."""
 
-from pydantic import Field
+from pydantic import Field, StrictBool
 
 from attn_qa.model import fields as f
 from attn_qa.model.record import Record
@@ -23,3 +23,7 @@ class Ci(Record):
         default=(), description="Other nox targets that the gate requires: lint, say."
     )
     nightly: f.Cron = Field(default="17 3 * * *", description="When the nightly run starts, in UTC.")
+    secrets: dict[f.VariableName, f.Some[f.Name]] = Field(
+        default={}, description="Each secret, with the suites that get it. A fork's code gets none."
+    )
+    submodules: StrictBool = Field(default=False, description="Whether jobs check submodules out too.")

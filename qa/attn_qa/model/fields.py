@@ -11,10 +11,11 @@ from packaging.version import InvalidVersion, Version
 from pydantic import AfterValidator, BeforeValidator, Field, StrictInt, StrictStr
 
 Generation = Literal["none", "fa2", "fa3", "fa4"]
-Kernel = Literal["fa2", "fa3", "fa4", "cudnn"]
 Direction = Literal["forward", "backward"]
-Trigger = Literal["pull_request", "label", "merge_queue", "nightly", "manual"]
-PermittedConcession = Literal["cut_down_wheel", "image_torch", "shared_gpu", "dirty_tree"]
+Trigger = Literal["pull_request", "label", "merge_queue", "push", "nightly", "manual"]
+PermittedConcession = Literal[
+    "cut_down_wheel", "image_torch", "shared_gpu", "dirty_tree", "flaky", "unhashed_wheel"
+]
 
 T = TypeVar("T")
 
@@ -90,6 +91,14 @@ Name = Annotated[
     StrictStr,
     _matching(r"[A-Za-z][A-Za-z0-9_-]{0,63}", "a letter, then up to 63 letters, digits, '_' or '-'"),
 ]
+Kernel = Name  # A built-in family, or one of the matrix's own.
+EntryPoint = Annotated[
+    StrictStr,
+    _matching(
+        r"\w+(\.\w+)*:\w+(\.\w+)*|[\w*]+::\w+",
+        'module:function, such as "pkg._C:fwd", or namespace::operator',
+    ),
+]
 VariableName = Annotated[StrictStr, _matching(r"[A-Za-z_][A-Za-z0-9_]*", "a variable name, such as MAX_JOBS")]
 VariablePattern = Annotated[
     StrictStr, _matching(r"[A-Za-z_][A-Za-z0-9_]*\*?", "a variable name, or a prefix such as HF_*")
@@ -100,6 +109,7 @@ Package = Annotated[
     _matching(r"[A-Za-z0-9]([A-Za-z0-9._-]*[A-Za-z0-9])?", "a package name with no version"),
     AfterValidator(lambda name: str(canonicalize_name(name))),
 ]
+Commit = Annotated[StrictStr, _matching(r"[0-9a-f]{40}", "a full commit hash; a branch or tag can move")]
 Url = Annotated[StrictStr, _matching(r"(https?|file)://\S+", "an http, https or file URL")]
 PythonVersion = Annotated[StrictStr, _matching(r"3\.\d+(\.\d+)?", 'a Python version, such as "3.12"')]
 Cron = Annotated[StrictStr, _matching(r"[\w*/,-]+( [\w*/,-]+){4}", 'five cron fields, such as "17 3 * * *"')]
@@ -107,6 +117,7 @@ Capability = Annotated[StrictStr, AfterValidator(_capability)]
 PackageRequirement = Annotated[Line, AfterValidator(_requirement)]
 PackageVersion = Annotated[Line, AfterValidator(_version)]
 RepositoryPath = Annotated[Line, AfterValidator(_inside_repository)]
+Command = Annotated[tuple[Text, ...], Field(min_length=1)]
 Positive = Annotated[StrictInt, Field(ge=1)]
 
 Distinct = Annotated[tuple[T, ...], AfterValidator(_distinct)]

@@ -12,10 +12,12 @@ from attn_qa.model import fields as f
 from attn_qa.model.architecture import Architecture
 from attn_qa.model.ci import Ci
 from attn_qa.model.environment import Environment
+from attn_qa.model.kernel import BUILT_IN, KernelFamily
 from attn_qa.model.record import Record
 from attn_qa.model.suite import ALWAYS, DEFAULT_LEVELS, ON_REQUEST, Level, Suite
 
 FORMAT_VERSION = 1
+NAMED_SECTIONS = ("architectures", "environments", "levels", "suites", "kernels")
 
 
 class Matrix(Record):
@@ -36,6 +38,7 @@ class Matrix(Record):
         default=(), description="Those that the gate accepts."
     )
     ci: Ci = Field(default_factory=Ci)
+    kernels: dict[f.Name, KernelFamily] = Field(default={}, description="More kernel families to witness.")
     path: SkipJsonSchema[Path] = Field(default=Path("matrix.yaml"), exclude=True)
 
     @model_validator(mode="before")
@@ -47,7 +50,7 @@ class Matrix(Record):
                 name: DEFAULT_LEVELS.get(name, {}) | level if isinstance(level, dict) else level
                 for name, level in levels.items()
             }
-        for section in ("architectures", "environments", "levels", "suites"):
+        for section in NAMED_SECTIONS:
             if isinstance(data.get(section), dict):
                 data[section] = {
                     name: record | {"name": name} if isinstance(record, dict) else record
@@ -64,6 +67,23 @@ class Matrix(Record):
     def hash(self) -> str:
         """Of what the file means: comments and line endings do not change it."""
         return hashlib.sha256(self.model_dump_json(exclude_defaults=True).encode()).hexdigest()
+
+    @property
+    def families(self) -> dict[str, KernelFamily]:
+        return BUILT_IN | self.kernels
+
+    def variants(self, suite: Suite) -> tuple[str | None, ...]:
+        """None alone if no environment of `suite` varies."""
+        names = dict.fromkeys(each for name in suite.environment for each in self.environments[name].variants)
+        return tuple(names) or (None,)
+
+    def for_variant(self, variant: str | None) -> "Matrix":
+        """The same matrix, with the same hash, in which each environment that has `variant` is set to it."""
+        environments = {
+            name: each.model_copy(update={"variant": variant if variant in each.variants else None})
+            for name, each in self.environments.items()
+        }
+        return self.model_copy(update={"environments": environments})
 
     def generation(self, suite: Suite) -> f.Generation:
         return self.environments[suite.environment[0]].generation

@@ -2,17 +2,16 @@
 
 from typing import Any, Literal
 
-from pydantic import AwareDatetime, BaseModel, ConfigDict, NonNegativeInt
+from pydantic import AwareDatetime, BaseModel, ConfigDict, NonNegativeInt, computed_field
 
-from attn_qa.model.fields import Direction, Generation, Kernel
+from attn_qa.model.fields import Direction, Generation, PermittedConcession
+from attn_qa.model.job import JobKey
 
 FORMAT_VERSION = 1
 
 Status = Literal["passed", "failed", "broken", "not run"]
 # No matrix can permit the last two: arguments after `--`, and packages other than the lock's.
-ConcessionKind = Literal[
-    "cut_down_wheel", "image_torch", "shared_gpu", "dirty_tree", "extra_args", "unlocked"
-]
+ConcessionKind = Literal[PermittedConcession, "extra_args", "unlocked"]
 
 
 class _Record(BaseModel):
@@ -46,6 +45,7 @@ class Counts(_Record):
     skipped: NonNegativeInt = 0
     xfailed: NonNegativeInt = 0
     deselected: NonNegativeInt = 0
+    flaky: NonNegativeInt = 0  # Those among the passed that had failed first.
 
 
 class Failure(_Record):
@@ -58,11 +58,29 @@ class Failure(_Record):
 class KernelCalls(_Record):
     """The completed calls of one kernel in one direction, in one rank or outside any."""
 
-    kernel: Kernel
+    kernel: str
     direction: Direction
     calls: NonNegativeInt
     rank: int | None = None
     world_size: int | None = None
+
+
+class Verification(_Record):
+    """What became of one kernel's calls when answers were checked."""
+
+    verified: NonNegativeInt = 0
+    repeats: NonNegativeInt = 0  # Of a configuration whose first calls were checked.
+    wrong: NonNegativeInt = 0
+    unverified: dict[str, int] = {}  # By reason.
+
+
+class Part(_Record):
+    """The share of one collection of tests that a run took. The gate adds the shares up."""
+
+    run: str  # Which of the suite's runs.
+    collection: str  # A hash of all the collected tests' ids.
+    collected: NonNegativeInt
+    tests: tuple[str, ...]
 
 
 class Result(_Record):
@@ -88,6 +106,31 @@ class Result(_Record):
     calls_by_test: dict[str, dict[str, int]] = {}  # {test: {"fa4 forward": calls}}
     concessions: tuple[Concession, ...] = ()
     timings: dict[str, float] = {}  # Seconds.
+    variant: str | None = None
+    shard: str | None = None
+    # The passing tests that called each kernel. None in a result from before they were counted.
+    calling: dict[str, int] | None = None
+    not_calling: tuple[str, ...] = ()  # The passing tests that did not call the suite's kernel.
+    flaky: tuple[str, ...] = ()
+    verification: dict[str, Verification] = {}  # By kernel.
+    parts: tuple[Part, ...] = ()
+    durations: dict[str, float] = {}  # Each test's seconds, by which shards are balanced.
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def gpu_minutes(self) -> float:
+        return round(len(self.gpus) * self.timings.get("total", 0) / 60, 2)
+
+    @property
+    def key(self) -> JobKey:
+        return JobKey(self.suite, self.architecture, self.variant, self.shard)
+
+    def tests_calling(self, kernel: str) -> int:
+        if self.calling is not None:
+            return self.calling.get(kernel, 0)
+        tests = (calls for test, calls in self.calls_by_test.items() if test != "(outside any test)")
+        named = sum(any(key.split()[0] == kernel for key in calls) for calls in tests)
+        return named or int(any(each.kernel == kernel for each in self.kernel_calls))
 
     def calls(self, kernel: str, direction: str) -> int:
         """Over all ranks."""

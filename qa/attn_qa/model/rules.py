@@ -1,27 +1,14 @@
 """The rules that span records: names that must exist, and who may own what."""
 
-import difflib
 from collections.abc import Iterable, Iterator
 
-from attn_qa.model.environment import Environment
+from attn_qa.model import environment_rules
+from attn_qa.model.kernel import BUILT_IN, GENERATIONS
 from attn_qa.model.matrix import Matrix
 from attn_qa.model.suite import Suite
-
-Location = tuple[str | int, ...]
-Violation = tuple[Location, str]
+from attn_qa.model.violation import Location, Violation, choices
 
 RESERVED_TARGETS = ("here", "table")
-_LISTED_CHOICES = 25
-
-
-def choices(found: object, accepted: Iterable[str]) -> str:
-    """Say what would be accepted in place of `found`, with the nearest spelling."""
-    by_lower_case = {name.lower(): name for name in accepted}
-    names = list(by_lower_case.values())
-    listed = ", ".join(names[:_LISTED_CHOICES]) + (", ..." if len(names) > _LISTED_CHOICES else "")
-    nearest = difflib.get_close_matches(str(found).lower(), by_lower_case, n=1)
-    guess = f" (did you mean {by_lower_case[nearest[0]]}?)" if nearest else ""
-    return f"expected one of: {listed or 'nothing, as none is defined'}{guess}"
 
 
 def violations(matrix: Matrix) -> Iterator[Violation]:
@@ -31,8 +18,14 @@ def violations(matrix: Matrix) -> Iterator[Violation]:
         if architecture.has_runner and "none" in map(str.lower, architecture.labels):
             yield ("architectures", name, "runner"), "expected labels, or `none` alone and in lower case"
     for name, environment in matrix.environments.items():
-        for field, message in _environment(environment):
+        for field, message in environment_rules.violations(environment):
             yield ("environments", name, *field), message
+    for name in matrix.kernels.keys() & BUILT_IN.keys():
+        yield ("kernels", name), f"{name} is built in; expected another name"
+    for secret, suites in matrix.ci.secrets.items():
+        for name in suites:
+            if name not in matrix.suites:
+                yield ("ci", "secrets", secret), f"no suite is named {name}; {choices(name, matrix.suites)}"
     for name, suite in matrix.suites.items():
         dangling = list(_dangling_names(matrix, suite))
         for field, message in dangling or (*_ownership(matrix, suite), *_suite(matrix, suite)):
@@ -46,21 +39,12 @@ def _names_alike(section: str, names: Iterable[str]) -> Iterator[Violation]:
             yield (section, name), f"differs from {first} only in letter case; files are named after both"
 
 
-def _environment(environment: Environment) -> Iterator[Violation]:
-    if environment.extras and not environment.uv_lock:
-        yield ("extras",), "extras come from a uv.lock; add `uv_lock`, or remove them"
-    for index, external in enumerate(environment.external):
-        if external.index and external.sdist:
-            yield ("external", index), "has both `index` and `sdist`; expected at most one"
-        if external.name in (other.name for other in environment.external[:index]):
-            yield ("external", index), f"{external.name} is listed twice; expected each package once"
-
-
 def _dangling_names(matrix: Matrix, suite: Suite) -> Iterator[Violation]:
     references: list[tuple[Location, str, Iterable[str], Iterable[str]]] = [
         (("level",), "level", [suite.level], matrix.levels),
         (("environment",), "environment", suite.environment, matrix.environments),
         (("architectures",), "architecture", suite.architectures, matrix.architectures),
+        (("witness",), "kernel", suite.witness, matrix.families),
     ]
     for index, step in enumerate(suite.steps):
         field = ("steps", index, "environment")
@@ -84,15 +68,35 @@ def _ownership(matrix: Matrix, suite: Suite) -> Iterator[Violation]:
         message = f"FA4 may not meet context parallelism; set levels.{level.name}.fa4_with_cp to allow it"
         yield ("context_parallel",), message
     for kernel in suite.witness:
-        if kernel not in (generation, "cudnn"):
-            yield ("witness",), f"{kernel} cannot run in a suite of generation {generation}; expected cudnn"
+        beside = all(kernel in matrix.environments[name].alongside for name in suite.environment)
+        if kernel in GENERATIONS.values() and kernel != generation and not beside:
+            expected = f"another kernel, such as cudnn, or `alongside: [{kernel}]` in its environment"
+            yield (
+                ("witness",),
+                f"{kernel} cannot run in a suite of generation {generation}; expected {expected}",
+            )
+    for kernel in matrix.witnessed_kernels(suite):
+        for direction in suite.directions:
+            if not getattr(matrix.families[kernel], direction):
+                yield (
+                    ("directions",),
+                    f"{kernel} has no {direction} entry point, so it cannot be witnessed so",
+                )
+    if len({tuple(matrix.environments[name].variants) for name in suite.environment} - {()}) > 1:
+        yield ("environment",), "these vary in different ways; expected the same `vary` in each that has one"
 
 
 def _suite(matrix: Matrix, suite: Suite) -> Iterator[Violation]:
     if suite.name in RESERVED_TARGETS:
         yield (), f"nox already has a target named {suite.name}; expected another name"
-    if not suite.tests and not (suite.steps and all(step.tests for step in suite.steps)):
-        yield ("tests",), "missing; expected tests for the suite, or for each of its steps"
+    if not all(step.tests or step.command for name in suite.environment for step in suite.steps_in(name)):
+        yield ("tests",), "missing; expected tests for the suite, or for each of its steps, or a command"
+    if suite.command and suite.steps and all(step.command for step in suite.steps):
+        yield ("command",), "would never run, as every step has its own; add a step with none, or remove it"
+    if suite.shards > 1 and (suite.command or any(step.command for step in suite.steps)):
+        yield ("shards",), "a command is one test and cannot be divided; expected pytest runs alone"
+    if suite.min_calling > 1 and not matrix.witnessed_kernels(suite):
+        yield ("min_calling",), "the suite has no kernel to call; expected a generation or `witness`"
     if suite.tests and suite.steps and all(step.tests for step in suite.steps):
         yield ("tests",), "would never run, as every step has its own; add a step with none, or remove them"
     for name in suite.environment:

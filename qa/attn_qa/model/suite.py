@@ -27,13 +27,16 @@ DEFAULT_LEVELS: dict[str, dict[str, Any]] = {
 
 
 class Step(Record):
-    """One pytest run of a suite."""
+    """One run of pytest, or of a command."""
 
     tests: f.Some[f.RepositoryPath] | None = Field(default=None, description="Default: the suite's tests.")
     variables: f.Variables = Field(default={}, description="Set on top of the suite's.")
     args: tuple[f.Text, ...] = Field(default=(), description="Arguments for pytest, after the suite's.")
     environment: Annotated[f.Some[f.Name], f.ONE_OR_MORE] | None = Field(
         default=None, description="Which of the suite's environments it runs in. Default: each."
+    )
+    command: f.Command | None = Field(
+        default=None, description="Run in place of pytest. Default: the suite's."
     )
 
 
@@ -78,15 +81,24 @@ class Suite(Named):
         default=None, description="When it runs in CI. Default: its level's."
     )
     canary: StrictBool = Field(default=False, description="Also run it nightly on the newest packages.")
+    min_calling: f.Positive = Field(
+        default=1, description="The fewest passing tests that must call its kernel."
+    )
+    command: f.Command | None = Field(
+        default=None, description="Run in place of pytest, as one test that passes by exit status 0."
+    )
+    verify: StrictBool = Field(default=False, description="Check the kernels' answers against float64.")
+    shards: f.Positive = Field(default=1, description="The number of jobs that its tests are divided among.")
 
     def steps_in(self, environment: str) -> tuple[Step, ...]:
-        """The pytest runs in one environment, each with the suite's tests, variables and args folded in."""
+        """The runs in one environment, each with the suite's own fields folded in."""
         return tuple(
             step.model_copy(
                 update={
                     "tests": step.tests or self.tests,
                     "variables": self.variables | step.variables,
                     "args": self.args + step.args,
+                    "command": step.command or self.command,
                 }
             )
             for step in self.steps or (Step(),)

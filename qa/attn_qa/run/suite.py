@@ -11,6 +11,7 @@ from pathlib import Path
 from attn_qa import envs, process
 from attn_qa.errors import Interrupted, QaError
 from attn_qa.matrix import Architecture, Matrix, Suite, choices
+from attn_qa.model.job import JobKey
 from attn_qa.model.result import (
     Concession,
     EnvironmentReport,
@@ -48,7 +49,7 @@ def run_suite(
     folder = results or results_folder(matrix)
     # With no placement the run stands for every architecture that it tried.
     for architecture in [placement.architecture] if placement else architectures:
-        discard_result(folder, suite.name, architecture.name)
+        discard_result(folder, JobKey(suite.name, architecture.name))
     run = _Run(
         matrix, suite, placement or hardware.Placement(architectures[0]), extra_args, folder, echo, ci_commit
     )
@@ -107,7 +108,7 @@ class _Run:
     ) -> None:
         self.matrix, self.suite, self.placement = matrix, suite, placement
         self.extra_args, self.echo = extra_args, echo
-        self.path = result_path(folder, suite.name, placement.architecture.name)
+        self.path = result_path(folder, JobKey(suite.name, placement.architecture.name))
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self.started = datetime.now(UTC)
         self.arguments = split_arguments(extra_args, matrix.root)
