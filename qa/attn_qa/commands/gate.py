@@ -41,8 +41,8 @@ def run(args: argparse.Namespace) -> int:
     matrix = load(args.matrix)
     event = read_event(matrix, trigger=args.event, labels=args.label, base=args.base, commit=args.commit)
     due = [job for job in jobs(matrix) if job.covered and job.due(event.trigger)]
-    used = {name for job in due for name in job.suite.environment}
-    locks = {name: envs.lock_hash(matrix, name) for name in used}
+    used = {(name, job.variant) for job in due for name in job.suite.environment}
+    locks = {(name, variant): envs.lock_hash(matrix.for_variant(variant), name) for name, variant in used}
     root, folder = repository.locate(matrix)
     lost = coverage.since(matrix, event.base, workflow.workflow_path(root, folder))
     verdict = judge(matrix, event, read_folder(args.folder), locks, lost)

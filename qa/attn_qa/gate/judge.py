@@ -1,15 +1,18 @@
 """Decide the gate. Nothing here reads a file or prints."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 
 from attn_qa.gate.coverage import Coverage
 from attn_qa.gate.event import Event
 from attn_qa.matrix import Matrix
+from attn_qa.model import passing
 from attn_qa.model.job import Job, jobs
-from attn_qa.model.passing import skip_is_allowed, wrong_hardware
 from attn_qa.model.result import Result
 from attn_qa.results import ResultFolder
+
+LockHashes = Mapping[tuple[str, str | None], str]  # By environment and variant.
 
 
 @dataclass(frozen=True)
@@ -42,12 +45,15 @@ def judge(
     matrix: Matrix,
     event: Event,
     folder: ResultFolder,
-    lock_hashes: Mapping[str, str],
+    lock_hashes: LockHashes,
     coverage: Coverage,
 ) -> Verdict:
     planned = jobs(matrix)
-    outcomes = tuple(_outcome(matrix, job, event, folder, lock_hashes) for job in planned)
+    outcomes = tuple(
+        _with_whole_suites(matrix, (_outcome(matrix, job, event, folder, lock_hashes) for job in planned))
+    )
     problems = [f"unreadable result: {cause}" for cause in folder.unreadable]
+    problems += passing.missing_groups(outcome.result for outcome in outcomes if outcome.result)
     problems += _other_jobs(planned, event)
     due = [job for job in planned if job.due(event.trigger)]
     if due and not any(job.covered for job in due):
@@ -55,9 +61,7 @@ def judge(
     return Verdict(event, outcomes, tuple(problems), coverage)
 
 
-def _outcome(
-    matrix: Matrix, job: Job, event: Event, folder: ResultFolder, locks: Mapping[str, str]
-) -> Outcome:
+def _outcome(matrix: Matrix, job: Job, event: Event, folder: ResultFolder, locks: LockHashes) -> Outcome:
     if not job.covered:
         return Outcome(job, "not covered")
     if not job.due(event.trigger):
@@ -80,7 +84,7 @@ def _outcome(
         return Outcome(job, result.status, result, (*problems, *reasons, *_origin(matrix, result, event)))
     problems += _origin(matrix, result, event)
     problems += _locks(job, result, locks)
-    problems += wrong_hardware(result, job.architecture)
+    problems += passing.wrong_hardware(result, job.architecture)
     problems += _shortfalls(matrix, job, result)
     return Outcome(job, "refused" if problems else "passed", result, tuple(problems))
 
@@ -112,13 +116,13 @@ def _origin(matrix: Matrix, result: Result, event: Event) -> Iterator[str]:
         yield f"from another matrix: {result.matrix_hash[:12]}; expected {matrix.hash[:12]}"
 
 
-def _locks(job: Job, result: Result, locks: Mapping[str, str]) -> Iterator[str]:
+def _locks(job: Job, result: Result, locks: LockHashes) -> Iterator[str]:
     used = {environment.name: environment.lock_hash for environment in result.environments}
     for name in job.suite.environment:
         if name not in used:
             yield f"it records no lock of the environment {name}"
-        elif used[name] != locks[name]:
-            yield f"from another lock of {name}: {used[name][:12]}; expected {locks[name][:12]}"
+        elif used[name] != locks[name, job.variant]:
+            yield f"from another lock of {name}: {used[name][:12]}; expected {locks[name, job.variant][:12]}"
 
 
 def _shortfalls(matrix: Matrix, job: Job, result: Result) -> Iterator[str]:
@@ -134,12 +138,16 @@ def _shortfalls(matrix: Matrix, job: Job, result: Result) -> Iterator[str]:
         yield f"it tested the generation {result.generation}; expected {matrix.generation(suite)}"
     if result.counts.failed or result.failures:
         yield "it says passed, but records failed tests"
-    if result.counts.passed < suite.min_passed:
-        yield f"{result.counts.passed} tests passed; min_passed is {suite.min_passed}"
-    for reason in result.skip_reasons:
-        if not skip_is_allowed(suite, reason):
-            yield f"it left tests out for a reason not in allowed_skips: {reason}"
-    for kernel in matrix.witnessed_kernels(suite):
-        for direction in suite.directions:
-            if not result.calls(kernel, direction):
-                yield f"it records no {kernel} {direction} call"
+    yield from passing.forbidden_skips(suite, result.skip_reasons)
+    yield from passing.faults(matrix, suite, result)
+
+
+def _with_whole_suites(matrix: Matrix, outcomes: Iterable[Outcome]) -> Iterator[Outcome]:
+    """Floors and witnesses hold for a suite's shards together, so each shard is refused if they do not."""
+    for _, group in itertools.groupby(outcomes, lambda outcome: outcome.job.key._replace(shard=None)):
+        shards = list(group)
+        results = [each.result for each in shards if each.result and each.result.status == "passed"]
+        complete = len(results) == len(shards)
+        found = tuple(passing.whole_suite(matrix, shards[0].job.suite, results)) if complete else ()
+        for each in shards:
+            yield replace(each, status="refused", problems=each.problems + found) if found else each

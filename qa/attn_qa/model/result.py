@@ -83,6 +83,14 @@ class Part(_Record):
     tests: tuple[str, ...]
 
 
+class Split(_Record):
+    """The group that a plugin such as pytest-split chose from one collection of tests."""
+
+    collection: str
+    group: int
+    groups: int
+
+
 class Result(_Record):
     version: Literal[1] = 1
     suite: str
@@ -113,6 +121,9 @@ class Result(_Record):
     not_calling: tuple[str, ...] = ()  # The passing tests that did not call the suite's kernel.
     flaky: tuple[str, ...] = ()
     verification: dict[str, Verification] = {}  # By kernel.
+    uncounted: dict[str, tuple[str, ...]] = {}  # By kernel: why some of its calls do not count.
+    world_sizes: tuple[int, ...] = ()  # Of the groups of ranks that the tests started.
+    splits: tuple[Split, ...] = ()
     parts: tuple[Part, ...] = ()
     durations: dict[str, float] = {}  # Each test's seconds, by which shards are balanced.
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from attn_qa.matrix import Direction, Kernel, Matrix, Suite
-from attn_qa.model.passing import skip_is_allowed
+from attn_qa.model.skips import is_allowed
 from attn_qa.run.evidence import Call, Evidence
 from attn_qa.run.hardware import Placement
 
@@ -68,7 +68,7 @@ class Judge:
         for test, reason in left_out.items():
             by_reason.setdefault(reason, []).append(test)
         for reason, tests in by_reason.items():
-            if not skip_is_allowed(self.suite, reason):
+            if not is_allowed(reason, self.suite.allowed_skips):
                 yield f"{len(tests)} left out for a reason not in allowed_skips, {reason!r}: {_some(tests)}"
 
     def _witness(self, runs: Sequence[Evidence]) -> Iterator[str]:
