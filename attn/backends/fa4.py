@@ -85,9 +85,10 @@ class FlashAttention4(Backend):
     def installed_limits(self, call: Call) -> Iterator[str]:
         if call.num_splits is not None and "num_splits" not in self._forward.parameters:
             yield "this release takes no num_splits"
-        blackwell = call.gpu is not None and call.gpu.capability[0] in (10, 11)
-        if blackwell and call.dim_qk == 256 and call.softcap and self._release < Version("4.0.0b43"):
-            yield "this release has no softcap at head dimension 256 on Blackwell"
+        if call.gpu is not None and call.gpu.capability[0] in (10, 11):
+            for beta, fault in _blackwell_faults(call):
+                if self._release < Version(f"4.0.0b{beta}"):
+                    yield f"before 4.0.0b{beta}, on SM{call.gpu.sm} it {fault}"
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, offsets: Offsets | None) -> Forward:
         arguments = _arguments(self._forward, call, offsets)
@@ -142,6 +143,25 @@ def _backward_limits(call: Call, major: int) -> Iterator[str]:
         yield "has no deterministic backward on SM12x"
     if major == 12 and call.softcap:
         yield "has no backward with softcap on SM12x"
+
+
+def _blackwell_faults(call: Call) -> Iterator[tuple[int, str]]:
+    """What older betas get wrong or assert on, each with the first beta whose source has mended it."""
+    dims = (call.dim_qk, call.dim_v)
+    if dims == (256, 256):
+        yield 20, "misreads strided input at head dimension 256"
+        for beta, feature, needed in (
+            (39 if call.needs_grad else 34, "windows", call.windowed),
+            (34, "deterministic backward", call.deterministic and call.needs_grad),
+            (34, "num_splits above 1", (call.num_splits or 1) > 1),
+            (43, "softcap", call.softcap),
+        ):
+            if needed:
+                yield beta, f"has no {feature} at head dimension 256"
+    if call.needs_grad and call.dim_qk != call.dim_v and dims != (192, 128):
+        yield 43, f"stages dV by the key's dimension, which can be wrong for {dims}"
+    if call.needs_grad and (call.dim_qk % 32 or call.dim_v % 32):
+        yield 33, f"does not bound its gradients' stores for head dimensions {dims}"
 
 
 def _arguments(entry: Entry, call: Call, offsets: Offsets | None) -> dict[str, Any]:
