@@ -67,7 +67,7 @@ class TinyProject:
             "environments": {"main": self.environment},
             "suites": {"suite": suite},
         }
-        self.write("matrix.yaml", yaml.safe_dump(document))
+        self.write("matrix.yaml", yaml.safe_dump(document, sort_keys=False))
 
     @property
     def matrix(self):
@@ -99,8 +99,8 @@ class TinyProject:
         assert status != 0, output
         return output
 
-    def prepare(self, capability=None):
-        with envs.prepare(self.matrix, "main", capability=capability) as venv:
+    def prepare(self, capability=None, variant=None):
+        with envs.prepare(self.matrix.for_variant(variant), "main", capability=capability) as venv:
             return venv
 
     def broken(self, capability=None):

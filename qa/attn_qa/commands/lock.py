@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from packaging.utils import canonicalize_name
 
 from attn_qa.envs import BrokenEnvironment, current_lock
-from attn_qa.envs.locks import environment_names
 from attn_qa.envs.resolve import write_lock
+from attn_qa.envs.variants import each_variant
 from attn_qa.errors import QaError
 from attn_qa.matrix import Matrix, choices, load
 
@@ -31,18 +31,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    matrix = load(args.matrix)
-    names = environment_names(matrix, args.environments)
+    wanted = list(each_variant(load(args.matrix), args.environments))
     if args.check:
-        _require_current(matrix, names)
-        print(f"Locks are current: {', '.join(names)}.")
+        _require_current(wanted)
+        print(f"Locks are current: {', '.join(matrix.environments[name].label for matrix, name in wanted)}.")
         return 0
     forced = args.environments or args.upgrade or args.upgrade_package
     packages = [canonicalize_name(package) for package in args.upgrade_package]
-    for name in names:
-        if matrix.environments[name].uv_lock:
-            _require_current(matrix, [name])
-            print(f"{name}: uses {matrix.environments[name].uv_lock}")
+    for matrix, name in wanted:
+        environment = matrix.environments[name]
+        if environment.uv_lock:
+            _require_current([(matrix, name)])
+            print(f"{environment.label}: uses {environment.uv_lock}")
             continue
         changed = (forced or _staleness(matrix, name)) and write_lock(
             matrix,
@@ -51,15 +51,15 @@ def run(args: argparse.Namespace) -> int:
             upgrade_packages=packages,
             external_indexes=not args.no_external_index,
         )
-        print(f"{name}: {'wrote' if changed else 'kept'} envs/{name}.txt")
+        print(f"{environment.label}: {'wrote' if changed else 'kept'} envs/{environment.label}.txt")
     if packages:
-        _require_pinned(matrix, names, packages)
+        _require_pinned(wanted, packages)
     return 0
 
 
-def _require_pinned(matrix: Matrix, names: Sequence[str], packages: Sequence[str]) -> None:
-    own = [name for name in names if not matrix.environments[name].uv_lock]
-    pinned = sorted({pin.name for name in own for pin in current_lock(matrix, name).pins})
+def _require_pinned(wanted: Sequence[tuple[Matrix, str]], packages: Sequence[str]) -> None:
+    own = [current_lock(matrix, name) for matrix, name in wanted if not matrix.environments[name].uv_lock]
+    pinned = sorted({pin.name for lock in own for pin in lock.pins})
     for package in packages:
         if package not in pinned:
             raise QaError(
@@ -75,6 +75,6 @@ def _staleness(matrix: Matrix, name: str) -> str | None:
     return None
 
 
-def _require_current(matrix: Matrix, names: Sequence[str]) -> None:
-    if problems := [problem for name in names if (problem := _staleness(matrix, name))]:
+def _require_current(wanted: Sequence[tuple[Matrix, str]]) -> None:
+    if problems := [problem for matrix, name in wanted if (problem := _staleness(matrix, name))]:
         raise QaError("\n".join(problems))

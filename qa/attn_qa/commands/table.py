@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from attn_qa.envs.locks import lock_path, pinned_versions
+from attn_qa.envs.variants import each_variant
 from attn_qa.matrix import load
 from attn_qa.report import generated, page
 from attn_qa.report.table import ownership_table
@@ -16,9 +17,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     matrix = load(args.matrix)
+    used = [name for suite in matrix.suites.values() for name in suite.environment]
     pins = {
-        name: pinned_versions(matrix, name) if lock_path(matrix, name).exists() else None
-        for name in {name for suite in matrix.suites.values() for name in suite.environment}
+        at.environments[name].label: pinned_versions(at, name) if lock_path(at, name).exists() else None
+        for at, name in each_variant(matrix, used)
     }
     document = generated.Document.read(args.output or matrix.root / "README.md")
     text = generated.with_section(document, "table", page.markdown([ownership_table(matrix, pins)]))

@@ -3,11 +3,12 @@
 import argparse
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
 
-from attn_qa.envs.locks import environment_names
+from attn_qa.envs.variants import chosen_variant, each_variant
 from attn_qa.envs.wheelhouse import Wheelhouse
 from attn_qa.errors import QaError
 from attn_qa.matrix import load
@@ -42,7 +43,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     matrix = load(args.matrix)
-    names = environment_names(matrix, args.environment)
+    wanted = list(each_variant(matrix, args.environment, chosen_variant()))
     if args.adopt and not args.origin:
         raise QaError("--adopt needs --origin: every result will say where the wheel came from")
     if not args.adopt and (args.origin or args.torch or args.architectures or args.lacks or args.complete):
@@ -65,8 +66,8 @@ def run(args: argparse.Namespace) -> int:
         state = f"cut down: it lacks {', '.join(adopted.lacks)}" if adopted.cut_down else "complete"
         print(f"Adopted {adopted.name} {adopted.version} into {folder}, {state}.")
         return 0
-    for name in names:
-        wheelhouse.add_environment(name, externals=not args.no_external)
+    for at_variant, name in wanted:
+        replace(wheelhouse, matrix=at_variant).add_environment(name, externals=not args.no_external)
     if args.tools:
         wheelhouse.add_tools()
     files = [file for file in folder.rglob("*") if file.is_file()]

@@ -22,7 +22,7 @@ def build(spec: Spec, inputs: dict[str, str]) -> Stamp:
         shutil.rmtree(spec.folder)
     spec.installer.uv(
         *("venv", "--no-project", f"--python={spec.interpreter.executable}", spec.folder),
-        title=f"Creating {spec.environment.name}",
+        title=f"Creating {spec.environment.label}",
     )
     borrowed = spec.image.lend(spec.pins, spec.environment.borrow) if spec.image else {}
     if spec.image:
@@ -81,7 +81,7 @@ def _install_lines(spec: Spec, lines: Collection[str], *options: str) -> None:
     spec.installer.uv(
         *("pip", "install", f"--python={spec.python}", "--no-deps", *options, *spec.installer.sources),
         f"--requirements={file}",
-        title=f"Installing the lock of {spec.environment.name}",
+        title=f"Installing the lock of {spec.environment.label}",
     )
 
 

@@ -1,7 +1,7 @@
 """Reading an environment's lock, and knowing offline whether it still matches what was asked for."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,35 +16,41 @@ from attn_qa.envs.installer import Installer
 from attn_qa.envs.interpreter import markers_for
 from attn_qa.envs.lockfile import Lock, parse_lock
 from attn_qa.envs.pyproject import read_pyproject, read_toml
-from attn_qa.matrix import Environment, Matrix, choices
+from attn_qa.envs.variants import environment_of
+from attn_qa.matrix import Environment, Matrix
 
 OLDEST_PYTHON = "3.11"
 NEWEST_PYTHON = "3.13"
 
 
-def environment_names(matrix: Matrix, asked: Sequence[str]) -> list[str]:
-    """The environments named on a command line, or all."""
-    for name in asked:
-        if name not in matrix.environments:
-            raise BrokenEnvironment(f"no environment is named {name}; {choices(name, matrix.environments)}")
-    return list(dict.fromkeys(asked or matrix.environments))
-
-
 def installer_for(matrix: Matrix, name: str, index_options: Iterable[str] = ()) -> Installer:
     home = settings.home(matrix)
-    log = home / "logs" / f"{name}.log"
+    label = matrix.environments[name].label if name in matrix.environments else name
+    log = home / "logs" / f"{label}.log"
     return Installer(matrix.root.absolute(), home, log, settings.wheelhouse(), tuple(index_options))
 
 
 def lock_path(matrix: Matrix, name: str) -> Path:
-    return matrix.root / (matrix.environments[name].uv_lock or f"envs/{name}.txt")
+    environment = environment_of(matrix, name)
+    return matrix.root / (environment.uv_lock or f"envs/{environment.label}.txt")
 
 
 def environment_inputs(matrix: Matrix, name: str) -> Inputs:
     """envs/NAME.in, with the dependencies that the matrix gives for its external packages."""
+    environment = environment_of(matrix, name)
     inputs = read_inputs(matrix.root.absolute() / "envs" / f"{name}.in")
-    for external in matrix.environments[name].external:
+    for external in environment.external:
         inputs.requirements += map(Requirement, external.requires)
+    for requirement in (*inputs.requirements, *inputs.constraints):
+        if requirement.url and requirement.name in environment.varied:
+            raise BrokenEnvironment(
+                f"Environment {name} varies {requirement.name}, which envs/{name}.in takes from "
+                f"{requirement.url}. Remove one of the two."
+            )
+    inputs.requirements = list(map(environment.at_variant, inputs.requirements))
+    inputs.constraints = [item for item in inputs.constraints if item.name not in environment.varied]
+    # A constraint reaches an indirect dependency too, and does not bring in a misspelt name.
+    inputs.constraints += (Requirement(f"{axis}=={version}") for axis, version in environment.varied.items())
     return inputs
 
 
@@ -92,7 +98,7 @@ def stored_lock(matrix: Matrix, name: str) -> Lock:
 
 def current_lock(matrix: Matrix, name: str) -> Lock:
     """The lock, or an error that says how it has fallen behind."""
-    environment, lock, path = matrix.environments[name], stored_lock(matrix, name), lock_path(matrix, name)
+    environment, lock, path = environment_of(matrix, name), stored_lock(matrix, name), lock_path(matrix, name)
     if environment.uv_lock:
         wanted = declared_requirements(matrix, name)
         source, command, changes = "pyproject.toml", "uv lock", list(_unmet(environment, lock, wanted))
@@ -115,7 +121,7 @@ def current_lock(matrix: Matrix, name: str) -> Lock:
 
 def lock_hash(matrix: Matrix, name: str) -> str:
     """Names the lock in results. Line endings and a byte order mark do not change it."""
-    environment = matrix.environments[name]
+    environment = environment_of(matrix, name)
     if environment.uv_lock:  # Not its export, whose wording may change with uv.
         return text_hash("\n".join([read_text(lock_path(matrix, name)), *sorted(environment.extras)]))
     return stored_lock(matrix, name).hash
@@ -123,7 +129,7 @@ def lock_hash(matrix: Matrix, name: str) -> str:
 
 def pinned_versions(matrix: Matrix, name: str) -> dict[str, str]:
     """The same on any machine: for Linux on x86-64, under the environment's Python or else the newest."""
-    environment = matrix.environments[name]
+    environment = environment_of(matrix, name)
     pins = stored_lock(matrix, name).select(_reference_markers(environment))
     versions = {pin.name: pin.label for pin in pins.values()}
     return versions | {external.name: external.version for external in environment.external}
@@ -154,7 +160,7 @@ def _unmet(environment: Environment, lock: Lock, requirements: Iterable[Requirem
 
 def _export(matrix: Matrix, name: str) -> Lock:
     """The pins of a project's own uv.lock, which is only read."""
-    environment, path = matrix.environments[name], lock_path(matrix, name).absolute()
+    environment, path = environment_of(matrix, name), lock_path(matrix, name).absolute()
     if path.name != "uv.lock":
         raise BrokenEnvironment(f"Environment {name}: uv_lock is {path}; expected a file named uv.lock.")
     installer = replace(installer_for(matrix, name), root=path.parent)

@@ -15,7 +15,8 @@ from attn_qa.envs.inputs import Inputs
 from attn_qa.envs.installer import Installer
 from attn_qa.envs.lockfile import Lock, Pin, parse_lock
 from attn_qa.envs.pyproject import read_pyproject
-from attn_qa.matrix import External, Matrix
+from attn_qa.envs.variants import each_variant, environment_of
+from attn_qa.matrix import Environment, External, Matrix, choices
 from attn_qa.process import say
 
 
@@ -63,7 +64,7 @@ def write_lock(
     external_indexes: bool = True,
 ) -> bool:
     """Lock one environment, moving as few pins as it can. Returns whether the file changed."""
-    environment, path = matrix.environments[name], locks.lock_path(matrix, name)
+    environment, path = environment_of(matrix, name), locks.lock_path(matrix, name)
     inputs = locks.environment_inputs(matrix, name)
     installer = locks.installer_for(matrix, name, inputs.index_options)
     before = _earlier_lock(matrix, name)
@@ -72,11 +73,12 @@ def write_lock(
         installer,
         replace(inputs, requirements=[_at_locked_commit(item, before, kept) for item in inputs.requirements]),
         *("--universal", f"--python-version={environment.python or _oldest_python(matrix)}"),
-        title=f"Locking {name}",
+        title=f"Locking {environment.label}",
         prefer=kept,
         exclude=locks.left_out(environment),
         overrides=environment.overrides,
     )
+    _require_axes(environment, lock)
     hashes = {}
     for external in environment.external:
         key = f"{external.name}=={external.version}"
@@ -95,9 +97,20 @@ def write_lock(
 
 def write_locks(matrix: Matrix, names: Sequence[str] = ()) -> None:
     """Lock the named environments, or all, but for those that have a uv.lock of their own."""
-    for name in names or matrix.environments:
+    for at_variant, name in each_variant(matrix, names):
         if not matrix.environments[name].uv_lock:
-            write_lock(matrix, name)
+            write_lock(at_variant, name)
+
+
+def _require_axes(environment: Environment, lock: Lock) -> None:
+    known = ["python", *(each.name for each in environment.external)]
+    known += [pin.name for pin in lock.pins if pin.version]
+    for axis in environment.varied:
+        if axis not in known:
+            raise BrokenEnvironment(
+                f"Environment {environment.name} varies {axis}, which its lock does not pin to a version; "
+                f"{choices(axis, known)}."
+            )
 
 
 def _at_locked_commit(requirement: Requirement, before: Lock, kept: Iterable[Pin]) -> Requirement:

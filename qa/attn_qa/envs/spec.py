@@ -9,6 +9,7 @@ from attn_qa.envs.image import Image, find_image
 from attn_qa.envs.installer import Installer
 from attn_qa.envs.interpreter import Interpreter
 from attn_qa.envs.lockfile import Lock, Pin
+from attn_qa.envs.variants import environment_of
 from attn_qa.matrix import Environment, Matrix
 
 
@@ -49,7 +50,7 @@ def spec_for(
     matrix: Matrix, name: str, capability: tuple[int, int] | None = None, python: str | None = None
 ) -> Spec:
     """`python` is the version to use if the environment names none."""
-    environment, lock = matrix.environments[name], locks.current_lock(matrix, name)
+    environment, lock = environment_of(matrix, name), locks.current_lock(matrix, name)
     installer = locks.installer_for(matrix, name, lock.index_options)
     python = environment.python or python
     borrows = settings.torch_from_image() and any(pin.name == "torch" for pin in lock.pins)
@@ -58,7 +59,7 @@ def spec_for(
         environment=environment,
         lock=lock,
         lock_hash=locks.lock_hash(matrix, name) if environment.uv_lock else lock.hash,
-        folder=installer.home / "venvs" / name,
+        folder=installer.home / "venvs" / environment.label,
         installer=installer,
         interpreter=image.interpreter if image else interpreter.find(python, installer),
         image=image,

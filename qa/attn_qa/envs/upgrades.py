@@ -36,7 +36,7 @@ class Upgrades:
                 f"Cannot hold {', '.join(sorted(unknown))}: the lock of {name} has no such pin."
             )
         borrowed = spec.image.lend(spec.pins, spec.environment.borrow) if spec.image else {}
-        held = {*spec.environment.hold, *hold, *borrowed} & versions.keys()
+        held = {*spec.environment.hold, *hold, *borrowed, *spec.environment.varied} & versions.keys()
         inputs = self._inputs(matrix)
         # The project could not go in beside what it refuses, and that would be no news about a package.
         project = read_pyproject(spec.project).dependencies if spec.environment.project != "none" else ()
@@ -87,7 +87,7 @@ class Upgrades:
         """A venv of its own, so that the suites' venv stays as it is."""
         spec = self._spec
         lock = replace(spec.lock, pins=lock.pins)
-        folder = spec.installer.home / "canary" / spec.environment.name
+        folder = spec.installer.home / "canary" / spec.environment.label
         with prepare_spec(
             replace(spec, lock=lock, lock_hash=lock.hash, folder=folder, capability=capability)
         ) as venv:

@@ -53,7 +53,7 @@ def prepare(matrix: Matrix, name: str, *, capability: tuple[int, int] | None = N
 
 @contextlib.contextmanager
 def prepare_spec(spec: Spec) -> Iterator[Venv]:
-    name = spec.environment.name
+    name = spec.environment.label
     with contextlib.ExitStack() as stack:
         # Two locks, so that a run which waited for a build need not wait for the builder's suite too.
         with (
@@ -78,7 +78,7 @@ def _as_broken(name: str) -> Iterator[None]:
 
 
 def _ready(spec: Spec) -> Venv:
-    name, started = spec.environment.name, time.monotonic()
+    name, started = spec.environment.label, time.monotonic()
     inputs, stamp = _inputs(spec), read_stamp(spec.folder)
     if stamp:
         reasons, damaged = _reasons_to_rebuild(spec, stamp, inputs)
@@ -180,7 +180,7 @@ def _configuration(spec: Spec) -> str:
 
 def _failed_audit(spec: Spec, problems: list[str], advice: str = "") -> BrokenEnvironment:
     lines = [
-        f"Environment {spec.environment.name} failed its audit:",
+        f"Environment {spec.environment.label} failed its audit:",
         *(f"- {problem}" for problem in problems),
     ]
     return BrokenEnvironment("\n".join([*lines, advice]).strip())

@@ -22,6 +22,7 @@ from attn_qa.envs.lockfile import Lock, Pin, asked_for, dependencies
 from attn_qa.envs.pyproject import read_pyproject
 from attn_qa.envs.resolve import resolve
 from attn_qa.envs.spec import spec_for
+from attn_qa.envs.variants import each_variant, environment_of
 from attn_qa.matrix import Environment, External, Matrix
 from attn_qa.process import say
 
@@ -35,12 +36,12 @@ class Wheelhouse:
     for_image: bool = False
 
     def add_environment(self, name: str, *, externals: bool = True) -> None:
-        environment, lock = self.matrix.environments[name], locks.current_lock(self.matrix, name)
+        environment, lock = environment_of(self.matrix, name), locks.current_lock(self.matrix, name)
         installer = self._installer(name, lock.index_options)
         python = environment.python or self._default_python
         pins = lock.select(markers_for(python))
         wanted = self._wanted(environment, pins)
-        say(f"Gathering {len(wanted)} packages for {name}.")
+        say(f"Gathering {len(wanted)} packages for {environment.label}.")
         self._download(installer, [pin for pin in wanted if pin.hashes], python)
         self._download(installer, [pin for pin in wanted if pin.version and not pin.hashes], python)
         for pin in wanted:
@@ -76,12 +77,12 @@ class Wheelhouse:
     ) -> manifest.Manifest:
         """Take in an operator's own build, with a manifest of what they say about it."""
         name, _ = manifest.name_and_version(wheel)
-        users = {
-            environment.name: package
-            for environment in self.matrix.environments.values()
-            for package in environment.external
+        users = [
+            (at_variant, environment, package)
+            for at_variant, environment in each_variant(self.matrix)
+            for package in environment_of(at_variant, environment).external
             if package.name == name
-        }
+        ]
         if not users:
             raise BrokenEnvironment(f"No environment lists {name} under `external`, so none would use it.")
         declared = manifest.declared_features(wheel)
@@ -92,18 +93,20 @@ class Wheelhouse:
             raise BrokenEnvironment(
                 f"{wheel.name} does not list its features. Say --complete, or what it --lacks."
             )
-        locked = locks.pinned_versions(self.matrix, next(iter(users))).get("torch")
         described = manifest.describe(
             wheel,
             origin=origin,
-            torch=torch or (f"=={locked}" if locked else ""),
+            torch=torch or "",
             cut_down=bool(lacking),
             architectures=tuple(architectures),
             lacks=tuple(lacks),
         )
-        if not any(described.stands_for(package.version) for package in users.values()):
-            asked = " or ".join(sorted({package.version for package in users.values()}))
+        served = [(at, environment) for at, environment, each in users if described.stands_for(each.version)]
+        if not served:
+            asked = " or ".join(sorted({package.version for _, _, package in users}))
             raise BrokenEnvironment(f"{wheel.name} is {described.version}, and the matrix asks for {asked}.")
+        if not torch:
+            described = described.model_copy(update={"torch": _locked_torch(*served[0])})
         external.copy_into(self.folder, external.Wheel(wheel, described))
         return described
 
@@ -180,13 +183,20 @@ class Wheelhouse:
                 external.copy_into(self.folder, external.download(installer, lock, package, python, scratch))
             return
         # It builds against the environment's torch, under the other machine's Python.
-        environment = self.matrix.environments[name]
+        environment = environment_of(self.matrix, name)
         spec = spec_for(self.matrix, name, python=".".join(python.split(".")[:2]))
         bare = environment.model_copy(update={"external": (package,), "project": "none"})
         with installer.scratch() as scratch:
             spec = replace(spec, installer=installer, environment=bare, folder=scratch / name)
             build.build(spec, {})
             external.copy_into(self.folder, external.obtain(spec, package))
+
+
+def _locked_torch(matrix: Matrix, name: str) -> str:
+    if "torch" in matrix.environments[name].vary:
+        raise BrokenEnvironment(f"Environment {name} varies torch. Say with --torch which this wheel is for.")
+    locked = locks.pinned_versions(matrix, name).get("torch")
+    return f"=={locked}" if locked else ""
 
 
 def _pack_attn_qa(own: metadata.Distribution, folder: Path) -> None:

@@ -1,8 +1,11 @@
 """What a venv holds."""
 
 import itertools
-from typing import Literal
+from typing import Literal, Self
 
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
 from pydantic import Field
 from pydantic.json_schema import SkipJsonSchema
 
@@ -85,3 +88,36 @@ class Environment(Named):
             for versions in (dict(zip(self.vary, product, strict=True)) for product in products)
             if not any(left_out.items() <= versions.items() for left_out in self.vary_except)
         }
+
+    @property
+    def label(self) -> str:
+        """Names its lock, its venv and its log: NAME, or NAME.VARIANT."""
+        return f"{self.name}.{self.variant}" if self.variant else self.name
+
+    @property
+    def varied(self) -> dict[str, str]:
+        """The version of each package that its variant sets."""
+        versions = self.variants[self.variant] if self.variant else {}
+        return {axis: version for axis, version in versions.items() if axis != "python"}
+
+    def at_variant(self, requirement: Requirement) -> Requirement:
+        """With its variant's version in place of its own. Extras and markers stay."""
+        changed = Requirement(str(requirement))
+        if (version := self.varied.get(canonicalize_name(changed.name))) and not changed.url:
+            changed.specifier = SpecifierSet(f"=={version}")
+        return changed
+
+    def with_variant_applied(self) -> Self:
+        """The environment as it would be written for its variant alone."""
+        if not self.variant:
+            return self
+        return self.model_copy(
+            update={
+                "python": self.variants[self.variant].get("python", self.python),
+                "overrides": tuple(str(self.at_variant(Requirement(text))) for text in self.overrides),
+                "external": tuple(
+                    each.model_copy(update={"version": self.varied.get(each.name, each.version)})
+                    for each in self.external
+                ),
+            }
+        )

@@ -8,7 +8,7 @@ from attn_qa.report.page import Cell, Code, Line, Table
 
 _COLUMNS = ("Suite", "Level", "Architectures", "Generation", "Pinned versions", "CP", "Tests owned", "Runs")
 
-Pins = Mapping[str, Mapping[str, str] | None]  # By environment; None until it is locked.
+Pins = Mapping[str, Mapping[str, str] | None]  # By environment's label; None until it is locked.
 
 
 def ownership_table(matrix: Matrix, pins: Pins) -> Table:
@@ -27,17 +27,20 @@ def _row(matrix: Matrix, suite: Suite, pins: Pins) -> list[Cell]:
         suite.level,
         architectures,
         generation if generation == "none" else generation.upper(),
-        _pins(suite, pins),
+        _pins(matrix, suite, pins),
         "yes" if suite.context_parallel else "no",
         [Code(path) for path in suite.owned_tests],
         phrases.tiers(matrix.when(suite)),
     ]
 
 
-def _pins(suite: Suite, pins: Pins) -> list[Line]:
+def _pins(matrix: Matrix, suite: Suite, pins: Pins) -> list[Line]:
     lines: list[Line] = []
     for name in suite.environment:
-        pinned = pins[name]
-        found = ["not locked"] if pinned is None else phrases.versions(pinned)
-        lines += [f"{name}: {', '.join(found)}"] if len(suite.environment) > 1 else found
+        for variant in matrix.environments[name].variants or [None]:
+            environment = matrix.for_variant(variant).environments[name]
+            pinned = pins[environment.label]
+            found = ["not locked"] if pinned is None else phrases.versions(pinned)
+            named = variant or len(suite.environment) > 1
+            lines += [f"{environment.label}: {', '.join(found)}".removesuffix(": ")] if named else found
     return lines
