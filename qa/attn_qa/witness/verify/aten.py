@@ -1,0 +1,142 @@
+"""Read calls to PyTorch's attention operators."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import flash
+from .arguments import Arguments
+from .layout import read_layout, require_at_most
+from .problem import Problem, lse_as_rows
+from .verdict import Unverifiable
+
+_NAMES = """
+    q k v out lse dout bias scale causal dropout_p enable_gqa custom_mask_type window_size cu_seqlens_q
+    cu_seqlens_k seqused_k max_seqlen_q max_seqlen_k compute_log_sumexp return_debug_mask philox_seed
+    philox_offset grad_input_mask bias_requires_grad num_splits_key shared_storage_dqdkdv
+"""
+_KNOWN = frozenset(_NAMES.split())
+_CAUSAL_BOTTOM_RIGHT = 2  # of the efficient kernel's custom_mask_type
+_TF32_STEP = 2.0**-10
+
+
+def read(operator: str, call: Arguments) -> list[Problem]:
+    if operator.startswith("_flash_attention"):
+        return flash.read("aten", call)
+    call.require_known(_KNOWN)
+    if call["bias"] is not None and not call["bias"].is_floating_point():
+        raise Unverifiable("a bias that is not floating point")
+    if operator.endswith("_math"):
+        return [_math(call)]
+    if operator.startswith("_efficient_attention"):
+        return [_efficient(call)]
+    if call["q"].dim() != 4:
+        raise Unverifiable("packed input to this operator")
+    problem = _dense(call, lambda x: x.transpose(1, 2))
+    if "for_cpu" in operator:
+        return [_with_sums_in_dtype(problem)]
+    # Only the GPU's flash kernel lines its causal mask up with the last key.
+    return [replace(problem, bottom_right="flash" in operator, dkv_roundings=min(problem.group, 2))]
+
+
+def _with_sums_in_dtype(problem: Problem) -> Problem:
+    """The CPU kernel adds each tile's share to the gradients in their own dtype."""
+    queries, keys = problem.q.shape[1], problem.k.shape[1]
+    tile = 256 if queries >= 768 else 64 if queries >= 192 else 32
+    return replace(
+        problem, dq_roundings=math.ceil(keys / 512), dkv_roundings=problem.group * math.ceil(queries / tile)
+    )
+
+
+def _dense(call: Arguments, as_rows: Callable[[Tensor], Tensor], has_lse: bool = True) -> Problem:
+    def unpack(result: Any) -> dict[str, Tensor]:
+        if call["dout"] is not None:
+            wanted = call["grad_input_mask"] or (True, True, True)
+            gradients = zip(("dq", "dk", "dv"), result, wanted, strict=False)
+            return {name: as_rows(x.detach()) for name, x, is_wanted in gradients if is_wanted}
+        answers = {"out": as_rows(result[0].detach())}
+        if has_lse and call["compute_log_sumexp"] is not False:
+            answers["lse"] = lse_as_rows(result[1].detach())
+        return answers
+
+    q, k, v = (as_rows(call[name]) for name in "qkv")
+    if k.shape[:3] != v.shape[:3] or len(q) != len(k) or q.shape[2] % k.shape[2]:
+        raise Unverifiable("q, k and v that broadcast")
+    problem = Problem(
+        q,
+        k,
+        v,
+        read_layout("q", q),
+        read_layout("k", k),
+        unpack,
+        scale=q.shape[-1] ** -0.5 if call["scale"] is None else call["scale"],
+        right=0 if call["causal"] else None,
+        bottom_right=False,
+        empty_lse_is_infinite=False,
+    )
+    if call["bias"] is not None and has_lse:
+        problem = replace(problem, bias=call["bias"].expand(len(q), q.shape[2], q.shape[1], k.shape[1]))
+    if call["dout"] is None:
+        return problem
+    return replace(
+        problem, dout=as_rows(call["dout"]), out=as_rows(call["out"]), lse=lse_as_rows(call["lse"])
+    )
+
+
+def _efficient(call: Arguments) -> Problem:
+    packed = call["cu_seqlens_q"] is not None
+    if packed and call["bias"] is not None:
+        raise Unverifiable("a bias on packed input")
+    problem = replace(
+        _dense(call, lambda x: x),
+        left=call["window_size"] - 1 if call["window_size"] else None,
+        right=0 if call["custom_mask_type"] else None,
+        bottom_right=call["custom_mask_type"] == _CAUSAL_BOTTOM_RIGHT,
+    )
+    if not packed:
+        return problem
+    queries = read_layout("q", problem.q, call["cu_seqlens_q"])
+    require_at_most(queries, "max_seqlen_q", call["max_seqlen_q"])
+    return replace(
+        problem, queries=queries, keys=read_layout("k", problem.k, call["cu_seqlens_k"], call["seqused_k"])
+    )
+
+
+def _math(call: Arguments) -> Problem:
+    """It takes any number of batch axes, and broadcasts them."""
+    q, k = call["q"], call["k"]
+    batch = torch.broadcast_shapes((1,), *(call[name].shape[:-3] for name in "qkv"))
+
+    def as_rows(x: Tensor) -> Tensor:
+        x = x[None] if x.dim() == 2 else x
+        return x.expand(*batch, *x.shape[-3:]).flatten(0, -4).transpose(1, 2)
+
+    problem = replace(_dense(call, as_rows, has_lse=False), operand_error=_matmul_error(q))
+    if call["bias"] is None:
+        return problem
+    bias = call["bias"].expand(*batch, problem.q.shape[2], q.shape[-2], k.shape[-2])
+    return replace(problem, bias=bias.flatten(0, -4))
+
+
+def _matmul_error(q: Tensor) -> float:
+    """The math kernel multiplies in float32, unless the user has asked PyTorch for less."""
+    if q.dtype == torch.float64:
+        return 0.0
+    steps = [0.0]
+    if torch.is_autocast_enabled(q.device.type):
+        steps.append(torch.finfo(torch.get_autocast_dtype(q.device.type)).eps)
+    if torch._C._get_math_sdp_allow_fp16_bf16_reduction():
+        steps.append(torch.finfo(q.dtype).eps)
+    matmul = getattr(torch.backends.cuda if q.is_cuda else torch.backends.mkldnn, "matmul", None)
+    precision = getattr(matmul, "fp32_precision", None) or torch.get_float32_matmul_precision()
+    if precision in ("tf32", "high"):
+        steps.append(_TF32_STEP)
+    if precision in ("bf16", "medium"):
+        steps.append(torch.finfo(torch.bfloat16).eps)
+    return max(steps)

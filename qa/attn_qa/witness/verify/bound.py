@@ -1,0 +1,84 @@
+"""How far a right kernel may be from float64: twice plain attention's error, plus a floor.
+
+Every answer is a weighted sum of rows. On a single row plain attention can be exact by luck, so the floor
+is what rounding the weights and the result can cost. docs/verify.md derives it.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+_ACCUMULATOR_STEPS = 16  # for the order of summation, and the fast exponential
+_TERMS_PER_ADDITION = 16  # tensor cores truncate their accumulator once for so many terms
+_INDEPENDENT_MARGIN = 1.5  # times the largest rounding errors, so 3.5 standard deviations of typical ones
+
+
+class Precision:
+    def __init__(self, dtype: torch.dtype) -> None:
+        info = torch.finfo(dtype)
+        self.dtype = dtype
+        self.largest = info.max
+        self.roundoff = info.eps / 2
+        # float16 has subnormal numbers. Kernels flush those of the wider exponents to zero.
+        self.underflow = info.tiny * (self.roundoff if dtype == torch.float16 else 1)
+        self.accumulator_step = torch.finfo(torch.promote_types(dtype, torch.float32)).eps
+        self.accumulator_error = _ACCUMULATOR_STEPS * self.accumulator_step
+
+    def round(self, x: Tensor) -> Tensor:
+        return x.to(self.dtype).double()
+
+    def rounding_error(self, magnitude: Tensor, underflow_scale: float = 1.0) -> Tensor:
+        return (magnitude * self.roundoff).clamp(min=self.underflow * underflow_scale).minimum(magnitude)
+
+
+class Expected(NamedTuple):
+    """For some rows of one answer."""
+
+    exact: Tensor  # (rows, dim)
+    bound: Tensor  # (rows,), on the Euclidean distance from `exact`
+    overflows: Tensor  # (rows,): the dtype cannot hold this row, or a step on the way to it
+
+
+class Weights(NamedTuple):
+    exact: Tensor
+    plain: Tensor  # with every step rounded to the dtype
+    error: Tensor  # the most that a right kernel's can be off
+
+    def transposed(self) -> Weights:
+        return Weights(self.exact.T, self.plain.T, self.error.T)
+
+
+class WeightedSum:
+    """`weights @ terms`, added up block by block."""
+
+    def __init__(self, precision: Precision, rows: int, dim: int) -> None:
+        self._precision = precision
+        self._sums = torch.zeros(3, rows, dim, dtype=torch.float64, device="cpu")
+        self._variance = self._sums.new_zeros(rows)
+        self._count = 0
+
+    def add(self, weights: Weights, terms: Tensor) -> None:
+        self._sums += torch.stack(weights) @ terms
+        self._variance += weights.error.square() @ norm(terms).square()
+        self._count += len(terms)
+
+    def expected(self, scale: float = 1.0, roundings: int = 1) -> Expected:
+        precision = self._precision
+        exact, plain, aligned = self._sums * scale
+        plain_error = norm(precision.round(plain) - exact)
+        # Equal weights round alike, so their errors need not cancel.
+        of_weights = norm(aligned).maximum(_INDEPENDENT_MARGIN * abs(scale) * self._variance.sqrt())
+        relative = precision.roundoff + precision.accumulator_step * self._count / _TERMS_PER_ADDITION
+        floor = of_weights + relative * norm(exact) + precision.underflow * exact.shape[1] ** 0.5
+        if roundings > 1:  # of the running sum: these add up like a random walk
+            floor *= (2 + roundings / 4) ** 0.5
+        overflows = ~plain_error.isfinite() | (exact.abs().amax(1) > precision.largest / 4)
+        return Expected(exact, 2 * plain_error.nan_to_num(0, 0) + floor, overflows)
+
+
+def norm(rows: Tensor) -> Tensor:
+    result: Tensor = torch.linalg.vector_norm(rows, dim=-1)
+    return result

@@ -1,0 +1,85 @@
+"""One attention call, free of any library's conventions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from .layout import Layout
+from .verdict import Unverifiable
+
+
+@dataclass(frozen=True)
+class Rotary:
+    cos: Tensor
+    sin: Tensor
+    interleaved: bool
+    first_positions: Tensor  # of each sequence's new tokens
+    queries_advance: bool  # or all are turned by the first position
+
+
+@dataclass(frozen=True)
+class Problem:
+    """q, k, v, and all that has a row for each of theirs, are views of (slots, rows, heads, dim)."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    queries: Layout
+    keys: Layout
+    unpack: Callable[[Any], dict[str, Tensor]]  # finds the answers, by name, in the kernel's result
+    scale: float
+    left: int | None = None
+    right: int | None = None  # 0 is causal
+    bottom_right: bool = True  # the last query lines up with the last key, or else the first with the first
+    chunk: int = 0
+    softcap: float = 0.0
+    bias: Tensor | None = None  # (batch, heads, queries, keys)
+    alibi_slopes: Tensor | None = None  # (batch, heads)
+    alibi_from_first_key: bool = False  # the same weights, but another LSE
+    sinks: Tensor | None = None
+    empty_lse_is_infinite: bool = True
+    operand_error: float = 0.0  # relative, where the kernel rounds q or k again before their product
+    # Appending to a cache:
+    k_new: Tensor | None = None
+    v_new: Tensor | None = None
+    appended: Layout | None = None
+    rotary: Rotary | None = None
+    # Backward:
+    dout: Tensor | None = None
+    out: Tensor | None = None
+    lse: Tensor | None = None
+    dlse: Tensor | None = None
+    dq_roundings: int = 1  # how often the kernel rounds a gradient's running sum to the dtype
+    dkv_roundings: int = 1
+
+    @property
+    def group(self) -> int:
+        return self.q.shape[2] // self.k.shape[2]
+
+    def layout(self, name: str, x: Tensor) -> Layout:
+        """Of the argument or answer `x`."""
+        if name == "lse" and x.shape[:2] != self.q.shape[:2]:  # some kernels pad each sequence's LSE
+            return self.queries.one_slot_each()
+        return self.keys if name in ("k", "v", "dk", "dv") else self.queries
+
+
+def as_rows(x: Tensor) -> Tensor:
+    """From (batch, rows, heads, dim) or (tokens, heads, dim)."""
+    return x[None] if x.dim() == 3 else x
+
+
+def lse_as_rows(lse: Tensor) -> Tensor:
+    """From (batch, heads, rows), with or without a last axis of 1, or (heads, tokens)."""
+    return as_rows((lse if lse.dim() == 4 else lse[..., None]).transpose(-2, -3))
+
+
+def require_shapes(problem: Problem, answers: dict[str, Tensor]) -> None:
+    """An answer of another shape means a release whose results we have misread."""
+    q, k, v = problem.q.shape, problem.k.shape, problem.v.shape
+    shapes = {"out": (*q[:3], v[3]), "dq": q, "dk": k, "dv": v}
+    if any(answers[name].shape != shapes[name] for name in shapes if name in answers):
+        raise Unverifiable("an unknown form of result")

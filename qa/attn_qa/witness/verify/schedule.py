@@ -1,0 +1,101 @@
+"""Which calls of one entry point are checked."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections import Counter
+from collections.abc import Hashable
+from typing import Any
+
+from torch import Tensor
+
+from .verdict import REPEAT, Verdict
+
+CHECKS = 3  # of each configuration
+# Where lengths never repeat, each call is a new configuration. Those that differ only in lengths share:
+FIRST_CHECKS = 12
+FURTHER_CHECKS = 4
+_SHARE_OF_TIME = 0.005  # beyond those, for each entry point
+_MOST_REMEMBERED = 4096
+_SCALARS = frozenset((type(None), bool, int, float))
+OVER_BUDGET = Verdict("unverified", "new lengths, too many to check")
+
+
+class Configuration:
+    """Calls with the same shapes, strides, dtypes and options."""
+
+    __slots__ = ("calls", "checks", "next_check", "verdict")
+
+    def __init__(self) -> None:
+        self.calls = self.checks = 0
+        self.next_check: float = 0
+        self.verdict = OVER_BUDGET  # of the calls that are not checked
+
+    def checked(self) -> None:
+        self.checks += 1
+        self.verdict = REPEAT
+        self.next_check = 0 if self.checks < CHECKS else float("inf")
+
+    def settle(self, verdict: Verdict) -> Verdict:
+        self.verdict, self.next_check = verdict, float("inf")
+        return verdict
+
+    def postpone(self, verdict: Verdict | None = None) -> Verdict:
+        """Try again ever more rarely, as when a loss scale overflows in the first steps."""
+        if verdict is not None and not self.checks:
+            self.verdict = verdict
+        self.next_check = 2 * self.calls
+        return verdict or self.verdict
+
+
+class Schedule:
+    def __init__(self) -> None:
+        self._test: str | None = None
+        self._configurations: dict[Hashable, Configuration] = {}
+        self._granted: Counter[Hashable] = Counter()
+        self._began = time.monotonic()
+        self.seconds_spent = 0.0
+
+    def count(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Configuration:
+        """All that most calls cost."""
+        # Each test brings values of its own.
+        if (test := os.environ.get("PYTEST_CURRENT_TEST")) != self._test:
+            self._test, self._configurations, self._granted = test, {}, Counter()
+        key = (
+            *kwargs,
+            *[
+                x
+                if type(x) in _SCALARS
+                else (x.shape, x.stride(), x.dtype, x.is_cuda)
+                if isinstance(x, Tensor)
+                else type(x)
+                for x in (*args, *kwargs.values())
+            ],
+        )
+        configuration = self._configurations.get(key)
+        if configuration is None:
+            if len(self._configurations) >= _MOST_REMEMBERED:
+                self._configurations = {}
+            configuration = self._configurations[key] = Configuration()
+        configuration.calls += 1
+        return configuration
+
+    def grants(self, configuration: Configuration, values: tuple[Any, ...]) -> bool:
+        tensors = [x for x in values if isinstance(x, Tensor)]
+        kind = (tensors[0].shape[-1], *map(_without_lengths, values))  # the first ends in the head dimension
+        magnitude = max(x.numel() for x in tensors).bit_length()
+        allowances: list[tuple[Hashable, int]] = [((kind, "further"), FURTHER_CHECKS)]
+        if not configuration.checks:  # a new order of magnitude is always checked
+            allowances = [((kind, magnitude), 1), ((kind, "first"), FIRST_CHECKS)]
+        for key, allowed in allowances:
+            if self._granted[key] < allowed:
+                self._granted[key] += 1
+                return True
+        return self.seconds_spent < _SHARE_OF_TIME * (time.monotonic() - self._began)
+
+
+def _without_lengths(x: Any) -> Hashable:
+    if isinstance(x, Tensor):
+        return x.dtype, x.dim()
+    return (x > 0) - (x < 0) if isinstance(x, int | float) else type(x)

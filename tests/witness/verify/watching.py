@@ -1,0 +1,70 @@
+"""Loads the verifier by path, as the witness does, and calls kernels through it."""
+
+import importlib.util
+import sys
+from pathlib import Path
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_FOLDER = Path(__file__).parents[3] / "qa/attn_qa/witness/verify"
+_spec = importlib.util.spec_from_file_location("verify_by_path", _FOLDER / "__init__.py")
+verify = sys.modules[_spec.name] = importlib.util.module_from_spec(_spec)
+_spec.loader.exec_module(verify)
+
+
+class Watched:
+    """Calls `function`, and keeps each verdict. `spoil` may change the result in place first."""
+
+    def __init__(self, convention, entry, function, spoil=None, save_to=None):
+        self.function, self._spoil, self.verdicts = function, spoil, []
+        direction = "backward" if "bwd" in entry or "backward" in entry else "forward"
+        self._begin = verify.Verifier(save_to).watch(convention, entry, direction, function)
+
+    def __call__(self, *args, **kwargs):
+        step = self._begin(args, kwargs)
+        if isinstance(step, verify.Verdict) and step.status == "wrong":
+            self.verdicts.append(step)
+            return None
+        result = self.function(*args, **kwargs)
+        if self._spoil:
+            self._spoil(result)
+        self.verdicts.append(step if isinstance(step, verify.Verdict) else step(result))
+        return result
+
+    @property
+    def verdict(self):
+        return self.verdicts[-1]
+
+    @property
+    def statuses(self):
+        return [verdict.status for verdict in self.verdicts]
+
+
+def operator(name, **options):
+    return Watched("aten", f"aten::{name}", getattr(torch.ops.aten, name).default, **options)
+
+
+class WatchedOperators(TorchDispatchMode):
+    """Every attention operator that PyTorch picks, forward and backward."""
+
+    def __init__(self):
+        super().__init__()
+        self.verdicts = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if "attention" not in function.name():
+            return function(*args, **kwargs or {})
+        watched = Watched("aten", function.name(), function)
+        result = watched(*args, **kwargs or {})
+        self.verdicts += watched.verdicts
+        return result
+
+
+def random(*shapes, dtype=torch.bfloat16, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    return [torch.randn(shape, generator=generator).to(dtype) for shape in shapes]
+
+
+def int32(*values):
+    return torch.tensor(values, dtype=torch.int32)
