@@ -2,10 +2,13 @@
 
 import os
 import subprocess
+import sys
 from pathlib import Path, PurePosixPath
 
 from attn_qa.errors import QaError
 from attn_qa.model.matrix import Matrix
+
+_SUBMODULE_MODE = b":160000"
 
 
 def locate(matrix: Matrix) -> tuple[Path, PurePosixPath]:
@@ -24,16 +27,41 @@ def parents(matrix: Matrix) -> list[str]:
     return _git(matrix, "rev-parse", "HEAD^@").decode().split()
 
 
+def merge_base(matrix: Matrix, revision: str) -> str:
+    """Where HEAD left `revision`. If a shallow clone cannot tell, `revision` itself."""
+    known = commit(matrix, revision)
+    try:
+        return _git(matrix, "merge-base", known, "HEAD").decode().strip()
+    except QaError:
+        print(
+            f"This clone has no merge base of HEAD and {revision}, so its tip is the base.", file=sys.stderr
+        )
+        return known
+
+
 def file_at(matrix: Matrix, revision: str, path: Path) -> bytes | None:
-    """The file as it was at `revision`, or None if there was none."""
-    name, known = f"./{os.path.relpath(path, matrix.root.resolve())}", commit(matrix, revision)
-    if not _git(matrix, "ls-tree", known, "--", name):
-        return None
-    return _git(matrix, "cat-file", "blob", f"{known}:{name}")
+    """The file as it was at `revision`, through any link, or None if there was none."""
+    name = f"{commit(matrix, revision)}:{os.path.relpath(path, locate(matrix)[0])}\n"
+    answer = _git(matrix, "cat-file", "--batch=%(objecttype)", "--follow-symlinks", given=os.fsencode(name))
+    kind, _, content = answer.partition(b"\n")
+    return content[:-1] if kind == b"blob" else None
 
 
-def _git(matrix: Matrix, *arguments: str) -> bytes:
-    done = subprocess.run(["git", *arguments], cwd=matrix.root, capture_output=True, check=False)
+def submodule_moved(matrix: Matrix, revision: str, path: Path) -> bool:
+    """Whether `path` lies in a submodule that was at another commit at `revision`."""
+    root = locate(matrix)[0]
+    entries = _git(matrix, "diff-tree", "-r", "-z", "--no-relative", commit(matrix, revision), "HEAD").split(
+        b"\0"
+    )
+    changed = zip(entries[::2], entries[1::2], strict=False)
+    return any(
+        modes.startswith(_SUBMODULE_MODE) and path.is_relative_to(root / os.fsdecode(name))
+        for modes, name in changed
+    )
+
+
+def _git(matrix: Matrix, *arguments: str, given: bytes = b"") -> bytes:
+    done = subprocess.run(["git", *arguments], cwd=matrix.root, input=given, capture_output=True, check=False)
     if done.returncode:
         cause = done.stderr.decode(errors="replace").strip()
         raise QaError(f"`git {' '.join(arguments)}` failed in {matrix.root}: {cause}")

@@ -1,12 +1,13 @@
 import copy
 import functools
 import operator
+from pathlib import Path
 
 import pytest
 import yaml
-from ci_project import MATRIX, attn_qa, commit_all, git
+from ci_project import MATRIX, PINS, attn_qa, commit_all, git
 
-from attn_qa.gate.coverage import losses
+from attn_qa.gate.losses import losses
 from attn_qa.matrix import loads
 
 BASE = copy.deepcopy(MATRIX)
@@ -58,7 +59,7 @@ def losses_after(field, value):
         (
             "suites.l0.args",
             ["--ignore=tests/cpu/a"],
-            "l0: pytest gets the new argument --ignore=tests/cpu/a in plain",
+            "l0: its arguments in plain change from none to --ignore=tests/cpu/a",
         ),
         (
             "suites.l0.variables",
@@ -95,6 +96,83 @@ def test_a_loss_is_named(field, value, loss):
 )
 def test_a_gain_or_a_neutral_change_is_no_loss(field, value):
     assert losses_after(field, value) == []
+
+
+def between(old, new, **top):
+    """The losses when the suite l0 goes from one set of fields to another."""
+    matrices = [copy.deepcopy(MATRIX) | top for _ in range(2)]
+    for matrix, fields in zip(matrices, (old, new), strict=True):
+        matrix["suites"]["l0"] |= fields
+    return losses(*(loads(yaml.safe_dump(matrix)) for matrix in matrices))
+
+
+def steps(*runs):
+    return {"tests": [], "steps": [{"tests": [test], "args": args.split()} for test, args in runs]}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "loss"),
+    [
+        ({"args": ["--full"]}, {}, "its arguments in plain change from --full to none"),
+        ({"args": ["-m", "a", "-k", "b"]}, {"args": ["-m", "b", "-k", "a"]}, "its arguments"),
+        (steps(("t", "--dtype fp16"), ("t", "--dtype bf16")), steps(*[("t", "--dtype fp16")] * 2), "bf16"),
+        (steps(("a", "--full"), ("b", "")), steps(("a", ""), ("b", "--full")), "from --full to none"),
+        ({"tests": ["tests/check_sums.py"]}, {"tests": ["tests"]}, "check_sums.py no longer runs"),
+        ({"tests": ["tests/build"]}, {"tests": ["tests"]}, "tests/build no longer runs"),
+        ({}, {"command": ["true"]}, 'command changes from nothing to ["true"]'),
+        ({"witness": ["cudnn", "flash"]}, {"witness": ["flash", "cudnn"]}, "now counts calls of flash"),
+    ],
+)
+def test_each_test_must_still_run_as_it_did(old, new, loss):
+    assert loss in "\n".join(between(old, new))
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ({"tests": ["a", "b"], "args": ["-x"]}, steps(("b", "-x"), ("a", "-x"))),
+        ({"tests": ["tests/test_a.py::test_b[1]"]}, {"tests": ["tests/test_a.py::test_b"]}),
+        ({"tests": ["tests/test_a.py::test_b"]}, {"tests": ["tests"]}),
+        ({"variables": {"A": "1"}}, {"steps": [{"variables": {"A": "1"}}]}),
+    ],
+)
+def test_the_same_runs_written_another_way_are_no_loss(old, new):
+    assert between(old, new) == []
+
+
+def test_a_branch_is_not_blamed_for_what_its_base_gained_since(project):
+    git(project.root, "branch", "topic")
+    project.matrix["suites"]["l0"]["min_passed"] = 4
+    project.lock("fa4", PINS["fa4"] | {"flash-attn-4": "4.0.0b44"})
+    project.commit()
+    git(project.root, "switch", "--quiet", "topic")
+    (project.root / "README.md").write_text("More words")
+    project.head = commit_all(project.root)
+    project.result("l0", "cpu")
+    project.gate("--base", "main").succeeded()
+    project.matrix = copy.deepcopy(MATRIX)
+    project.matrix["suites"]["l3"]["min_passed"] = 2
+    project.commit()
+    assert "falls from 4" not in project.gate("--base", "main").failed("min_passed falls from 3 to 2")
+
+
+def test_with_no_merge_base_the_tip_is_compared(project):
+    git(project.root, "checkout", "--quiet", "--orphan", "cut-off")
+    project.matrix["suites"]["l3"]["min_passed"] = 2
+    project.commit()
+    project.gate("--base", "main").failed("no merge base", "min_passed falls from 3 to 2")
+
+
+def test_a_released_matrix_can_be_the_base():
+    text = (Path(__file__).parents[1] / "released" / "v0_1" / "matrix.yaml").read_text()
+    head = yaml.safe_load(text)
+    head["suites"]["l3_fa3"] |= {"min_calling": 50, "verify": True, "shards": 2}
+    old, new = loads(text), loads(yaml.safe_dump(head))
+    assert losses(old, new) == []
+    assert losses(new, old) == [
+        "l3_fa3: min_calling falls from 50 to 1",
+        "l3_fa3: verify changes from true to false",
+    ]
 
 
 def test_a_loss_fails_until_the_bases_label_approves_it(project):

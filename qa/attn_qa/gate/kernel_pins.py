@@ -1,0 +1,91 @@
+"""How a lock's kernel packages differ from its base's. Only a later release is known to lose nothing."""
+
+import tomllib
+from collections import defaultdict
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import NamedTuple
+
+from packaging.utils import canonicalize_name
+
+from attn_qa.envs.lockfile import parse_lock
+from attn_qa.errors import QaError
+from attn_qa.gate.changes import is_upgrade
+from attn_qa.matrix import Matrix
+
+# Besides the families' own distributions: what compiles, wraps or connects their kernels.
+_KERNEL_PACKAGES = (
+    *("*attn*", "*attention*", "*kernel", "*kernels", "flashinfer*", "xformers", "transformer-engine*"),
+    *("*triton", "jax", "jaxlib", "nvidia-cudnn*", "nvidia-cutlass*", "nvidia-nccl*", "apache-tvm-ffi"),
+)
+_NO_KERNEL = ("ipykernel", "attn-qa")
+
+
+class Build(NamedTuple):
+    version: str  # Empty for a URL or a path.
+    source: str  # All else that says where it comes from, and on which machines.
+    hashes: frozenset[str]
+
+    def __str__(self) -> str:
+        return " ".join(filter(None, [self.version, self.source]))
+
+    def follows(self, old: "Build") -> bool:
+        same_files = self.version == old.version and (self.hashes == old.hashes or not old.hashes)
+        return self.source == old.source and (same_files or is_upgrade(old.version, self.version))
+
+
+Builds = dict[str, set[Build]]  # A lock may hold one for each platform or Python.
+
+
+def kernel_packages(matrix: Matrix, environment: str) -> set[str]:
+    """Names and patterns."""
+    names = {*_KERNEL_PACKAGES, *(each.name for each in matrix.environments[environment].external)}
+    for family in matrix.families.values():
+        modules = (entry.partition(":")[0].partition(".")[0] for entry in family.forward + family.backward)
+        names.update(family.distributions or map(canonicalize_name, modules))
+    return names
+
+
+def read_builds(content: bytes, path: Path, root: Path) -> Builds:
+    try:
+        text = content.decode("utf-8-sig").replace("\r\n", "\n")
+        pairs = list(_uv_builds(text) if path.name == "uv.lock" else _pinned_builds(text, path, root))
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise QaError(f"{path} is no lock: {error}") from None
+    builds: Builds = defaultdict(set)
+    for name, build in pairs:
+        builds[canonicalize_name(name)].add(build)
+    return dict(builds)
+
+
+def _uv_builds(text: str) -> Iterator[tuple[str, Build]]:
+    for package in tomllib.loads(text).get("package", ()):
+        files = [package.get("sdist", {}), *package.get("wheels", ())]
+        source = " ".join(f"from {place}" for place in package.get("source", {}).values())
+        hashes = frozenset(file["hash"] for file in files if "hash" in file)
+        yield package["name"], Build(package.get("version", ""), source, hashes)
+
+
+def _pinned_builds(text: str, path: Path, root: Path) -> Iterator[tuple[str, Build]]:
+    lock = parse_lock(text, str(path), root)
+    for pin in lock.pins:
+        source = [None if pin.version else pin.requirement, pin.marker and f"where {pin.marker}"]
+        yield pin.name, Build(pin.version or "", " ".join(filter(None, source)), frozenset(pin.hashes))
+    for requirement, hashes in lock.external_hashes.items():
+        name, _, version = requirement.partition("==")
+        yield name, Build(version, "external", frozenset(hashes))
+
+
+def losses(old: Builds, new: Builds, patterns: set[str]) -> Iterator[str]:
+    for name in sorted(old | new):
+        if name in _NO_KERNEL or not any(fnmatchcase(name, pattern) for pattern in patterns):
+            continue
+        before, after = old.get(name, set()), new.get(name, set())
+        if not before and all(build.source == "external" for build in after):
+            continue  # The matrix had named it, and the lock now holds its hash.
+        kept = all(any(build.follows(earlier) for build in after) for earlier in before)
+        if kept and all(any(map(build.follows, before)) for build in after):
+            continue
+        was, now = (" and ".join(sorted(map(str, builds))) or "nothing" for builds in (before, after))
+        yield f"{name} changes from {was} to {'other files of that version' if was == now else now}"
