@@ -1,4 +1,7 @@
+import contextlib
+import os
 import signal
+import subprocess
 import sys
 import time
 
@@ -6,6 +9,7 @@ import psutil
 import pytest
 
 from attn_qa import process
+from attn_qa.errors import QaError
 
 # A child in a session of its own, whose own child it abandons.
 STRAYS = """
@@ -31,7 +35,22 @@ def wait_for_pids(project, nox):
     return [int(pid) for pid in (project.root / "pids").read_text().split()]
 
 
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def supervising(script, folder, options):
+    """Another Python, which runs a shell script with `process.run` and prints how it ended."""
+    call = f"process.run(['sh', '-c', {script!r}], title='script', check=False, {options})"
+    command = [sys.executable, "-c", f"from attn_qa import process; print({call}.ending)"]
+    return subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, start_new_session=True)
+
+
 def alive(pids):
+    pids = set(pids)
     processes = psutil.process_iter(["status"])
     return [p.pid for p in processes if p.pid in pids and p.info["status"] != psutil.STATUS_ZOMBIE]
 
@@ -48,7 +67,9 @@ def test_a_hung_test_times_out_and_leaves_no_process(project):
     assert alive(wait_for_pids(project, None)) == []
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, signal.SIGTERM, signal.SIGQUIT], ids=lambda number: number.name
+)
 def test_a_signal_fails_the_suite_and_leaves_no_process(project, number):
     project.tests(STRAYS)
     nox = project.start("nox", "-s", "suite")
@@ -58,26 +79,71 @@ def test_a_signal_fails_the_suite_and_leaves_no_process(project, number):
     assert alive(pids) == []
 
 
-def test_an_earlier_pass_does_not_outlive_a_run_that_is_killed(project):
+def test_neither_a_process_nor_an_earlier_pass_outlives_a_run_that_is_killed(project):
     project.tests("def test_fine(): pass")
     project.nox().passed()
-    project.tests("""
-        import time
-        def test_hang():
-            with open("partial", "w") as file:
-                print(os.getpid(), file=file)
-            os.rename("partial", "pids")
-            time.sleep(600)
-    """)
+    project.tests(STRAYS)
     nox = project.start("nox", "-s", "suite")
     pids = wait_for_pids(project, nox)
     nox.kill()
     assert project.wait(nox).result is None
     assert not (project.results / "suite.cpu.xml").exists()
-    deadline = time.monotonic() + 60
-    while alive(pids) and time.monotonic() < deadline:
-        time.sleep(0.02)
-    assert alive(pids) == []
+    wait_until(lambda: not alive(pids))
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGUSR1], ids=lambda number: number.name)
+def test_a_signal_to_the_whole_group_leaves_no_child_of_a_talkative_command(tmp_path, number):
+    script = "setsid env -i sleep 600 & echo $$ $! > partial; mv partial pids; while echo more; do :; done"
+    with supervising(script, tmp_path, "echo=False") as supervisor:
+        wait_until((tmp_path / "pids").exists)
+        os.killpg(supervisor.pid, number)
+    wait_until(lambda: not alive(map(int, (tmp_path / "pids").read_text().split())))
+
+
+def test_a_stalled_reader_does_not_hold_up_the_timeout(tmp_path):
+    script = "seq 100000; echo $$ > partial; mv partial pids; sleep 600"
+    with supervising(script, tmp_path, "echo=True, timeout=2") as supervisor:
+        wait_until((tmp_path / "pids").exists)
+        wait_until(lambda: not alive([int((tmp_path / "pids").read_text())]))
+        *lines, ending = supervisor.stdout.read().splitlines()
+    assert list(map(int, lines)) == list(range(1, 100001))
+    assert ending.startswith(b"timed out")
+
+
+def test_a_stalled_reader_of_progress_does_not_either(monkeypatch):
+    monkeypatch.setattr(process, "PROGRESS_SECONDS", 0)
+    reader, writer = os.pipe()
+    with open(reader), open(writer, "w") as stalled, contextlib.redirect_stderr(stalled):
+        assert process.run(["yes"], title="x" * 2000, timeout=0.5, check=False).timed_out
+
+
+def test_a_reader_that_leaves_does_not_stop_the_command(tmp_path):
+    with supervising("seq 100000; touch done", tmp_path, "echo=True") as supervisor:
+        supervisor.stdout.close()
+    assert supervisor.returncode == 0
+    assert (tmp_path / "done").exists()
+
+
+def test_text_that_the_encoding_lacks_is_escaped(project):
+    project.tests("def test_it():\n    print('\\u6ce8\\u610f')\n    pytest.skip('\\u529b')")
+    project.suite(args=["-s"])
+    run = project.nox(PYTHONIOENCODING="latin-1")
+    assert run.result.skip_reasons == {"\u529b": 1}
+    assert "Traceback" not in run.output
+    assert r"\u6ce8\u610f" in run.output
+    gate = project.wait(
+        project.start("attn_qa", "gate", ".nox/results", "--commit=a", PYTHONIOENCODING="ascii")
+    )
+    assert "Traceback" not in gate.output
+    assert r"\u529b" in gate.output
+
+
+def test_a_command_that_cannot_start_is_named_and_leaves_no_watchdog():
+    before = psutil.Process().children()
+    with pytest.raises(QaError, match="cannot start no-such-program"):
+        process.run(["no-such-program"], title="starting")
+    process.run(["true"], title="starting")
+    assert psutil.Process().children() == before
 
 
 def test_a_command_that_succeeds_leaves_nothing_behind_either():
