@@ -7,7 +7,9 @@ architectures:
   sm80: {capability: ">=8.0", runner: [self-hosted, gpu]}
   h100: {capability: "==9.0", runner: [self-hosted, h100]}
   # This project has no Blackwell machine, so these jobs show as not covered.
-  b200: {capability: ">=10.0", runner: none}
+  b200: {capability: ">=10.0,<=10.3,!=10.1", runner: none} # B200, GB200, B300 and GB300.
+  sm110: {capability: ">=10.1,<12,!=10.3", runner: none} # The rest of their family: Thor is 11.0, or 10.1.
+  sm120: {capability: "==12.*", runner: none} # RTX 50, RTX PRO and GB10, with other kernels and limits.
 
 environments:
   cpu:
@@ -35,6 +37,7 @@ environments:
     exclude: [nvidia-cutlass-dsl-libs-cu12] # CUDA 13 never loads it.
     borrow: [numpy, matplotlib]
     groups: [[flash-attn-4, nvidia-cutlass-dsl, quack-kernels]]
+  fa4_rehearsal: *fa4 # With PyYAML, to read this file.
   # For l3_fa4_guards: a good stack with installers beside it, and three that are broken on purpose.
   fa4_valid: *fa4
   fa4_old_dsl:
@@ -62,16 +65,18 @@ ci:
   install: [./qa]
   checks: [lint]
 
+# A GPU suite's floors are what its least capable GPU and a cut-down build reach. l3_rehearsal checks them.
 x-kernels: &kernels
   tests: [tests/attention/kernels, tests/attention/gpu]
-  min_passed: 100
   args: [-n, 8]
   directions: [forward, backward]
-  allowed_skips: [not in this build]
+  allowed_skips: [expected refusal, not in this build]
 
 x-context-parallel: &context_parallel
   tests: [tests/context_parallel/kernels]
-  min_passed: 77
+  min_passed: 70
+  min_calling: 53
+  allowed_skips: [not in this build]
   context_parallel: true
   gpus: 4
   directions: [forward, backward]
@@ -84,6 +89,7 @@ suites:
     architectures: [cpu]
     tests: [tests/attention/logic, tests/attention/kernels, tests/bench, tests/witness]
     min_passed: 560
+    allowed_skips: [expected refusal]
     variables: {ATTN_TEST_BACKENDS: "sdpa,math", CUDA_VISIBLE_DEVICES: ""}
   l0_transformers: # Apart from l0_cpu, since it downloads a model.
     level: L0
@@ -107,7 +113,8 @@ suites:
     architectures: [sm80, b200]
     variables: {ATTN_TEST_BACKENDS: "fa2,cudnn,sdpa,math", ATTN_TEST_DEVICE: cuda}
     witness: [cudnn]
-    allowed_skips: [not in this build, cuDNN has no packed graph on this GPU]
+    min_passed: 396
+    min_calling: 98
 
   l1_cpu_cp:
     level: L1
@@ -136,10 +143,13 @@ suites:
     environment: fa3
     architectures: [h100]
     variables: {ATTN_TEST_BACKENDS: fa3, ATTN_TEST_DEVICE: cuda}
+    min_passed: 110
+    min_calling: 98
   l3_fa3_cp:
     <<: *context_parallel
     tests: [tests/context_parallel/kernels, tests/context_parallel/wide]
-    min_passed: 184
+    min_passed: 169
+    min_calling: 152
     level: L3
     environment: fa3
     architectures: [h100]
@@ -148,17 +158,25 @@ suites:
     <<: *kernels
     level: L3
     environment: fa4
-    architectures: [b200]
+    architectures: [b200, sm110, sm120]
     variables: {ATTN_TEST_BACKENDS: fa4, ATTN_TEST_DEVICE: cuda}
+    min_passed: 106
+    min_calling: 94
+    allowed_skips: [expected refusal]
   l3_fa4_sm90:
     <<: *l3_fa4
     architectures: [h100]
+    min_passed: 115
+    min_calling: 103
   l3_fa4_cp:
     <<: *context_parallel
     level: L3
     environment: fa4
     architectures: [h100]
     variables: {ATTN_TEST_BACKENDS: fa4, ATTN_TEST_DEVICE: cuda}
+    min_passed: 77
+    min_calling: 60
+    allowed_skips: []
   l3_fa4_guards:
     level: L3
     environment: [fa4_valid, fa4_old_dsl, fa4_new_dsl, fa4_no_dsl_libs]
@@ -187,3 +205,11 @@ suites:
     variables: {CUDA_VISIBLE_DEVICES: ""}
     launches_nothing: true
     canary: true
+  l3_rehearsal: # Every GPU suite above, as each GPU that it admits: docs/rehearsal.md.
+    level: L3
+    environment: fa4_rehearsal
+    architectures: [cpu]
+    tests: [tests/rehearsal]
+    min_passed: 50
+    variables: {CUDA_VISIBLE_DEVICES: ""}
+    launches_nothing: true

@@ -1,13 +1,25 @@
 import pytest
 
-import attn
-from support.serving import skip_if_cudnn_cannot_pack
+from support import serving
+from support.target import BACKENDS, DEVICE
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call():
-    try:
-        return (yield)
-    except attn.BackendError as error:
-        skip_if_cudnn_cannot_pack(str(error))
-        raise
+def pytest_configure(config):
+    config.addinivalue_line("markers", serving.CALLS_MARKER)
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request):
+    return request.param
+
+
+@pytest.fixture
+def build(request, backend):
+    """Builds a case's tensors. The test is skipped if `backend` is to refuse it, and must call it if not."""
+
+    def build(case, **usage):
+        serving.skip_if_refused(backend, case, **usage)
+        serving.require_kernel(request.node, backend, case)
+        return case.build(DEVICE)
+
+    return build

@@ -3,7 +3,12 @@ import torch
 
 from context_parallel.ranks import Ranks
 from context_parallel.trials import WORLDS
+from support.serving import CALLS_MARKER
 from support.target import DEVICE
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", CALLS_MARKER)
 
 
 @pytest.fixture(scope="session")

@@ -9,9 +9,9 @@ import torch
 import attn
 from attn import tuning
 from support.cases import BY_NAME, Case
+from support.refusals import expected_refusal
+from support.serving import capability
 from support.target import BACKENDS, DEVICE
-
-every_backend = pytest.mark.parametrize("backend", BACKENDS)
 
 
 @contextlib.contextmanager
@@ -26,9 +26,8 @@ def counted_reads():
     reads += [event.name for event in events if "DtoH" in event.name]
 
 
-@every_backend
-def test_e2_graph_replay_follows_offsets_overwritten_in_place(backend):
-    problem = Case("E2", (32, 480), layout="packed", causal=True).build(DEVICE)
+def test_e2_graph_replay_follows_offsets_overwritten_in_place(backend, build):
+    problem = build(Case("E2", (32, 480), layout="packed", causal=True))
     cu = torch.tensor([0, 256, 512], dtype=torch.int32, device=DEVICE)
     arguments = {
         "seqlens_q": None,
@@ -49,9 +48,8 @@ def test_e2_graph_replay_follows_offsets_overwritten_in_place(backend):
     torch.testing.assert_close(replayed.out, problem.run(**arguments).out)
 
 
-@every_backend
-def test_raw_offsets_cost_one_read_and_a_packing_or_compiled_call_none(backend):
-    problem = BY_NAME["packed-cross"].build(DEVICE)
+def test_raw_offsets_cost_one_read_and_a_packing_or_compiled_call_none(backend, build):
+    problem = build(BY_NAME["packed-cross"])
     lengths = {name: problem.arguments[name] for name in ("seqlens_q", "seqlens_kv")}
     packed = {"packing": attn.Packing(**lengths), **dict.fromkeys(lengths)}
     torch.compiler.reset()
@@ -69,7 +67,10 @@ def test_automatic_choice_is_a_fused_kernel(name, monkeypatch):
     assert attn.explain(*problem.inputs, **problem.arguments).backend != "math"
     problem.check(problem.run())
     monkeypatch.setattr(tuning, "ranking", lambda call: None)  # A measurement may put PyTorch's flash first.
-    assert attn.explain(*problem.inputs, **problem.arguments).backend in set(BACKENDS) - {"math"} | {"cudnn"}
+    expected = set(BACKENDS) - {"math"} | {"cudnn"}
+    if capability()[0] == 12 and expected_refusal("cudnn", problem.case, capability()):
+        expected.add("sdpa")  # There it ranks above FA4.
+    assert attn.explain(*problem.inputs, **problem.arguments).backend in expected
 
 
 def test_d2_large_head_dimension_runs_in_linear_memory():
@@ -86,5 +87,5 @@ def test_d2_large_head_dimension_runs_in_linear_memory():
 def test_falling_to_math_warns_once_with_the_reasons():
     q = torch.randn(1, 16, 2, 24, dtype=torch.float64, device=DEVICE)
     with pytest.warns(attn.FallbackWarning, match="no float64 kernel") as caught:
-        attn.attention(q, q, q), attn.attention(q[:, :9], q, q)
+        attn.attention(q, q, q), attn.attention(*[q[:, :9]] * 3)
     assert len(caught) == 1

@@ -7,41 +7,38 @@ import torch
 
 import attn
 from support.cases import BY_NAME, CASES, Case
-from support.serving import run_or_refuse
 from support.target import DEVICE
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-def test_matches_reference(backend, case):
-    problem = case.build(DEVICE)
-    if result := run_or_refuse(backend, problem):
-        problem.check(result)
+def test_matches_reference(backend, build, case):
+    problem = build(case)
+    problem.check(problem.run(backend=backend))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("name", ["causal", "causal-more-queries", "window-long", "packed-window", "gqa"])
-def test_wide_dtypes(backend, name, dtype):
-    problem = dataclasses.replace(BY_NAME[name], dtype=dtype).build(DEVICE)
-    if result := run_or_refuse(backend, problem):
-        problem.check(result)
+def test_wide_dtypes(backend, build, name, dtype):
+    problem = build(dataclasses.replace(BY_NAME[name], dtype=dtype))
+    problem.check(problem.run(backend=backend))
 
 
 @pytest.mark.parametrize("name", ["C2-dim-128", "C2-dim-256"])
-def test_c2_keys_without_queries_get_exactly_zero_gradients(backend, name):
-    problem = BY_NAME[name].build(DEVICE)
+def test_c2_keys_without_queries_get_exactly_zero_gradients(backend, build, name):
+    problem = build(BY_NAME[name])
     poison_free_memory(problem.k)
-    if result := run_or_refuse(backend, problem):
-        for gradient in (result.dk, result.dv):
-            assert not gradient[:4].any()
-            assert not gradient[13:].any()
-            assert gradient[4:13].any()
+    result = problem.run(backend=backend)
+    for gradient in (result.dk, result.dv):
+        assert not gradient[:4].any()
+        assert not gradient[13:].any()
+        assert gradient[4:13].any()
 
 
 @pytest.mark.parametrize(
     "name", ["causal-more-queries", "packed-cross", "window-more-queries", "gaps", "padded"]
 )
-def test_blind_and_padded_rows_are_exactly_zero(backend, name):
-    problem = BY_NAME[name].build(DEVICE)
+def test_blind_and_padded_rows_are_exactly_zero(backend, build, name):
+    problem = build(BY_NAME[name])
     poison_free_memory(problem.q)
     result = problem.run(backend=backend)
     blind = (result.lse == -torch.inf).mT
@@ -62,8 +59,8 @@ def test_blind_and_padded_rows_are_exactly_zero(backend, name):
     ],
     ids=lambda case: case.name,
 )
-def test_empty_sides(backend, case):
-    problem = case.build(DEVICE)
+def test_empty_sides(backend, build, case):
+    problem = build(case)
     result = problem.run(backend=backend)
     problem.check(result)
     assert not any(x.any() for x in (result.out, result.dq, result.dk, result.dv))
@@ -71,9 +68,9 @@ def test_empty_sides(backend, case):
 
 @pytest.mark.parametrize("layout", ["dense", "packed"])
 @pytest.mark.parametrize("keys", [64, 200])
-def test_scores_far_below_zero(backend, layout, keys):
+def test_scores_far_below_zero(backend, build, layout, keys):
     """An absent key that a kernel leaves unmasked scores 0, and exp(0 - lse) then overflows."""
-    problem = Case("negative", (200, 200), (keys, keys), layout).build(DEVICE)
+    problem = build(Case("negative", (200, 200), (keys, keys), layout))
     with torch.no_grad():
         problem.q[..., 0], problem.k[..., 0] = 32, -32
     result = problem.run(backend=backend)
@@ -81,8 +78,8 @@ def test_scores_far_below_zero(backend, layout, keys):
     problem.check(result)
 
 
-def test_c4_causal_aligns_bottom_right(backend):
-    q = torch.zeros(1, 2, 2, 64, dtype=torch.bfloat16, device=DEVICE)
+def test_c4_causal_aligns_bottom_right(backend, build):
+    q = torch.zeros_like(build(Case("two-over-five", (2,), (5,), causal=True), training=False).q)
     v = torch.arange(5, device=DEVICE).view(1, 5, 1, 1).expand(1, 5, 2, 64).to(q.dtype)
     out = attn.attention(q, torch.ones_like(v), v, causal=True, backend=backend)
     assert out[0, 0].unique().tolist() == [1.5]

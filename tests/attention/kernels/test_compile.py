@@ -9,7 +9,6 @@ import attn
 from attn import library
 from attn.arguments import Options
 from support.cases import BY_NAME, Case
-from support.serving import serves
 from support.target import DEVICE
 
 
@@ -19,15 +18,15 @@ def fresh_compiler():
 
 
 @pytest.mark.parametrize("name", ["causal", "window", "packed-cross", "padded", "gaps"])
-def test_fullgraph(backend, name):
-    problem = BY_NAME[name].build(DEVICE)
+def test_fullgraph(backend, build, name):
+    problem = build(BY_NAME[name])
     problem.check(
         problem.run(torch.compile(attn.attention, fullgraph=True, backend="aot_eager"), backend=backend)
     )
 
 
-def test_e1_packed_offsets_under_inductor_equal_eager(backend):
-    problem = Case("E1", (3, 5), layout="packed", causal=True).build(DEVICE)
+def test_e1_packed_offsets_under_inductor_equal_eager(backend, build):
+    problem = build(Case("E1", (3, 5), layout="packed", causal=True))
     cu = torch.tensor([0, 3, 8], dtype=torch.int32, device=DEVICE)
 
     def layer(q, k, v, cu):
@@ -41,19 +40,17 @@ def test_e1_packed_offsets_under_inductor_equal_eager(backend):
 
 
 @pytest.mark.parametrize("layout", ["dense", "packed", "padded", "gaps"])
-def test_one_graph_serves_every_shape(backend, layout):
+def test_one_graph_serves_every_shape(backend, build, layout):
     compiled = torch.compile(attn.attention, fullgraph=True, dynamic=True, backend="aot_eager")
     for batch, length in ((3, 200), (4, 150), (5, 170)):
         lengths = (length,) * batch if layout == "dense" else tuple(range(length, length + batch))
-        problem = Case("dynamic", lengths, layout=layout, causal=True).build(DEVICE)
+        problem = build(Case("dynamic", lengths, layout=layout, causal=True))
         with torch.compiler.set_stance("default" if batch == 3 else "fail_on_recompile"):
             problem.check(problem.run(compiled, backend=backend))
 
 
-def test_two_compiled_calls_draw_their_own_dropout(backend):
-    problem = BY_NAME["full"].build(DEVICE)
-    if not serves(backend, problem, dropout_p=0.5):
-        return
+def test_two_compiled_calls_draw_their_own_dropout(backend, build):
+    problem = build(BY_NAME["full"], dropout_p=0.5)
     layer = attn.DotProductAttention(dropout_p=0.5, backend=backend)
     twice = torch.compile(
         lambda *inputs: (layer(*inputs), layer(*inputs)), fullgraph=True, backend="aot_eager_decomp_partition"
@@ -67,8 +64,8 @@ def test_two_compiled_calls_draw_their_own_dropout(backend):
 
 
 @pytest.mark.parametrize("name", ["causal", "packed-causal"])
-def test_opcheck(backend, name):
-    problem = dataclasses.replace(BY_NAME[name], lengths_q=(200, 200)).build(DEVICE)
+def test_opcheck(backend, build, name):
+    problem = build(dataclasses.replace(BY_NAME[name], lengths_q=(200, 200)))
     cu = torch.tensor([0, 200, 400], dtype=torch.int32, device=DEVICE) if problem.q.dim() == 3 else None
     rest = (cu, cu, 200, 200, *Options(None, 0, None, 0.0, 0.0, None, False), True, backend)
     torch.library.opcheck(library.forward, (None, *problem.inputs, *rest))

@@ -2,12 +2,13 @@
 
 import pytest
 import torch
-from hypothesis import HealthCheck, Phase, given, seed, settings
+from hypothesis import HealthCheck, Phase, assume, given, seed, settings
 from hypothesis import strategies as st
 
 import attn
 from support.cases import Case
-from support.serving import serves
+from support.refusals import expected_refusal
+from support.serving import capability
 from support.target import DEVICE
 
 # Kernels that are built on first use cost seconds for each new configuration.
@@ -43,7 +44,8 @@ def cases(draw, layout):
 
 
 @pytest.mark.parametrize("layout", ["dense", "packed", "padded", "gaps"])
-def test_random_calls_match_reference(backend, layout):
+def test_random_calls_match_reference(backend, build, layout):
+    build(Case("whole-layout", layout=layout))
     served = []
 
     @seed(layout)
@@ -56,9 +58,8 @@ def test_random_calls_match_reference(backend, layout):
     )
     @given(cases(layout), st.tuples(*[st.sampled_from(list(STRIDES))] * 4))
     def check(case, strides):
+        assume(not expected_refusal(backend, case, capability()))
         problem = case.build(DEVICE)
-        if not serves(backend, problem):
-            return
         q, k, v, problem.dout = (
             STRIDES[name](x) for name, x in zip(strides, (*problem.inputs, problem.dout), strict=True)
         )

@@ -10,8 +10,8 @@ from support.target import DEVICE
 
 
 @pytest.mark.parametrize("name", ["causal", "window"])
-def test_other_values_addresses_and_strides(backend, name):
-    problem = BY_NAME[name].build(DEVICE)
+def test_other_values_addresses_and_strides(backend, build, name):
+    problem = build(BY_NAME[name])
 
     def misaligned(x):
         return torch.nn.functional.pad(x.flatten(), (1, 0))[1:].view_as(x)
@@ -30,9 +30,9 @@ def test_other_values_addresses_and_strides(backend, name):
         problem.check(problem.run(backend=backend))
 
 
-def test_another_packing_with_the_same_longest_and_total(backend):
+def test_another_packing_with_the_same_longest_and_total(backend, build):
     for lengths in ((5, 40, 19), (40, 19, 5)):
-        problem = Case("repacked", lengths, layout="packed", causal=True).build(DEVICE)
+        problem = build(Case("repacked", lengths, layout="packed", causal=True))
         arguments = {"packing": attn.Packing(seqlens_q=lengths, device=DEVICE), "backend": backend}
         with torch.no_grad():
             out, lse = attn.attention(
@@ -42,8 +42,8 @@ def test_another_packing_with_the_same_longest_and_total(backend):
         problem.check(problem.run(**arguments, seqlens_q=None, seqlens_kv=None))
 
 
-def test_it_is_chosen_for_once(backend, monkeypatch):
-    problem = BY_NAME["causal"].build(DEVICE)
+def test_it_is_chosen_for_once(backend, build, monkeypatch):
+    problem = build(BY_NAME["causal"])
     problem.run(backend=backend)
     monkeypatch.setattr(dispatch, "backend_for", None)
     problem.check(problem.run(backend=backend))

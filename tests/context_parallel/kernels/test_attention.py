@@ -11,6 +11,7 @@ from context_parallel.trials import (
     label,
     served,
 )
+from support.serving import require_kernel
 
 TRIALS = [
     (size, strategy, backend, case)
@@ -21,7 +22,8 @@ TRIALS = [
 
 
 @pytest.mark.parametrize(("size", "strategy", "backend", "case"), TRIALS, ids=label)
-def test_matches_one_process(worlds, size, strategy, backend, case):
+def test_matches_one_process(request, worlds, size, strategy, backend, case):
+    require_kernel(request.node, backend, case)
     check(worlds[size], backend, strategy, case)
 
 
@@ -31,6 +33,7 @@ CALLS = {"full": 3, "causal": 3, "packed-causal": 3, "packed-many": 4}
 @pytest.mark.parametrize(
     ("backend", "case"), served([case for case in common_cases(4) if case.name in CALLS]), ids=label
 )
-def test_the_cases_cover_the_ring_with_and_without_pairs(worlds, backend, case):
+def test_the_cases_cover_the_ring_with_and_without_pairs(request, worlds, backend, case):
+    require_kernel(request.node, backend, case)
     for _, calls in worlds[4].run(attend, backend, "ring", case):
         assert calls == {(backend, "forward"): CALLS[case.name], (backend, "backward"): CALLS[case.name]}

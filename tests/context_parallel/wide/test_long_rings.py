@@ -13,7 +13,10 @@ import attn
 from attn.parallel.peers import Peers
 from context_parallel.trials import LONG, MANY, UNEVEN, WINDOW, judge, label, run_sharded
 from support.cases import Case
+from support.serving import kernel_marks
 from support.target import BACKENDS
+
+pytestmark = kernel_marks(BACKENDS[0])
 
 DIVISIBLE = LONG + -LONG % 48
 PAIRED = [

@@ -7,6 +7,7 @@ import torch
 
 from context_parallel.trials import EVEN, LONG, STRATEGIES, UNEVEN, WINDOW, WORLDS, check, label, served
 from support.cases import Case
+from support.serving import require_kernel
 from support.target import DEVICE
 
 
@@ -38,5 +39,6 @@ TRIALS = [
 
 
 @pytest.mark.parametrize(("size", "strategy", "backend", "case"), TRIALS, ids=label)
-def test_matches_one_process(worlds, size, strategy, backend, case):
+def test_matches_one_process(request, worlds, size, strategy, backend, case):
+    require_kernel(request.node, backend, case)
     check(worlds[size], backend, strategy, case)

@@ -12,9 +12,11 @@ import attn
 from context_parallel.trials import LONG, STRATEGIES, judge, mesh, parallel, run_sharded
 from support import reference
 from support.cases import Case
+from support.serving import kernel_marks
 from support.target import BACKENDS, DEVICE
 
 BACKEND = BACKENDS[0]
+pytestmark = kernel_marks(BACKEND)
 CAUSAL = Case("causal", (LONG, LONG), heads=(4, 2), causal=True)
 
 
