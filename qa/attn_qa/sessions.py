@@ -31,7 +31,16 @@ def register_sessions(path: Path) -> Matrix:
     def here(session: nox.Session) -> None:
         """Run every suite that this machine can, then list the rest."""
         machine = hardware.detect()
-        run_suites(session, matrix, hardware.runnable(matrix, machine), machine)
+        run_suites(
+            session,
+            matrix,
+            [
+                name
+                for name in hardware.runnable(matrix, machine)
+                if not _driver_needed(matrix, matrix.suites[name], machine)
+            ],
+            machine,
+        )
 
     @nox.session(venv_backend="none", default=False)
     def table(session: nox.Session) -> None:
@@ -64,19 +73,28 @@ def run_suites(
         say(f"\nThis machine has {machine}.")
         for name, suite in matrix.suites.items():
             if name not in lines:
-                lines[name] = (
-                    f"not run: needs {hardware.needs(suite, hardware.architectures_of(matrix, suite))}"
-                )
+                gpu = hardware.needs(suite, hardware.architectures_of(matrix, suite))
+                lines[name] = f"not run: needs {_driver_needed(matrix, suite, machine) or gpu}"
     width = max(map(len, lines), default=0)
     say("\n".join(f"{name:{width}}  {status}" for name, status in lines.items()))
     if failed or not names:
         session.error(f"did not pass: {', '.join(failed)}" if failed else "no suite can run here")
 
 
+def _driver_needed(matrix: Matrix, suite: Suite, machine: hardware.Machine) -> str | None:
+    """Only if the driver is too old for every variant."""
+    from attn_qa.run.driver import too_old
+
+    placement = hardware.place(suite, hardware.architectures_of(matrix, suite), machine)
+    driver = placement.machine.driver if placement else None
+    needs = [too_old(matrix.for_variant(variant), suite, driver) for variant in matrix.variants(suite)]
+    return needs[0] if all(needs) else None
+
+
 def _status(session: nox.Session, matrix: Matrix, suite: Suite) -> str:
     # Late, so that `nox --list` is quick.
     from attn_qa.ci.github.annotations import checked_out_commit, commands_stopped
-    from attn_qa.run.suite import install_suite, run_suite
+    from attn_qa.run.jobs import install_suite, run_jobs
 
     options = session._runner.global_config
     # nox only warns when it is told to use another Python for a target that has no venv of nox's making.
@@ -86,7 +104,7 @@ def _status(session: nox.Session, matrix: Matrix, suite: Suite) -> str:
         if options.install_only:
             install_suite(matrix, suite)
             return _INSTALLED
-        return run_suite(matrix, suite, extra_args=session.posargs, ci_commit=checked_out_commit()).status
+        return run_jobs(matrix, suite, session.posargs, checked_out_commit())
 
 
 @contextlib.contextmanager

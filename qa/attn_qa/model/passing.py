@@ -6,6 +6,7 @@ shards together.
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from packaging.version import InvalidVersion
 
@@ -32,8 +33,8 @@ def forbidden_skips(
             yield f"{count} left out for a reason not in allowed_skips, {reason!r}{named}"
 
 
-def faults(matrix: Matrix, suite: Suite, result: Result) -> Iterator[str]:
-    """What no other run or shard can make up for."""
+def faults(matrix: Matrix, suite: Suite, result: Result, also_ran: Iterable[str] = ()) -> Iterator[str]:
+    """What no other run or shard can make up for. `also_ran` has the kernels whose calls did not count."""
     if result.flaky and "flaky" not in matrix.permitted_concessions(suite):
         yield (
             f"{len(result.flaky)} flaky, having failed before they passed, "
@@ -41,8 +42,8 @@ def faults(matrix: Matrix, suite: Suite, result: Result) -> Iterator[str]:
         )
     for kernel, verification in result.verification.items():
         if verification.wrong:
-            yield f"{kernel.upper()} gave a wrong answer in {verification.wrong} of the calls that were checked"
-    ran = {entry.kernel for entry in result.kernel_calls}
+            yield f"{kernel.upper()} was wrong in {verification.wrong} of the calls that were checked"
+    ran = {entry.kernel for entry in result.kernel_calls}.union(also_ran)
     if suite.launches_nothing and (launched := ran - PYTORCH_ONLY):
         yield f"the matrix says launches_nothing, but {some(launched)} ran"
     generation = matrix.generation(suite)
@@ -134,8 +135,8 @@ def _incomplete_shards(results: Sequence[Result]) -> Iterator[str]:
 
 def missing_groups(results: Iterable[Result]) -> Iterator[str]:
     """Tests that a plugin such as pytest-split divides must all run, in whichever suites."""
-    groups: dict[tuple[object, ...], set[int]] = defaultdict(set)
-    suites: dict[tuple[object, ...], set[str]] = defaultdict(set)
+    groups: dict[tuple[Any, ...], set[int]] = defaultdict(set)
+    suites: dict[tuple[Any, ...], set[str]] = defaultdict(set)
     for result in results:
         for split in result.splits:
             key = (split.groups, split.collection, result.architecture, result.generation, result.variant)
@@ -143,7 +144,7 @@ def missing_groups(results: Iterable[Result]) -> Iterator[str]:
             suites[key].add(result.suite)
     for key, seen in groups.items():
         if len(seen) != key[0]:
-            yield f"the tests of {some(suites[key])} are split {key[0]} ways, and only {len(seen)} of those ran"
+            yield f"the tests of {some(suites[key])} are split {key[0]} ways, and only {len(seen)} ran"
 
 
 def wrong_hardware(result: Result, architecture: Architecture) -> Iterator[str]:

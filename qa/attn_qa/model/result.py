@@ -73,6 +73,16 @@ class Verification(_Record):
     wrong: NonNegativeInt = 0
     unverified: dict[str, int] = {}  # By reason.
 
+    @property
+    def summary(self) -> str:
+        calls = self.verified + self.repeats + self.wrong + sum(self.unverified.values())
+        parts = [f"{self.verified} of {calls} verified"]
+        parts += [f"{self.wrong} wrong"] if self.wrong else []
+        parts += [f"{self.repeats} repeats of a checked configuration"] if self.repeats else []
+        return ", ".join(
+            [*parts, *(f"{count} unverified ({reason})" for reason, count in self.unverified.items())]
+        )
+
 
 class Part(_Record):
     """The share of one collection of tests that a run took. The gate adds the shares up."""

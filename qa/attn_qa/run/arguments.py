@@ -27,7 +27,7 @@ class Arguments:
         return [
             step.model_copy(update={"tests": chosen, "args": step.args + self.options})
             for step in steps
-            if (chosen := self.chosen_from(step.tests or ()))
+            if (chosen := self.chosen_from(step.tests or ())) or step.command
         ]
 
 

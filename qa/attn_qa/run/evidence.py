@@ -1,25 +1,21 @@
-"""Gather what the plugin's processes wrote during one pytest run."""
+"""Gather what the witness wrote in every process of one run."""
 
 import json
-from collections import Counter
-from dataclasses import dataclass, field
+from array import array
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from attn_qa.errors import QaError
-from attn_qa.matrix import Direction, Kernel
 from attn_qa.model.result import Failure
+from attn_qa.model.violation import choices
 from attn_qa.process import Finished
+from attn_qa.run.calls import Calls, Refusal, credit
+from attn_qa.run.outcomes import Outcomes
 
-
-class Call(NamedTuple):
-    kernel: Kernel
-    direction: Direction
-    test: str
-    rank: int | None
-    world: int | None
-    device: str | None  # A compute capability or "cpu". None when the call took no torch tensor.
-    gpu: str | None
+MARKED = "it is marked calls"
 
 
 @dataclass
@@ -27,80 +23,55 @@ class Evidence:
     environment: str
     label: str  # Tells this run from the suite's others. Empty when there is only one.
     process: Finished
+    tests: Outcomes
+    calls: Calls
     junit: bytes = b""
-    collected: set[str] = field(default_factory=set)
-    started: set[str] = field(default_factory=set)
-    ended: set[str] = field(default_factory=set)
-    succeeded: set[str] = field(default_factory=set)
-    failures: dict[str, Failure] = field(default_factory=dict)
-    # Each maps a test to its reason.
-    skipped: dict[str, str] = field(default_factory=dict)
-    xfailed: dict[str, str] = field(default_factory=dict)
-    deselected: dict[str, str] = field(default_factory=dict)
-    exit_reason: str | None = None
-    finished: bool = False
-    calls: Counter[Call] = field(default_factory=Counter)
-    worlds: set[int] = field(default_factory=set)
-    stand_ins: dict[str, str] = field(default_factory=dict)
+    is_command: bool = False
 
-    @property
-    def _not_passed(self) -> set[str]:
-        return {*self.failures, *self.skipped, *self.xfailed}
 
-    @property
-    def passed(self) -> set[str]:
-        return (self.succeeded & self.ended) - self._not_passed
+def gather(
+    folder: Path, kernels: Collection[str], refusal: Refusal, *, command: bool
+) -> tuple[Outcomes, Calls]:
+    events = list(_events(folder))
+    tests = Outcomes()
+    for kind, event in events:
+        tests.add(kind, event)
+    calls = credit(events, tests, refusal, command=command)
+    if unmet := dict(_unmet_markers(tests, calls, kernels)):
+        tests.failures |= unmet
+        calls = credit(events, tests, refusal, command=command)
+    return tests, calls
 
-    @property
-    def without_outcome(self) -> set[str]:
-        return self.collected - self.passed - self._not_passed
 
-    @property
-    def running(self) -> list[str]:
-        """The tests under way when pytest ended."""
-        return sorted(self.started - self.ended - set(self.failures))
+def _events(folder: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    for path in sorted(folder.glob("*.jsonl")):
+        # What follows the last newline was cut short by a kill or a full disk.
+        lines = path.read_bytes().split(b"\n")[:-1]
+        counters = path.with_suffix(".counts")
+        counts = array("q", counters.read_bytes() if counters.exists() else b"")
+        for line in lines:
+            try:
+                event = json.loads(line)
+            except ValueError:
+                raise QaError(f"a test process's report is garbled; is {folder.parent} full?") from None
+            if "slot" in event:
+                event["count"] = counts[event["slot"]]
+            yield event.pop("event"), event
 
-    def read(self, folder: Path) -> None:
-        for path in sorted(folder.glob("*.jsonl")):
-            # What follows the last newline was cut short by a kill or a full disk.
-            for line, times in Counter(path.read_bytes().split(b"\n")[:-1]).items():
-                try:
-                    event = json.loads(line)
-                except ValueError:
-                    raise QaError(f"a test process's report is garbled; is {folder.parent} full?") from None
-                self._add(event, times)
 
-    def _add(self, event: dict[str, Any], times: int) -> None:
-        if event.get("world"):
-            self.worlds.add(event["world"])
-        match event.pop("event"):
-            case "call":
-                self.calls[Call(**event)] += times
-            case "stand-in":
-                self.stand_ins[event["kernel"]] = f"{event['module']} came from {event['file']}"
-            case "collected":
-                self.collected.update(event["tests"])
-            case "deselected":
-                self.deselected |= dict.fromkeys(event["tests"], event["reason"])
-            case "started":
-                self.started.add(event["test"])
-            case "report":
-                self._add_report(event)
-            case "exit":
-                self.exit_reason = event["reason"]
-            case "finished":
-                self.finished = True
-
-    def _add_report(self, report: dict[str, Any]) -> None:
-        test = report["test"]
-        if report["phase"] == "teardown":
-            self.ended.add(test)
-        match report["outcome"]:
-            case "passed" if report["phase"] == "call":
-                self.succeeded.add(test)
-            case "failed":
-                self.failures.setdefault(test, Failure.model_validate(report))
-            case "skipped":
-                self.skipped[test] = report["reason"]
-            case "xfailed":
-                self.xfailed[test] = report["reason"]
+def _unmet_markers(tests: Outcomes, calls: Calls, kernels: Collection[str]) -> Iterator[tuple[str, Failure]]:
+    """Judged here and not inside pytest, since the calls may have been made in any process."""
+    called = defaultdict(set)
+    for call in calls.counted:
+        called[call.test] |= {call.kernel, f"{call.kernel}:{call.direction}"}
+    for test in sorted(tests.passed & tests.required.keys()):
+        for name in tests.required[test]:
+            if name in called[test]:
+                continue
+            if name.partition(":")[0] in kernels:
+                others = ", ".join(sorted(each for each in called[test] if ":" not in each)) or "no kernel"
+                message = f"{MARKED}({name!r}), and called {others}"
+            else:
+                message = f"{MARKED}({name!r}), which is not watched; {choices(name, kernels)}"
+            yield test, Failure(test=test, message=message, file=test.partition("::")[0])
+            break

@@ -40,6 +40,12 @@ class Placement:
     def capability(self) -> str | None:
         return self.devices[0].capability if self.devices else None
 
+    def is_named_device(self, device: str | None) -> bool:
+        """`device` is a call's compute capability, "cpu", or None if it took no tensor."""
+        if device is None or not self.architecture.needs_gpu:
+            return True
+        return device != "cpu" and self.architecture.accepts(device)
+
     @property
     def variables(self) -> dict[str, str]:
         # CUDA numbers unlike GPUs by speed and nvidia-smi by bus, so only UUIDs mean the same to both.
@@ -81,6 +87,10 @@ def detect() -> Machine:
     return Machine(tuple(visible), rows[0][4], note, mixed=len({device.name for device in devices}) > 1)
 
 
+def detect_for(architectures: list[Architecture]) -> Machine:
+    return detect() if any(each.needs_gpu for each in architectures) else Machine()
+
+
 def _selected(devices: list[Device], selection: str) -> list[Device]:
     """As CUDA reads it: indexes or UUID prefixes, up to the first entry that names no GPU."""
     chosen: list[Device] = []
@@ -111,9 +121,14 @@ def _fewest_gpus(suite: Suite) -> int:
     return 1 if suite.context_parallel else suite.gpus  # Ranks can share one.
 
 
+def _breadth(architecture: Architecture) -> tuple[bool, int]:
+    capabilities = (f"{major}.{minor}" for major in range(5, 20) for minor in range(10))
+    return not architecture.needs_gpu, sum(map(architecture.accepts, capabilities))
+
+
 def place(suite: Suite, architectures: list[Architecture], machine: Machine) -> Placement | None:
-    """The first of `architectures` that `machine` is, preferring those with a GPU."""
-    for architecture in sorted(architectures, key=lambda each: not each.needs_gpu):
+    """The narrowest of `architectures` that `machine` is. Of two as narrow, the first."""
+    for architecture in sorted(architectures, key=_breadth) if len(architectures) > 1 else architectures:
         if not architecture.needs_gpu:
             return Placement(architecture)
         accepted = [device for device in machine.visible if architecture.accepts(device.capability)]

@@ -8,41 +8,63 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-from attn_qa.model.result import Counts, Failure, KernelCalls, Result
-from attn_qa.run.evidence import Evidence
+from attn_qa.matrix import Matrix, Suite
+from attn_qa.model.result import Counts, Failure, Part, Result
+from attn_qa.run import calls
+from attn_qa.run.evidence import MARKED, Evidence
 
+_SHOWN = 10
 _NOT_ALLOWED_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 
 
-def tally(runs: Sequence[Evidence]) -> dict[str, Any]:
-    by_kernel: Counter[tuple[Any, ...]] = Counter()
-    by_test: dict[str, Counter[str]] = {}
-    for run in runs:
-        for call, times in run.calls.items():
-            by_kernel[call.kernel, call.direction, call.world or 0, call.rank] += times
-            by_test.setdefault(call.test or "(outside any test)", Counter())[
-                f"{call.kernel} {call.direction}"
-            ] += times
+def tally(matrix: Matrix, suite: Suite, runs: Sequence[Evidence]) -> dict[str, Any]:
+    """Each figure is over all the runs: a test that two of them ran counts twice."""
     failures = [failure for run in runs for failure in _failures(run)]
-    kinds = ("collected", "passed", "skipped", "xfailed", "deselected")
-    counts = {kind: sum(len(getattr(run, kind)) for run in runs) for kind in kinds}
+    kinds = ("collected", "passed", "skipped", "xfailed", "deselected", "flaky")
+    counts = {kind: sum(len(getattr(run.tests, kind)) for run in runs) for kind in kinds}
+    witnessed = [run.calls for run in runs]
+    skip_reasons: Counter[str] = Counter()
+    calling: Counter[str] = Counter()
+    not_calling: list[str] = []
+    for run in runs:
+        skip_reasons.update({reason: len(tests) for reason, tests in run.tests.left_out.items()})
+        passed = run.tests.passed
+        pairs = {(call.kernel, call.test) for call in run.calls.counted if call.test in passed}
+        calling.update(kernel for kernel, _ in pairs)
+        for kernel in matrix.witnessed_kernels(suite)[:1]:
+            not_calling += (test for test in sorted(passed) if (kernel, test) not in pairs)
     return {
         "counts": Counts(failed=len(failures), **counts),
         "failures": failures,
-        "skip_reasons": Counter(
-            reason for run in runs for reason in (run.skipped | run.xfailed | run.deselected).values()
-        ),
-        "kernel_calls": [
-            KernelCalls(kernel=kernel, direction=direction, calls=calls, rank=rank, world_size=world or None)
-            for (kernel, direction, world, rank), calls in sorted(by_kernel.items())
+        "skip_reasons": skip_reasons,
+        "kernel_calls": calls.by_rank(witnessed),
+        "calls_by_test": calls.by_test(witnessed),
+        "calling": dict(sorted(calling.items())),
+        "not_calling": not_calling,
+        "uncounted": calls.reasons_uncounted(witnessed),
+        "flaky": [test for run in runs for test in sorted(run.tests.flaky)],
+        "verification": calls.verification(each for run in witnessed for each in run.verdicts.items()),
+        "world_sizes": sorted({size for run in witnessed for size in run.worlds}),
+        "splits": [split for run in runs for split in run.tests.splits],
+        "parts": [
+            Part(
+                run=run.label,
+                collection=shard[0],
+                collected=shard[1],
+                tests=tuple(sorted(run.tests.collected)),
+            )
+            for run in runs
+            if (shard := run.tests.shard)
         ],
-        "calls_by_test": dict(sorted(by_test.items())),
+        "durations": {
+            test: round(seconds, 2) for run in runs for test, seconds in sorted(run.tests.seconds.items())
+        },
     }
 
 
 def _failures(run: Evidence) -> Iterator[Failure]:
-    yield from run.failures.values()
-    for test in run.running:
+    yield from run.tests.failures.values()
+    for test in run.tests.running:
         message = f"pytest {run.process.ending} during this test"
         yield Failure(test=test, message=message, file=test.partition("::")[0])
 
@@ -64,19 +86,37 @@ def write_junit(path: Path, result: Result, runs: Sequence[Evidence]) -> None:
     ElementTree.ElementTree(root).write(path, encoding="utf-8", xml_declaration=True)
 
 
-def describe(result: Result, path: Path) -> str:
+def describe(result: Result, kernels: Sequence[str], path: Path) -> str:
+    """`kernels` are those that the suite must call, its own first."""
     counts = ", ".join(f"{count} {kind}" for kind, count in result.counts if count and kind != "collected")
-    where = f"{result.architecture} ({result.gpus[0].name})" if result.gpus else result.architecture
-    kernels = dict.fromkeys((calls.kernel, calls.direction) for calls in result.kernel_calls)
-    witnessed = ", ".join(f"{kernel} {way} {result.calls(kernel, way)}" for kernel, way in kernels)
+    seen = dict.fromkeys((entry.kernel, entry.direction) for entry in result.kernel_calls)
+    witnessed = ", ".join(f"{kernel} {way} {result.calls(kernel, way)}" for kernel, way in seen)
     lines = [*result.reasons]
+    # pytest has shown these as passed.
+    lines += [f"{each.test}: {each.message}" for each in result.failures if each.message.startswith(MARKED)][
+        :_SHOWN
+    ]
     if witnessed:
         lines.append(f"kernel calls: {witnessed}")
     elif result.launches_nothing:
         lines.append("launches no kernel, as the matrix says")
+    if result.counts.passed and kernels:
+        calling = (
+            f"{result.tests_calling(kernels[0])} of {result.counts.passed} passing tests called {kernels[0]}"
+        )
+        lines.append(f"{calling}; these did not:" if result.not_calling else calling)
+        lines += [f"  {test}" for test in result.not_calling[:_SHOWN]]
+        if len(result.not_calling) > _SHOWN:
+            lines.append(f"  and {len(result.not_calling) - _SHOWN} more, under not_calling in the result")
+    lines += [f"{kernel} answers: {each.summary}" for kernel, each in result.verification.items()]
+    if result.counts.passed:
+        lines.append(
+            f"{result.counts.flaky} flaky" + (f", {result.gpu_minutes} GPU minutes" if result.gpus else "")
+        )
     lines += [f"concession {concession.kind}: {concession.detail}" for concession in result.concessions]
     if result.status in ("failed", "broken"):
         lines.append(f"repeat with: {result.command}")
     lines.append(f"result: {path}")
-    heading = f"{result.suite} on {where}: {result.status}" + (f" ({counts})" if counts else "")
+    gpu = f" ({result.gpus[0].name})" if result.gpus else ""
+    heading = f"{result.key.title}{gpu}: {result.status}" + (f" ({counts})" if counts else "")
     return "\n  ".join([heading, *lines])

@@ -1,4 +1,4 @@
-"""Run one suite from the hardware check to its result file."""
+"""Run one job of a suite, from the hardware check to its result file."""
 
 import os
 import shlex
@@ -7,11 +7,13 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 from attn_qa import envs, process
 from attn_qa.errors import Interrupted, QaError
 from attn_qa.matrix import Architecture, Matrix, Suite, choices
 from attn_qa.model.job import JobKey
+from attn_qa.model.passing import some
 from attn_qa.model.result import (
     Concession,
     EnvironmentReport,
@@ -21,9 +23,9 @@ from attn_qa.model.result import (
 )
 from attn_qa.report.text import printable
 from attn_qa.results import discard_result, result_path, results_folder, write_result
-from attn_qa.run import hardware, launch, report
-from attn_qa.run.arguments import split_arguments
-from attn_qa.run.commit import commit_under_test
+from attn_qa.run import driver, durations, hardware, launch, report, witnessing
+from attn_qa.run.arguments import Arguments, split_arguments
+from attn_qa.run.commit import Checkout
 from attn_qa.run.evidence import Evidence
 from attn_qa.run.verdict import Judge
 
@@ -41,18 +43,24 @@ def run_suite(
     prepare: Prepare = envs.prepare,
     echo: bool = True,
     ci_commit: str | None = None,
+    shard: str | None = None,
 ) -> Result:
-    """Whatever happens, the result file on disk afterwards is this run's, or there is none."""
-    architectures = _wanted_architectures(matrix, suite)
-    machine = hardware.detect() if any(each.needs_gpu for each in architectures) else hardware.Machine()
+    """Whatever happens, the result file on disk afterwards is this run's, or there is none.
+
+    It runs the variant that `matrix` is set to. With no `shard`, it runs all the tests.
+    """
+    architectures = wanted_architectures(matrix, suite)
+    machine = hardware.detect_for(architectures)
     placement = hardware.place(suite, architectures, machine)
     folder = results or results_folder(matrix)
+    variant = next(filter(None, (matrix.environments[name].variant for name in suite.environment)), None)
     # With no placement the run stands for every architecture that it tried.
-    for architecture in [placement.architecture] if placement else architectures:
-        discard_result(folder, JobKey(suite.name, architecture.name))
-    run = _Run(
-        matrix, suite, placement or hardware.Placement(architectures[0]), extra_args, folder, echo, ci_commit
-    )
+    tried = [placement.architecture] if placement else architectures
+    keys = [JobKey(suite.name, architecture.name, variant, shard) for architecture in tried]
+    for key in keys:
+        discard_result(folder, key)
+    place = placement or hardware.Placement(architectures[0])
+    run = _Run(matrix, suite, keys[0], place, extra_args, folder, echo, Checkout(matrix, ci_commit))
     if placement is None:
         return run.finish(
             "not run",
@@ -60,6 +68,8 @@ def run_suite(
             f"needs: {hardware.needs(suite, architectures)}",
             f"suites that would run here: {', '.join(hardware.runnable(matrix, machine)) or 'none'}",
         )
+    if needed := driver.too_old(matrix, suite, placement.machine.driver):
+        return run.finish("not run", f"found: {machine}", f"needs: {needed}")
     if outside := run.arguments.outside(suite.owned_tests):
         note = f"not among the tests of {suite.name} ({', '.join(suite.owned_tests)}): {', '.join(outside)}"
         if not run.arguments.chosen_from(suite.owned_tests):
@@ -74,18 +84,10 @@ def run_suite(
         raise
     except (QaError, OSError) as error:
         return run.finish("broken", str(error))
-    reasons = list(run.judge.reasons(run.evidence))
-    return run.finish("failed" if reasons else "passed", *reasons)
+    return run.finish(None)
 
 
-def install_suite(matrix: Matrix, suite: Suite) -> None:
-    """Build and audit its venvs, as for an image that is made where there is no GPU. Writes no result."""
-    for environment in suite.environment:
-        with envs.prepare(matrix, environment):
-            process.say(f"{environment} is ready. No test of {suite.name} was run.")
-
-
-def _wanted_architectures(matrix: Matrix, suite: Suite) -> list[Architecture]:
+def wanted_architectures(matrix: Matrix, suite: Suite) -> list[Architecture]:
     if not (name := os.environ.get("ATTN_QA_ARCHITECTURE")):
         return hardware.architectures_of(matrix, suite)
     if name not in suite.architectures:
@@ -100,19 +102,24 @@ class _Run:
         self,
         matrix: Matrix,
         suite: Suite,
+        key: JobKey,
         placement: hardware.Placement,
         extra_args: Sequence[str],
         folder: Path,
         echo: bool,
-        ci_commit: str | None,
+        checkout: Checkout,
     ) -> None:
         self.matrix, self.suite, self.placement = matrix, suite, placement
         self.extra_args, self.echo = extra_args, echo
-        self.path = result_path(folder, JobKey(suite.name, placement.architecture.name))
+        self.key, self.path = key, result_path(folder, key)
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self.started = datetime.now(UTC)
-        self.arguments = split_arguments(extra_args, matrix.root)
-        self.commit, self.concessions = commit_under_test(matrix, ci_commit)
+        # A command gets every argument as it is.
+        self.arguments = (
+            Arguments((), tuple(extra_args)) if suite.command else split_arguments(extra_args, matrix.root)
+        )
+        self.checkout = checkout
+        self.concessions: list[Concession] = []
         if extra_args:
             self.concessions.append(Concession(kind="extra_args", detail=printable(shlex.join(extra_args))))
         self.environments: list[EnvironmentReport] = []
@@ -122,7 +129,7 @@ class _Run:
     @property
     def judge(self) -> Judge:
         """Arguments that leave no test out, such as -v, do not lower the bar."""
-        left_out = self.arguments.tests or any(run.deselected for run in self.evidence)
+        left_out = self.arguments.tests or any(run.tests.deselected for run in self.evidence)
         return Judge(self.matrix, self.suite, self.placement, narrowed=bool(self.extra_args and left_out))
 
     def test_in(self, environment: str, prepare: Prepare) -> None:
@@ -134,14 +141,15 @@ class _Run:
         numbers = tuple(map(int, capability.split("."))) if capability else None
         with prepare(self.matrix, environment, capability=numbers) as venv:
             self._note(environment, venv)
-            if "pytest" not in venv.versions:
+            if "pytest" not in venv.versions and not all(step.command for step in steps):
                 source = self.matrix.environments[environment].uv_lock or f"envs/{environment}.in"
                 raise QaError(f"Environment {environment} has no pytest. Add it to {source}.")
-            launch.install_plugin(venv.site_packages)
+            witnessing.install_in_venv(venv.site_packages)
+            self.checkout.tests_begin()
             self.timings["environment"] += time.monotonic() - started
             log = self.path.with_suffix(".log")
             launcher = launch.Launcher(
-                self.matrix, self.suite, self.placement, environment, venv, log, self.echo
+                self.matrix, self.suite, self.placement, environment, venv, log, self.echo, self._sharding()
             )
             for number, step in enumerate(steps, 1):
                 if self._out_of_time():
@@ -171,22 +179,39 @@ class _Run:
             self.concessions.append(Concession.model_validate({"kind": kind, "detail": detail}))
 
     def _command(self) -> str:
-        settings = [f"{n}={shlex.quote(os.environ[n])}" for n in _REPEATED_VARIABLES if os.environ.get(n)]
+        chosen = {name: os.environ.get(name, "") for name in _REPEATED_VARIABLES} | self.key.variables
+        settings = [f"{name}={shlex.quote(value)}" for name, value in chosen.items() if value]
         arguments = ["--", *self.extra_args] if self.extra_args else []
         return printable(" ".join([*settings, shlex.join(["nox", "-s", self.suite.name, *arguments])]))
 
-    def finish(self, status: Status, *reasons: str) -> Result:
+    def _sharding(self) -> dict[str, Any]:
+        if not self.key.shard:
+            return {}
+        shard = [int(number) for number in self.key.shard.split("/")]
+        return {"shard": shard, "durations": durations.recorded(self.matrix, self.suite)}
+
+    def finish(self, status: Status | None, *reasons: str) -> Result:
+        """With no `status`, the evidence decides."""
+        tests = [run.tests for run in self.evidence]
+        self.concessions += self.checkout.concessions(
+            {file for each in tests for file in each.settings_files},
+            {file for each in tests for file in each.module_files},
+        )
         if sharing := self.judge.shared_gpus(self.evidence):
             self.concessions.append(Concession(kind="shared_gpu", detail=sharing))
+        if flaky := {test for each in tests for test in each.flaky}:
+            self.concessions.append(Concession(kind="flaky", detail=f"failed, then passed: {some(flaky)}"))
         finished = datetime.now(UTC)
         timings = self.timings | {"total": (finished - self.started).total_seconds()}
         result = Result(
             suite=self.suite.name,
             architecture=self.placement.architecture.name,
             generation=self.matrix.generation(self.suite),
-            status=status,
+            variant=self.key.variant,
+            shard=self.key.shard,
+            status=status or "passed",
             reasons=reasons,
-            commit=self.commit,
+            commit=self.checkout.commit,
             matrix_hash=self.matrix.hash,
             started=self.started,
             finished=finished,
@@ -197,10 +222,15 @@ class _Run:
             launches_nothing=self.suite.launches_nothing,
             concessions=tuple(dict.fromkeys(self.concessions)),
             timings={name: round(seconds, 3) for name, seconds in timings.items()},
-            **report.tally(self.evidence),
+            **report.tally(self.matrix, self.suite, self.evidence),
         )
-        if self.echo:  # First, so that the cause shows even when the disk is too full for the files.
-            print(report.describe(result, self.path), flush=True)
+        if status is None and (reasons := tuple(self.judge.reasons(self.evidence, result))):
+            result = result.model_copy(update={"status": "failed", "reasons": reasons})
+        if self.echo:
+            for note in sorted({note for run in self.evidence for note in run.calls.unwatched}):
+                process.say(note)
+            # First, so that the cause shows even when the disk is too full for the files.
+            print(report.describe(result, self.matrix.witnessed_kernels(self.suite), self.path), flush=True)
         report.write_junit(self.path.with_suffix(".xml"), result, self.evidence)
         write_result(result, self.path.parent)
         return result

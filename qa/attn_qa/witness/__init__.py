@@ -1,12 +1,25 @@
-"""What runs inside a suite's venv. It is copied there as `attn_qa_plugin`, and needs pytest alone.
+"""What runs inside the user's processes. It is copied out as `attn_qa_plugin`, and needs only Python 3.10.
 
-A .pth file calls `start` in every Python process of a run: pytest, its workers and its ranks.
+A .pth file or a sitecustomize module calls `start` in every Python process of a run.
 """
+
+_started = False
 
 
 def start() -> None:
-    from . import events, helpers, hooks
+    global _started
+    from . import events
 
-    if events.SETTINGS:
+    if _started or not events.SETTINGS:
+        return
+    _started = True
+    from . import helpers, hooks, ranks
+
+    if "helper_folders" in events.SETTINGS:
         helpers.install()
-        hooks.install()
+    hooks.install()
+    number, size = ranks.rank()
+    if size or events.SETTINGS.get("command"):  # So that a process which calls nothing is still known.
+        from . import attempts
+
+        events.write("process", rank=number, world=size, attempt=attempts.label(attempts.current[0]))

@@ -1,87 +1,139 @@
-"""Count a kernel call once it has returned, if it ran on real tensors."""
+"""Count a kernel call once it has returned, if it ran on real tensors. Nothing here raises into the call."""
 
+import contextlib
 import functools
-import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from importlib import _bootstrap
 from typing import Any
 
-from . import events
+from . import attempts, events, ranks, tensors
 
-_thread = threading.local()
+Arguments = tuple[Any, ...]
+Keywords = dict[str, Any]
+
+_VERIFYING = "(verifying)"
+_MODULE_LOCKS: dict[str, Any] = getattr(_bootstrap, "_module_locks", {})
+_FIND_AND_LOAD = _bootstrap._find_and_load.__code__  # type: ignore[attr-defined]
 
 
-def counted(function: Any, kernel: str, direction: str | Callable[[Any], str | None]) -> Any:
-    """`direction` may be a function of the first argument, for methods that serve both."""
+class _Thread(threading.local):
+    inside: str | None = None  # The kernel whose call is under way.
+    returned = 0  # How many witnessed calls have returned.
 
-    @functools.wraps(function)
-    def witnessed(*args: Any, **kwargs: Any) -> Any:
-        if getattr(_thread, "inside", False):  # One entry point reached through another is one call.
+
+_thread = _Thread()
+
+
+class EntryPoint:
+    def __init__(
+        self, kernel: str, direction: str, name: str, function: Any, origin: Callable[[], dict[str, Any]]
+    ) -> None:
+        self.kernel, self.direction, self.name, self.function = kernel, direction, name, function
+        self._origin = functools.cache(origin)
+        # PyTorch can hand its own operator over to FA3 or FA4. The call is then theirs alone.
+        self._delegates = name.startswith("aten::")
+        self._verify = bool(events.SETTINGS.get("verify"))
+        self._check: Any = None
+
+    def call(self, function: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
+        outer = _thread.inside
+        if outer in (self.kernel, _VERIFYING):  # One entry point reached through another is one call.
             return function(*args, **kwargs)
-        _thread.inside = True
+        try:
+            device = tensors.device_of(args, kwargs)
+        except Exception as error:
+            device = None
+            report_fault(self.name, error)
+        if device is None:
+            return function(*args, **kwargs)
+        verdict = self._verifying(self._begin_check, args, kwargs) if self._verify else None
+        if isinstance(verdict, tuple) and verdict[0] == "wrong":  # Bad offsets: the call may never return.
+            self._count(device, verdict, returned=False)
+            verdict = None
+        _thread.inside, before = self.kernel, _thread.returned
         try:
             result = function(*args, **kwargs)
         finally:
-            _thread.inside = False
-        if found := direction if isinstance(direction, str) else direction(args[0]):
-            _record(kernel, found, list(_tensors((*args, *kwargs.values()))))
+            _thread.inside = outer
+        if not (self._delegates and _thread.returned != before):
+            self._count(device, self._verifying(verdict, result) if callable(verdict) else verdict)
+        _thread.returned += 1
         return result
 
-    return witnessed
+    def wrap(self, function: Any, *, traceable: bool = False) -> Any:
+        """torch.compile may trace through a `traceable` function, and its calls are then not seen."""
+        call = self.call
+
+        @functools.wraps(function)
+        def witnessed(*args: Any, **kwargs: Any) -> Any:
+            if tensors.is_compiling():
+                if traceable:
+                    return function(*args, **kwargs)
+                return tensors.torch.compiler.disable(call)(function, args, kwargs)
+            return call(function, args, kwargs)
+
+        return witnessed
+
+    def _begin_check(self, args: Arguments, kwargs: Keywords) -> Any:
+        if self._check is None:
+            from . import checking
+
+            self._check = checking.watch(self.kernel, self.name, self.direction, self.function)
+        return self._check(args, kwargs)
+
+    def _verifying(self, step: Callable[..., Any], *arguments: Any) -> Any:
+        outer, _thread.inside = _thread.inside, _VERIFYING
+        try:
+            return step(*arguments)
+        except Exception as error:
+            return "unverified", f"the check itself failed: {type(error).__name__}: {str(error)[:120]}"
+        finally:
+            _thread.inside = outer
+
+    def _count(self, device: int, verdict: tuple[str, str] | None, returned: bool = True) -> None:
+        try:
+            number, phase = attempts.current[0], attempts.current[1]
+            if verdict and verdict[0] == "wrong":
+                from . import checking
+
+                checking.report_wrong(self.kernel, self.name, attempts.label(number), verdict[1])
+                verdict = "wrong", ""
+            importing, rank = bool(_MODULE_LOCKS) and _is_importing(), ranks.rank()
+            key = self, number, phase, importing, device, rank, verdict, returned
+            page, place = events.counters.get(key) or events.add_counter(
+                key,
+                kernel=self.kernel,
+                direction=self.direction,
+                attempt=attempts.label(number),
+                phase=phase,
+                importing=importing,
+                returned=returned,
+                rank=rank[0],
+                world=rank[1],
+                verdict=verdict,
+                origin=self._origin(),
+                **tensors.describe(device),
+            )
+            page[place] += 1
+        except Exception as error:
+            report_fault(self.name, error)
 
 
-def _tensors(values: tuple[Any, ...]) -> Iterator[Any]:
-    tensor = getattr(sys.modules.get("torch"), "Tensor", ())
-    for value in values:
-        for item in value.values() if isinstance(value, dict) else (value,):  # cuDNN takes a dict of them.
-            if isinstance(item, tensor):
-                yield item
+def _is_importing() -> bool:
+    frame: Any = sys._getframe()
+    while frame and frame.f_code is not _FIND_AND_LOAD:
+        frame = frame.f_back
+    return frame is not None
 
 
-def _launched(tensors: list[Any]) -> bool:
-    """Kernels return early for fake or empty input, having at most compiled."""
-    if fakes := sys.modules.get("torch._subclasses.fake_tensor"):
-        if sys.modules["torch._guards"].active_fake_mode() is not None:
-            return False
-        if any(tensor.is_meta or fakes.is_fake(tensor) for tensor in tensors):
-            return False
-    return not tensors or tensors[0].numel() > 0
+_faulty: set[str] = set()
 
 
-@functools.cache
-def _gpu(index: int) -> tuple[str, str]:
-    properties = sys.modules["torch"].cuda.get_device_properties(index)
-    return f"{properties.major}.{properties.minor}", str(properties.uuid)
-
-
-def _device(tensors: list[Any]) -> tuple[str | None, str | None]:
-    """A compute capability and a UUID, or "cpu"."""
-    for tensor in tensors:
-        if tensor.is_cuda:
-            return _gpu(tensor.device.index)
-    return "cpu" if tensors else None, None
-
-
-def rank() -> tuple[int, int] | tuple[None, None]:
-    """This process's rank and world size."""
-    number, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
-    if number.isdecimal() and size.isdecimal():
-        return int(number), int(size)
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
-        return distributed.get_rank(), distributed.get_world_size()
-    return None, None
-
-
-def _record(kernel: str, direction: str, tensors: list[Any]) -> None:
-    if not _launched(tensors):
-        return
-    test = os.environ.get("PYTEST_CURRENT_TEST", "")
-    for phase in (" (setup)", " (call)", " (teardown)"):
-        test = test.removesuffix(phase)
-    device, gpu = _device(tensors)
-    number, size = rank()
-    events.write(
-        "call", kernel=kernel, direction=direction, test=test, rank=number, world=size, device=device, gpu=gpu
-    )
+def report_fault(what: str, error: Exception) -> None:
+    """Once for each entry point. A call that is not counted can fail a run, and never pass one."""
+    if what not in _faulty:
+        _faulty.add(what)
+        with contextlib.suppress(Exception):
+            events.write("unwatched", reason=f"{what} could not be watched: {type(error).__name__}: {error}")

@@ -1,122 +1,89 @@
-"""Wrap each kernel library's own entry points as it is imported.
-
-They lie beneath the libraries' custom ops, so torch.compile never sees the wrappers.
-"""
+"""Act on torch, pytest and each kernel's module as soon as it has been imported."""
 
 import functools
-import glob
-import os
 import sys
-import weakref
+from collections import defaultdict
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from typing import Any
 
-from . import events
-from .calls import counted, rank
+from . import entries, ranks, tensors
+from .events import SETTINGS
 
-_SITE_PACKAGES = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-_ENTRY_POINTS = {
-    "fwd": "forward",
-    "varlen_fwd": "forward",
-    "fwd_kvcache": "forward",
-    "bwd": "backward",
-    "varlen_bwd": "backward",
-    "_flash_attn_fwd": "forward",
-    "_flash_attn_bwd": "backward",
-}
+Action = Callable[[Any], None]
 
 
-def _wrap_functions(module: Any, kernel: str) -> None:
-    for name, direction in _ENTRY_POINTS.items():
-        if hasattr(module, name):
-            setattr(module, name, counted(getattr(module, name), kernel, direction))
-
-
-def _wrap_operators(module: Any, kernel: str) -> None:
-    """FA3's extension registers torch operators. They stay the same objects, which torch keeps in tables."""
-    namespace = getattr(getattr(sys.modules.get("torch"), "ops", None), "flash_attn_3", None)
-    for name in ("fwd", "bwd"):
-        if (packet := getattr(namespace, name, None)) is not None:
-            for operator in (packet.default, packet):
-                operator._op = counted(operator._op, kernel, _ENTRY_POINTS[name])
-
-
-def _wrap_graphs(module: Any, kernel: str) -> None:
-    """A cuDNN graph is attention only if it was given an attention node."""
-    directions: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
-
-    def noting(method: Any, direction: str) -> Any:
-        @functools.wraps(method)
-        def add_node(graph: Any, *args: Any, **kwargs: Any) -> Any:
-            outputs = method(graph, *args, **kwargs)
-            directions[graph] = direction
-            return outputs
-
-        return add_node
-
-    graph = module.pygraph
-    for name in dir(graph):
-        if name.startswith(("sdpa", "scaled_dot_product_flash_attention")):
-            direction = "backward" if name.endswith("backward") else "forward"
-            setattr(graph, name, noting(getattr(graph, name), direction))
-        elif name in ("execute", "execute_plan_at_index"):
-            setattr(graph, name, counted(getattr(graph, name), kernel, directions.get))
-
-
-# Module: the kernel, the distribution that must own the module, and how to wrap it.
-_WATCHED: dict[str, tuple[str, str, Callable[[Any, str], None]]] = {
-    "flash_attn_2_cuda": ("fa2", "flash_attn", _wrap_functions),
-    "flash_attn_3_cuda": ("fa3", "flash_attn_3", _wrap_functions),
-    "flash_attn_3._C": ("fa3", "flash_attn_3", _wrap_operators),
-    "flash_attn.cute.interface": ("fa4", "flash_attn_4", _wrap_functions),
-    "cudnn": ("cudnn", "nvidia_cudnn_frontend", _wrap_graphs),
-}
-
-
-def _owns(distribution: str, file: str) -> bool:
-    """Reads the venv itself: a stand-in on sys.path can bring metadata of its own."""
-    folder = os.path.realpath(os.path.dirname(file))  # The file may be a link into the image.
-    entry = os.path.relpath(os.path.join(folder, os.path.basename(file)), os.path.realpath(_SITE_PACKAGES))
-    for record in glob.glob(f"{distribution}-*.dist-info/RECORD", root_dir=_SITE_PACKAGES):
-        with open(os.path.join(_SITE_PACKAGES, record), encoding="utf-8") as lines:
-            if any(line.startswith(f"{entry},") for line in lines):
-                return True
-    return False
-
-
-class _WrappingLoader:
-    def __init__(self, loader: Any) -> None:
-        self._loader = loader
+class _NotifyingLoader:
+    def __init__(self, loader: Any, actions: list[Action]) -> None:
+        self._loader, self._actions = loader, actions
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
 
     def exec_module(self, module: Any) -> None:
-        spec = module.__spec__
-        spec.loader = module.__loader__ = self._loader
+        module.__spec__.loader = module.__loader__ = self._loader
         self._loader.exec_module(module)
-        kernel, distribution, wrap = _WATCHED[spec.name]
-        if _owns(distribution, spec.origin):
-            wrap(module, kernel)
-        else:
-            events.write("stand-in", kernel=kernel, module=spec.name, file=spec.origin)
+        for action in self._actions:
+            try:
+                action(module)
+            except Exception as error:  # Such as a stub that only calls itself torch.
+                from .calls import report_fault
+
+                report_fault(module.__name__, error)
 
 
-class _Watcher:
+class _Finder:
+    def __init__(self, actions: dict[str, list[Action]]) -> None:
+        self._actions = actions
+
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in _WATCHED:
+        if name not in self._actions:
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
-            if spec := finder.find_spec(name, path, target):
+            if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
                 if spec.has_location:
-                    spec.loader = _WrappingLoader(spec.loader)  # type: ignore[assignment]
+                    spec.loader = _NotifyingLoader(spec.loader, self._actions[name])  # type: ignore[assignment]
                 return spec
         return None
 
 
 def install() -> None:
-    sys.meta_path.insert(0, _Watcher())
-    number, size = rank()
-    if size:  # So that a rank which calls nothing is still known.
-        events.write("rank", rank=number, world=size)
+    watched = entries.watched()
+    actions: dict[str, list[Action]] = defaultdict(list)
+    actions["torch"].append(functools.partial(_watch_torch, [each for each in watched if each.is_operator]))
+    for name in {each.owner for each in watched if not each.is_operator}:
+        own = [each for each in watched if each.owner == name and not each.is_operator]
+        actions[name].append(functools.partial(_watch_module, own))
+    if SETTINGS.get("command"):
+        actions["_pytest.config"].append(_join_pytest)
+    sys.meta_path.insert(0, _Finder(dict(actions)))
+    for name in actions.keys() & sys.modules.keys():  # Another .pth file came first.
+        for action in actions[name]:
+            action(sys.modules[name])
+
+
+def stay_first() -> None:
+    """pytest, and some editable installs, put a finder of their own first, which could import a kernel unseen."""
+    sys.meta_path.sort(key=lambda finder: not isinstance(finder, _Finder))
+
+
+def _watch_torch(watched: list[entries.Entry], torch: Any) -> None:
+    from . import operators
+
+    stay_first()
+    operators.watch_extensions(torch, [each for each in watched if each.owner != "aten"])
+    tensors.torch = torch
+    ranks.distributed = torch.distributed if torch.distributed.is_available() else None
+    if own := [each for each in watched if each.owner == "aten"]:
+        operators.watch_pytorch(torch, own)
+
+
+def _watch_module(watched: list[entries.Entry], module: Any) -> None:
+    from . import functions
+
+    functions.watch(module, watched)
+
+
+def _join_pytest(config: Any) -> None:
+    """Not through PYTEST_PLUGINS: a pytest that lost our path would then fail to start."""
+    config.default_plugins += (f"{__package__}.pytest_plugin",)

@@ -1,90 +1,67 @@
-"""Report what pytest collected and how each test ended, as it happens."""
+"""Report how each test ended, as it happens, and say which attempt at it is under way."""
 
-import os
 import re
-import traceback
-from collections.abc import Generator, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Generator
 from typing import Any
 
 import pytest
 
-from . import events
+from . import attempts, events
 
 _MESSAGE_LENGTH = 2000
-# pytest does not say who deselects, so its functions are known by name. Others get the bare reason.
-_DESELECTORS = {"deselect_by_mark": ("-m", "markexpr"), "deselect_by_keyword": ("-k", "keyword")}
 
 
-def pytest_configure(config: pytest.Config) -> None:
-    config.pluginmanager.register(_Collection(config))
-    # pytest-xdist's workers collect, and its main process hears of every outcome, crashes included.
-    if not hasattr(config, "workerinput"):
-        config.pluginmanager.register(_Outcomes())
+class Attempts:
+    """Runs where the tests do. It sees each failure before a plugin that reruns tests can hide it."""
 
+    def __init__(self) -> None:
+        self._number = 0
 
-class _Collection:
-    def __init__(self, config: pytest.Config) -> None:
-        self._config = config
-        self._items: list[pytest.Item] = []
-        self._reasons: dict[pytest.Item, str] = {}
+    def _begin(self, test: str) -> None:
+        self._number += 1
+        events.write("attempt", attempt=attempts.label(self._number), test=test)
+        attempts.current[0] = self._number
 
-    def pytest_itemcollected(self, item: pytest.Item) -> None:
-        self._items.append(item)
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, Any, None]:
+        attempts.current[1] = attempts.BODY
+        self._begin(item.nodeid)
+        yield
 
     @pytest.hookimpl(hookwrapper=True)
-    def pytest_ignore_collect(self, collection_path: Path) -> Generator[None, Any, None]:
-        ignored = (yield).get_result()
-        if not ignored or not any(map(collection_path.is_relative_to, events.SETTINGS["test_paths"])):
+    def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, Any, None]:
+        """A fixture that every test gets is where projects probe for a kernel. It is no test's own work."""
+        phase, scope = attempts.current[1], fixturedef.scope
+        if scope in ("session", "package") or (scope == "module" and getattr(fixturedef, "_autouse", False)):
+            attempts.current[1] = attempts.SHARED_FIXTURE
+        yield
+        attempts.current[1] = phase
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None, Any, None]:
+        attempts.current[1] = attempts.TEARDOWN
+        if kernels := [str(name) for marker in item.iter_markers("calls") for name in marker.args or [""]]:
+            events.write("requires", test=item.nodeid, kernels=kernels)
+        yield
+        attempts.current[0] = 0
+
+    @pytest.hookimpl(hookwrapper=True, trylast=True)
+    def pytest_runtest_makereport(self, item: pytest.Item, call: Any) -> Generator[None, Any, None]:
+        if not (yield).get_result().failed:
             return
-        patterns = self._config.getini("python_files")
-        for file in _python_files(collection_path):
-            if any(map(file.match, patterns)):
-                name = file.relative_to(events.SETTINGS["root"]).as_posix()
-                events.write("deselected", tests=[name], reason="ignored at collection")
-
-    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
-        if not report.passed:
-            _write_report(report)
-
-    def pytest_deselected(self, items: Sequence[pytest.Item]) -> None:
-        for frame, _ in traceback.walk_stack(None):
-            if frame.f_code.co_name in _DESELECTORS:
-                flag, option = _DESELECTORS[frame.f_code.co_name]
-                reason = f"deselected by {flag} {self._config.getoption(option)}"
-                self._reasons.update(dict.fromkeys(items, reason))
-
-    def pytest_collection_finish(self, session: pytest.Session) -> None:
-        events.write("collected", tests=[item.nodeid for item in session.items])
-        # A conftest.py can drop tests without telling pytest, so compare the lists.
-        kept = set(session.items)
-        dropped: dict[str, list[str]] = {}
-        for item in self._items:
-            if item not in kept:
-                dropped.setdefault(self._reasons.get(item, "deselected"), []).append(item.nodeid)
-        if self._config.getoption("lf", False):  # It leaves tests out before any hook hears of them.
-            dropped["deselected by --last-failed"] = ["(those that passed before)"]
-        for reason, tests in dropped.items():
-            events.write("deselected", tests=tests, reason=reason)
+        xfail = isinstance(getattr(call.excinfo, "value", None), pytest.xfail.Exception)
+        expected = xfail or item.get_closest_marker("xfail") is not None
+        events.write("attempt failed", attempt=attempts.label(self._number), expected=expected)
+        if attempts.current[0]:  # The next subtest, or a rerun, goes on from here.
+            self._begin(item.nodeid)
 
 
-def _python_files(path: Path) -> Iterator[Path]:
-    """Hidden folders and venvs hold other people's tests."""
-    if path.suffix == ".py":
-        yield path
-    for folder, children, files in os.walk(path):
-        if os.path.basename(folder).startswith(".") or "pyvenv.cfg" in files:
-            children.clear()
-        else:
-            yield from (Path(folder, name) for name in files if name.endswith(".py"))
-
-
-class _Outcomes:
+class Outcomes:
     def pytest_runtest_logstart(self, nodeid: str) -> None:
         events.write("started", test=nodeid)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        _write_report(report)
+        write_report(report)
 
     def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
         if isinstance(excinfo.value, pytest.exit.Exception):
@@ -94,8 +71,8 @@ class _Outcomes:
         events.write("finished")
 
 
-def _write_report(report: pytest.TestReport | pytest.CollectReport) -> None:
-    fields: dict[str, Any] = {"outcome": report.outcome}
+def write_report(report: pytest.TestReport | pytest.CollectReport) -> None:
+    fields: dict[str, Any] = {"outcome": report.outcome, "seconds": getattr(report, "duration", 0)}
     if report.failed:
         fields |= _failure(report)
     elif report.skipped and hasattr(report, "wasxfail"):
@@ -103,7 +80,8 @@ def _write_report(report: pytest.TestReport | pytest.CollectReport) -> None:
     elif report.skipped:
         reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longreprtext
         fields["reason"] = reason.removeprefix("Skipped: ")
-    events.write("report", test=report.nodeid, phase=report.when, **fields)
+    phase = "subtest" if type(report).__name__.lower() == "subtestreport" else report.when
+    events.write("report", test=report.nodeid, phase=phase, **fields)
 
 
 def _failure(report: pytest.TestReport | pytest.CollectReport) -> dict[str, Any]:

@@ -1,0 +1,157 @@
+"""The kernel calls of one run, and which of them count."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from attn_qa.model.fields import Direction
+from attn_qa.model.result import KernelCalls, Verification
+from attn_qa.run.outcomes import Outcomes
+
+# As numbered in witness/attempts.py.
+_PHASES = (None, "made in a fixture that all tests share", "made in a test's teardown")
+_HUB_SNAPSHOT = re.compile(r"/(?:models|kernels)--([^/]+)/snapshots/([0-9a-f]+)/")
+
+
+class Origin(NamedTuple):
+    file: str
+    package: str | None = None
+    version: str | None = None
+    installed: bool = False
+
+    @property
+    def hub(self) -> tuple[str, str] | None:
+        """The repository and revision, for a file in Hugging Face's cache."""
+        match = _HUB_SNAPSHOT.search(self.file)
+        return (match[1].replace("--", "/"), match[2]) if match else None
+
+
+class Call(NamedTuple):
+    kernel: str
+    direction: Direction
+    test: str  # Empty outside any.
+    rank: int | None
+    world: int | None
+    device: str | None  # A compute capability or "cpu". None when the call took no torch tensor.
+    gpu: str | None
+    device_name: str | None = None
+    origin: Origin = Origin("")
+
+
+class WrongAnswer(NamedTuple):
+    kernel: str
+    entry: str
+    test: str
+    line: str | None
+    rank: int | None
+    detail: str
+
+    def __str__(self) -> str:
+        places = [self.test and f"in {self.test}", self.line and f"at {self.line}"]
+        places.append(None if self.rank is None else f"in rank {self.rank}")
+        heading = " ".join(filter(None, [f"wrong answer from {self.kernel} ({self.entry})", *places]))
+        return "\n    ".join([f"{heading}:", *self.detail.splitlines()])
+
+
+Refusal = Callable[[Call], str | None]
+"""Why a call is not of the kernel that was asked for, if it is not."""
+
+
+@dataclass
+class Calls:
+    counted: Counter[Call] = field(default_factory=Counter)
+    uncounted: Counter[tuple[Call, str]] = field(default_factory=Counter)  # With the reason.
+    ran: set[Call] = field(default_factory=set)  # Every real call, counted or not.
+    verdicts: Counter[tuple[Call, str, str]] = field(default_factory=Counter)  # With a status and a reason.
+    wrong: list[WrongAnswer] = field(default_factory=list)
+    worlds: set[int] = field(default_factory=set)
+    processes: int = 0  # Of a command. Under a suite's own pytest only ranks announce themselves.
+    unwatched: set[str] = field(default_factory=set)
+
+
+def credit(
+    events: Iterable[tuple[str, dict[str, Any]]], tests: Outcomes, refusal: Refusal, *, command: bool
+) -> Calls:
+    """Under pytest only a passing test's own calls count. In a `command`, so do those with no pytest above."""
+    calls, passed = Calls(), tests.passed
+    for kind, event in events:
+        attempt = event.get("attempt")
+        test = tests.test_of.get(attempt or "", "")
+        expected_to_fail = test in tests.xfailed
+        if kind == "unwatched":
+            calls.unwatched.add(event["reason"])
+        elif kind == "process":
+            calls.processes += 1
+            if event["world"] and not expected_to_fail and test not in tests.skipped:
+                calls.worlds.add(event["world"])
+        elif kind == "wrong" and not expected_to_fail:
+            calls.wrong.append(
+                WrongAnswer(test=test, **{key: event[key] for key in WrongAnswer._fields if key != "test"})
+            )
+        elif kind == "counter" and event["count"]:
+            fields = {key: event[key] for key in Call._fields if key != "test"}
+            call = Call(**fields | {"test": test, "origin": Origin(**event["origin"])})
+            why_not = refusal(call)
+            if event["verdict"] and not expected_to_fail:
+                calls.verdicts[call, *event["verdict"]] += event["count"]
+            if not event["returned"]:
+                continue
+            if not why_not:
+                calls.ran.add(call)
+            if event["importing"]:
+                why_not = why_not or "made while a module was being imported"
+            elif not test and not (command and attempt is None):
+                why_not = why_not or "made outside any test"
+            elif test and (test not in passed or attempt in tests.failed_attempts):
+                why_not = why_not or "made in a test that did not pass"
+            if why_not := why_not or _PHASES[event["phase"] if test else 0]:
+                calls.uncounted[call, why_not] += event["count"]
+            else:
+                calls.counted[call] += event["count"]
+                calls.worlds.update([call.world] if call.world else [])
+    return calls
+
+
+def by_rank(runs: Iterable[Calls]) -> list[KernelCalls]:
+    totals: Counter[tuple[Any, ...]] = Counter()
+    for run in runs:
+        for call, times in run.counted.items():
+            totals[call.kernel, call.direction, call.world or 0, call.rank] += times
+    return [
+        KernelCalls(kernel=kernel, direction=direction, calls=calls, rank=rank, world_size=world or None)
+        for (kernel, direction, world, rank), calls in sorted(totals.items())
+    ]
+
+
+def by_test(runs: Iterable[Calls]) -> dict[str, dict[str, int]]:
+    totals: dict[str, Counter[str]] = defaultdict(Counter)
+    for run in runs:
+        for call, times in run.counted.items():
+            if call.test:
+                totals[call.test][f"{call.kernel} {call.direction}"] += times
+    return {test: dict(totals[test]) for test in sorted(totals)}
+
+
+def reasons_uncounted(runs: Iterable[Calls]) -> dict[str, tuple[str, ...]]:
+    reasons: dict[str, set[str]] = defaultdict(set)
+    for run in runs:
+        for call, reason in run.uncounted:
+            reasons[call.kernel].add(reason)
+    return {kernel: tuple(sorted(each)) for kernel, each in sorted(reasons.items())}
+
+
+def verification(verdicts: Iterable[tuple[tuple[Call, str, str], int]]) -> dict[str, Verification]:
+    statuses: dict[str, Counter[str]] = defaultdict(Counter)
+    reasons: dict[str, Counter[str]] = defaultdict(Counter)
+    for (call, status, reason), times in verdicts:
+        statuses[call.kernel][status] += times
+        if status == "unverified":
+            reasons[call.kernel][reason] += times
+    return {
+        kernel: Verification(
+            verified=each["verified"], repeats=each["repeat"], wrong=each["wrong"], unverified=reasons[kernel]
+        )
+        for kernel, each in sorted(statuses.items())
+    }

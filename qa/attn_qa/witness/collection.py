@@ -1,0 +1,136 @@
+"""Report what pytest collected and what it left out, and keep this shard's tests."""
+
+import inspect
+import os
+import re
+import sys
+import traceback
+from collections.abc import Generator, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from . import events, shards
+from .events import SETTINGS
+from .outcomes import write_report
+
+# pytest does not say who deselects, so its functions are known by name. Others get the bare reason.
+_DESELECTORS = {"deselect_by_mark": ("-m", "markexpr"), "deselect_by_keyword": ("-k", "keyword")}
+# The options for the group and for the number of groups: pytest-split, pytest-shard, pytest-test-groups.
+_SPLITTERS = (("group", "splits"), ("shard_id", "num_shards"), ("test-group", "test-group-count"))
+_USUAL_FILES = ("test_*.py", "*_test.py")
+_DEFINES_A_TEST = re.compile(rb"^\s*(async +)?def +test", re.MULTILINE)
+
+
+class Collection:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._items: list[pytest.Item] = []
+        self._reasons: dict[pytest.Item, str] = {}
+        self._other_shards: set[pytest.Item] = set()
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        self._items.append(item)
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_ignore_collect(self, collection_path: Path) -> Generator[None, Any, None]:
+        ignored = (yield).get_result()
+        owned = SETTINGS["test_paths"]
+        if not any(map(collection_path.is_relative_to, owned)) or not (ignored or collection_path.is_file()):
+            return
+        patterns = self._config.getini("python_files")
+        for file in _python_files(collection_path):
+            if any(map(file.match, patterns)):
+                reason = "ignored at collection" if ignored else None
+            else:
+                usual = any(map(file.match, _USUAL_FILES)) and _DEFINES_A_TEST.search(file.read_bytes())
+                reason = "ignored at collection by python_files" if usual and str(file) not in owned else None
+            if reason:
+                events.write(
+                    "deselected", tests=[file.relative_to(SETTINGS["root"]).as_posix()], reason=reason
+                )
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_pycollect_makeitem(self, collector: Any, name: str, obj: Any) -> Generator[None, Any, None]:
+        """Notice what pytest's usual names would have collected, and this project's settings do not."""
+        if (yield).get_result() or not isinstance(name, str):
+            return
+        setting = None
+        if name.startswith("test") and inspect.isfunction(obj) and not collector.funcnamefilter(name):
+            setting = None if hasattr(obj, "_pytestfixturefunction") else "python_functions"
+        elif name.startswith("Test") and inspect.isclass(obj) and not collector.classnamefilter(name):
+            setting = "python_classes" if any(each.startswith("test") for each in dir(obj)) else None
+        if setting and getattr(obj, "__test__", True):
+            reason = f"ignored at collection by {setting}"
+            events.write("deselected", tests=[f"{collector.nodeid}::{name}"], reason=reason)
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if not report.passed:
+            write_report(report)
+
+    def pytest_deselected(self, items: Sequence[pytest.Item]) -> None:
+        for frame, _ in traceback.walk_stack(None):
+            if frame.f_code.co_name in _DESELECTORS:
+                flag, option = _DESELECTORS[frame.f_code.co_name]
+                reason = f"deselected by {flag} {self._config.getoption(option)}"
+                self._reasons.update(dict.fromkeys(items, reason))
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, Any, None]:
+        yield
+        if shard := SETTINGS.get("shard"):
+            ids = {item.nodeid for item in items}
+            own = shards.share(ids, SETTINGS["durations"], *shard)
+            self._other_shards = {item for item in items if item.nodeid not in own}
+            items[:] = [item for item in items if item.nodeid in own]
+            events.write("shard", collection=shards.fingerprint(ids), collected=len(ids))
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        events.write("collected", tests=[item.nodeid for item in session.items])
+        # A conftest.py can drop tests without telling pytest, so compare the lists.
+        kept = set(session.items) | self._other_shards
+        dropped: dict[str, list[str]] = {}
+        for item in self._items:
+            if item not in kept:
+                dropped.setdefault(self._reasons.get(item, "deselected"), []).append(item.nodeid)
+        if self._config.getoption("lf", False):  # It leaves tests out before any hook hears of them.
+            dropped["deselected by --last-failed"] = ["(those that passed before)"]
+        for reason, tests in dropped.items():
+            events.write("deselected", tests=tests, reason=reason)
+        self._note_split()
+
+    def _note_split(self) -> None:
+        options = vars(self._config.option)
+        for group, groups in ((options.get(one), options.get(other)) for one, other in _SPLITTERS):
+            if type(group) is int and type(groups) is int and groups > 1:
+                whole = [options["markexpr"], options["keyword"], *(item.nodeid for item in self._items)]
+                events.write("split", collection=shards.fingerprint(whole), group=group, groups=groups)
+
+    def pytest_sessionfinish(self) -> None:
+        """The files that decided this run, which the commit must hold."""
+        plugins = (
+            getattr(plugin, "__dict__", {}).get("__file__")
+            for plugin in self._config.pluginmanager.get_plugins()
+        )
+        settings = [file for file in plugins if file and file.endswith("conftest.py")]
+        settings += [str(self._config.inipath)] if self._config.inipath else []
+        files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
+        own = [file for file in files if isinstance(file, str) and file.startswith(SETTINGS["root"])]
+        outside_venv = [file for file in own if not file.startswith(sys.prefix)]
+        events.write(
+            "files",
+            settings=[file for file in settings if not file.startswith(sys.prefix)],
+            modules=outside_venv,
+        )
+
+
+def _python_files(path: Path) -> Iterator[Path]:
+    """Hidden folders and venvs hold other people's tests."""
+    if path.suffix == ".py":
+        yield path
+    for folder, children, files in os.walk(path):
+        if os.path.basename(folder).startswith(".") or "pyvenv.cfg" in files:
+            children.clear()
+        else:
+            yield from (Path(folder, name) for name in files if name.endswith(".py"))

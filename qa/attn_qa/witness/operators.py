@@ -1,0 +1,71 @@
+"""Watch torch operators: PyTorch's own attention, and those that extensions register."""
+
+import fnmatch
+import functools
+from typing import Any
+
+from . import origins
+from .calls import EntryPoint, report_fault
+from .entries import Entry
+
+_libraries: list[Any] = []  # A registration lasts as long as its library object.
+
+
+def watch_extensions(torch: Any, entries: list[Entry]) -> None:
+    """Wrap each operator when Python first asks for it. It stays the same object, which torch keeps in tables."""
+    look_up = torch._ops._OpNamespace.__getattr__
+
+    @functools.wraps(look_up)
+    def look_up_and_wrap(namespace: Any, name: str) -> Any:
+        packet = look_up(namespace, name)
+        for entry in entries:
+            if entry.attribute == name and fnmatch.fnmatchcase(namespace.name, entry.owner):
+                try:
+                    _wrap(packet, namespace.name, entry)
+                except Exception as error:
+                    report_fault(f"{namespace.name}::{name}", error)
+        return packet
+
+    torch._ops._OpNamespace.__getattr__ = look_up_and_wrap
+
+
+def _wrap(packet: Any, namespace: str, entry: Entry) -> None:
+    overloads = [getattr(packet, name) for name in packet.overloads()]
+    origin = functools.partial(origins.of_namespace, namespace, entry.distributions)
+    for operator, overload in [(packet, overloads[0]), *zip(overloads, overloads, strict=True)]:
+        point = EntryPoint(entry.kernel, entry.direction, f"{namespace}::{entry.attribute}", overload, origin)
+        operator._op = point.wrap(operator._op, traceable=True)
+
+
+def watch_pytorch(torch: Any, entries: list[Entry]) -> None:
+    """C++ calls these, so only the dispatcher can show them."""
+    _libraries.append(torch.library.Library("aten", "IMPL"))
+    for entry in entries:
+        if packet := getattr(torch.ops.aten, entry.attribute, None):  # Older releases lack some.
+            try:
+                _register(torch, packet.default, entry)
+            except Exception as error:
+                report_fault(f"aten::{entry.attribute}", error)
+
+
+def _register(torch: Any, operator: Any, entry: Entry) -> None:
+    keys = torch._C.DispatchKey
+    origin = {
+        "file": torch.__file__,
+        "package": "torch",
+        "version": str(torch.__version__),
+        "installed": True,
+    }
+    point = EntryPoint(entry.kernel, entry.direction, f"aten::{entry.attribute}", operator, lambda: origin)
+    below = torch._C._dispatch_keyset_full_after(keys.BackendSelect)
+
+    # Every call passes BackendSelect, where these operators have no kernel that ours would replace.
+    def before_the_backend(keyset: Any, *args: Any, **kwargs: Any) -> Any:
+        return point.call(functools.partial(operator.redispatch, keyset & below), args, kwargs)
+
+    _libraries[-1].impl(operator, before_the_backend, "BackendSelect", with_keyset=True)
+    if operator.has_kernel_for_dispatch_key(keys.CompositeImplicitAutograd):
+        # Outside inference mode it is taken apart at autograd's level, and never gets that far.
+        parts = functools.partial(operator._op_dk, keys.CompositeImplicitAutograd)
+        for key in ("AutogradCPU", "AutogradCUDA"):
+            _libraries[-1].impl(operator, lambda *args, **kwargs: point.call(parts, args, kwargs), key)
