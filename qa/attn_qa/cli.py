@@ -10,6 +10,7 @@ from attn_qa.errors import Interrupted, QaError
 from attn_qa.process import interruptible
 
 COMMANDS = {
+    "run": "witness the kernels that any command calls, and check their answers",
     "init": "write a matrix, environments, a noxfile and a workflow into a repository",
     "check": "check the matrix, and that every test file has a suite",
     "lock": "pin each environment's packages, with hashes",

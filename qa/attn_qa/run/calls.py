@@ -66,15 +66,19 @@ class Calls:
     ran: set[Call] = field(default_factory=set)  # Every real call, counted or not.
     verdicts: Counter[tuple[Call, str, str]] = field(default_factory=Counter)  # With a status and a reason.
     wrong: list[WrongAnswer] = field(default_factory=list)
-    worlds: set[int] = field(default_factory=set)
+    ranks: set[tuple[int | None, int | None]] = field(default_factory=set)  # Each with its world's size.
     processes: int = 0  # Of a command. Under a suite's own pytest only ranks announce themselves.
     unwatched: set[str] = field(default_factory=set)
+
+    @property
+    def worlds(self) -> set[int]:
+        return {size for _, size in self.ranks if size}
 
 
 def credit(
     events: Iterable[tuple[str, dict[str, Any]]], tests: Outcomes, refusal: Refusal, *, command: bool
 ) -> Calls:
-    """Under pytest only a passing test's own calls count. In a `command`, so do those with no pytest above."""
+    """Only a passing test's own calls count. In a `command`, so do those with no pytest above them."""
     calls, passed = Calls(), tests.passed
     for kind, event in events:
         attempt = event.get("attempt")
@@ -85,17 +89,17 @@ def credit(
         elif kind == "process":
             calls.processes += 1
             if event["world"] and not expected_to_fail and test not in tests.skipped:
-                calls.worlds.add(event["world"])
+                calls.ranks.add((event["rank"], event["world"]))
         elif kind == "wrong" and not expected_to_fail:
             calls.wrong.append(
                 WrongAnswer(test=test, **{key: event[key] for key in WrongAnswer._fields if key != "test"})
             )
         elif kind == "counter" and event["count"]:
-            fields = {key: event[key] for key in Call._fields if key != "test"}
-            call = Call(**fields | {"test": test, "origin": Origin(**event["origin"])})
+            fields = event | {"test": test, "origin": Origin(**event["origin"])}
+            call = Call._make(fields[key] for key in Call._fields)
             why_not = refusal(call)
             if event["verdict"] and not expected_to_fail:
-                calls.verdicts[call, *event["verdict"]] += event["count"]
+                calls.verdicts[call, event["verdict"][0], event["verdict"][1]] += event["count"]
             if not event["returned"]:
                 continue
             if not why_not:
@@ -110,7 +114,7 @@ def credit(
                 calls.uncounted[call, why_not] += event["count"]
             else:
                 calls.counted[call] += event["count"]
-                calls.worlds.update([call.world] if call.world else [])
+                calls.ranks.update([(call.rank, call.world)] if call.world else [])
     return calls
 
 

@@ -25,7 +25,8 @@ class Checkout:
         )
         stated = os.environ.get("ATTN_QA_COMMIT", "")
         self._differences = {"ATTN_QA_COMMIT says so"} if stated.endswith("-dirty") else set()
-        self._head = self._times = None
+        self._head: str | None = None
+        self._times: dict[str, int] | None = None
         if self._top:
             with self._noting_failure():
                 self._head = self._git("rev-parse", "--verify", "HEAD")[0].strip()
@@ -39,7 +40,7 @@ class Checkout:
                 self._times = self._modified(self._git("ls-files", "-z", "--recurse-submodules"))
 
     def concessions(self, settings: Iterable[str] = (), modules: Iterable[str] = ()) -> list[Concession]:
-        """`settings` are pytest's configuration and conftest files, and `modules` all else that it imported."""
+        """`settings` are pytest's configuration and conftest files, and `modules` what it imported."""
         if self._top and self._times is not None:
             self._compare()
             now = self._modified(self._times)

@@ -1,4 +1,4 @@
-"""Whether the NVIDIA driver is new enough for the CUDA in a suite's locks. Nothing is downloaded to find out."""
+"""Whether the NVIDIA driver is new enough for the CUDA in a suite's locks, before any download."""
 
 import contextlib
 import glob
@@ -26,8 +26,9 @@ def too_old(matrix: Matrix, suite: Suite, driver: str | None) -> str | None:
             needed = _OLDEST_DRIVER.get(cuda, 0)
             if _major(driver) < needed and needed > max(_libraries(matrix, suite, name), default=0):
                 return (
-                    f"driver {needed} or newer for CUDA {cuda} in the lock of {name}, and this is {driver}. Upgrade it, "
-                    f"lock a torch for an older CUDA, or put NVIDIA's cuda-compat-{cuda} package on LD_LIBRARY_PATH"
+                    f"driver {needed} or newer for CUDA {cuda} in the lock of {name}, and this is "
+                    f"{driver}. Upgrade it, lock a torch for an older CUDA, or put "
+                    f"NVIDIA's cuda-compat-{cuda} package on LD_LIBRARY_PATH"
                 )
     return None
 
@@ -44,7 +45,7 @@ def _cuda(pins: Mapping[str, str]) -> int:
 
 
 def _libraries(matrix: Matrix, suite: Suite, environment: str) -> Iterator[int]:
-    """The versions of libcuda that the tests could load. A forward-compatibility package brings a newer one."""
+    """The versions of libcuda that the tests could load. A compatibility package brings a newer one."""
     variables = os.environ | matrix.environments[environment].variables | suite.variables
     folders = variables.get("LD_LIBRARY_PATH", "").split(os.pathsep)
     with contextlib.suppress(OSError):

@@ -61,7 +61,7 @@ def _events(folder: Path) -> Iterator[tuple[str, dict[str, Any]]]:
 
 def _unmet_markers(tests: Outcomes, calls: Calls, kernels: Collection[str]) -> Iterator[tuple[str, Failure]]:
     """Judged here and not inside pytest, since the calls may have been made in any process."""
-    called = defaultdict(set)
+    called: dict[str, set[str]] = defaultdict(set)
     for call in calls.counted:
         called[call.test] |= {call.kernel, f"{call.kernel}:{call.direction}"}
     for test in sorted(tests.passed & tests.required.keys()):

@@ -131,6 +131,6 @@ def _as_one_test(finished: process.Finished, inner: Outcomes, calls: Calls) -> t
     if not finished.ok:
         tests.failures[test] = Failure(test=test, message=f"it {finished.ending}:\n{finished.tail}")
     else:  # A script may drop pytest's exit status.
-        tests.failures |= {test: failure for failure in list(inner.failures.values())[:1]}
+        tests.failures |= {test: next(iter(inner.failures.values()))} if inner.failures else {}
         tests.rerun |= {test} if inner.flaky else set()
     return tests, replace(calls, counted=counted)

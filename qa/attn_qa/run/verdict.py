@@ -98,6 +98,6 @@ class Judge:
 
 
 def _last_error(output: str) -> list[str]:
-    """With no test to blame, only the words of pytest or a plugin can name the cause: a coverage floor, say."""
+    """With no test to blame, only the output can name the cause: a bad option, or a coverage floor."""
     plain = re.sub(r"\x1b\[[\d;]*m", "", output)
     return re.findall(r"^(?:FAIL\b.*|.*(?:error|ERROR|Error):.*)", plain, re.MULTILINE)[-1:]

@@ -36,7 +36,7 @@ def report_wrong(kernel: str, entry: str, attempt: str | None, detail: str) -> N
 
 
 def _calling_line() -> str | None:
-    """The innermost line outside every library. Backward runs on a thread of autograd's, with no such line."""
+    """The innermost line outside every library. Autograd's own threads have no such line."""
     libraries = (*site.getsitepackages(), sysconfig.get_path("stdlib"), os.path.dirname(__file__), "<frozen")
     libraries += (os.path.dirname(tensors.torch.__file__),)
     for start in (sys._getframe(), sys._current_frames().get(threading.main_thread().ident or 0)):

@@ -63,7 +63,7 @@ def install() -> None:
 
 
 def stay_first() -> None:
-    """pytest, and some editable installs, put a finder of their own first, which could import a kernel unseen."""
+    """pytest and some editable installs put a finder first, which could import a kernel unseen."""
     sys.meta_path.sort(key=lambda finder: not isinstance(finder, _Finder))
 
 

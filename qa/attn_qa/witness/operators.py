@@ -12,7 +12,7 @@ _libraries: list[Any] = []  # A registration lasts as long as its library object
 
 
 def watch_extensions(torch: Any, entries: list[Entry]) -> None:
-    """Wrap each operator when Python first asks for it. It stays the same object, which torch keeps in tables."""
+    """Wrap each operator when Python first asks for it. It stays the object that torch keeps in tables."""
     look_up = torch._ops._OpNamespace.__getattr__
 
     @functools.wraps(look_up)

@@ -11,7 +11,7 @@ torch: Any = None
 
 
 def device_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
-    """A CUDA device's index, CPU or NO_TENSOR. None for fake or empty input, on which kernels return early."""
+    """A CUDA device's index, CPU or NO_TENSOR. None for fake or empty input, which launches nothing."""
     if torch is None:
         return NO_TENSOR
     if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None:

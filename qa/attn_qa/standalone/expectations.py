@@ -1,0 +1,75 @@
+"""What --expect and --forbid ask for, and whether a command's calls met it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from pydantic import ValidationError
+
+from attn_qa.errors import QaError
+from attn_qa.model.fields import Direction
+from attn_qa.model.kernel import KernelFamily
+from attn_qa.model.passing import some
+from attn_qa.model.violation import choices
+from attn_qa.run.calls import Call, Calls
+
+
+class Named(NamedTuple):
+    """A kernel as the command line names it."""
+
+    kernel: str
+    direction: Direction | None
+
+    def matches(self, call: Call) -> bool:
+        return call.kernel == self.kernel and self.direction in (None, call.direction)
+
+    def __str__(self) -> str:
+        return " ".join(filter(None, self))
+
+
+def parse(text: str, families: Mapping[str, KernelFamily]) -> Named:
+    kernel, _, suffix = text.rpartition(":")
+    # In `pkg:backward`, that is a function's name.
+    if suffix in ("forward", "backward") and (kernel in families or ":" in kernel.rstrip(":")):
+        named = Named(kernel, "forward" if suffix == "forward" else "backward")
+    else:
+        named = Named(text, None)
+    if family := families.get(named.kernel):
+        if named.direction and not getattr(family, named.direction):
+            raise QaError(
+                f"{named.kernel} has no {named.direction} entry point, so {text} cannot be witnessed"
+            )
+    elif ":" not in text or kernel in families:
+        raise QaError(f"no kernel is named {text}; {choices(text, families)}, or module:function")
+    return named
+
+
+def own_families(names: Sequence[Named], families: Mapping[str, KernelFamily]) -> dict[str, KernelFamily]:
+    """One for each module:function or namespace::operator."""
+    own = {}
+    for kernel, direction in names:
+        if kernel not in families:
+            try:
+                own[kernel] = KernelFamily.model_validate({direction or "forward": [kernel]})
+            except ValidationError:
+                raise QaError(
+                    f"{kernel} is no kernel; expected module:function or namespace::operator"
+                ) from None
+    return own
+
+
+def unmet(calls: Calls, expected: Sequence[Named], forbidden: Sequence[Named]) -> Iterator[str]:
+    for named in expected:
+        own = [call for call in calls.counted if named.matches(call)]
+        # Only this machine's ranks are seen, so it is they that are checked, and not the whole world.
+        silent = calls.ranks - {(call.rank, call.world) for call in own}
+        if not own:
+            reasons = sorted({reason for call, reason in calls.uncounted if named.matches(call)})
+            uncounted = f"; these calls do not count: {'; '.join(reasons)}" if reasons else ""
+            yield f"expected {named}, and it was not witnessed{uncounted}"
+        elif silent:
+            ranks = some(f"rank {number} of {size}" for number, size in silent)
+            yield f"expected {named}, and it was not witnessed in {ranks}"
+    for named in forbidden:
+        if seen := [call for call in calls.ran if named.matches(call)]:
+            tests = {call.test for call in seen if call.test}
+            yield f"{named} is forbidden, and it ran" + (f" in {some(tests)}" if tests else "")

@@ -1,0 +1,145 @@
+"""What the witness saw in one command, as a record and as a page."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from attn_qa.model.passing import some
+from attn_qa.model.result import KernelCalls, Verification
+from attn_qa.report.page import Bad, Block, Cell, Good, Line, Paragraph, Table, Verbatim
+from attn_qa.run import calls as counting
+from attn_qa.run.calls import Call, Calls, Origin
+from attn_qa.run.outcomes import Outcomes
+
+_SHOWN = 5
+_LIMITS = (
+    "The witness starts through PYTHONPATH, in Python 3.10 or newer. It cannot follow "
+    "`python -I`, `-E` or `-S`, a command that replaces PYTHONPATH, a container, or another machine."
+)
+
+
+class Kernel(BaseModel):
+    """One kernel, from one place, on one kind of device."""
+
+    kernel: str
+    version: str | None
+    source: str
+    device: str | None
+    calls: list[KernelCalls]
+    uncounted: dict[str, int]  # By reason.
+    tests: list[str]  # The passing tests that called it.
+    verification: Verification | None
+
+
+class Report(BaseModel):
+    version: Literal[1] = 1
+    command: list[str]
+    exit_status: int  # The command's own.
+    problems: list[str]  # Expectations that failed.
+    processes: int  # The Python processes that were watched.
+    kernels: list[Kernel]
+    wrong_answers: list[dict[str, Any]]
+    passed_tests: list[str]
+    flaky_tests: list[str]
+    unwatched: list[str]
+
+    @property
+    def passed(self) -> bool:
+        return not (self.exit_status or self.problems)
+
+
+def kernels(calls: Calls) -> list[Kernel]:
+    groups: dict[tuple[str, Origin, str | None], Calls] = defaultdict(Calls)
+
+    def group(call: Call) -> Calls:
+        return groups[call.kernel, call.origin, call.device_name or call.device]
+
+    for call, times in calls.counted.items():
+        group(call).counted[call] = times
+    for uncounted, times in calls.uncounted.items():
+        group(uncounted[0]).uncounted[uncounted] = times
+    for verdict, times in calls.verdicts.items():
+        group(verdict[0]).verdicts[verdict] = times
+    return sorted((_kernel(*key, own) for key, own in groups.items()), key=lambda each: each.kernel)
+
+
+def _kernel(name: str, origin: Origin, device: str | None, calls: Calls) -> Kernel:
+    uncounted: Counter[str] = Counter()
+    for (_, reason), times in calls.uncounted.items():
+        uncounted[reason] += times
+    if origin.hub:
+        source, version = f"kernels: {origin.hub[0]}", origin.hub[1][:12]
+    else:
+        source, version = (origin.package if origin.installed else origin.file) or "unknown", origin.version
+    return Kernel(
+        kernel=name,
+        version=version,
+        source=source,
+        device=device,
+        calls=counting.by_rank([calls]),
+        uncounted=uncounted,
+        tests=list(counting.by_test([calls])),
+        verification=counting.verification(calls.verdicts.items()).get(name),
+    )
+
+
+def page(report: Report, calls: Calls, tests: Outcomes, expected: Sequence[str]) -> Iterator[Block]:
+    if not report.processes:
+        yield Paragraph(
+            f"Nothing could be watched: the command started no Python that loaded the witness. {_LIMITS}"
+        )
+    elif not report.kernels:
+        yield Paragraph(f"No kernel call was seen. Python processes watched: {report.processes}. {_LIMITS}")
+    else:
+        verified = any(kernel.verification for kernel in report.kernels)
+        columns = ["Kernel", "Version", "From", "Device", "Rank", "Forward", "Backward"]
+        columns += ["Tests"] * bool(tests.started) + ["Verified"] * verified
+        rows = [_row(kernel, report) for kernel in report.kernels]
+        yield Table(columns, [[row[column] for column in columns] for row in rows])
+    yield from map(Paragraph, _notes(report, expected))
+    for wrong in calls.wrong[:_SHOWN]:
+        yield Paragraph(Bad(str(wrong).partition("\n")[0]))
+        yield Verbatim(wrong.detail)
+    yield from (Paragraph(Bad(problem)) for problem in report.problems)
+    if report.exit_status:
+        yield Paragraph(Bad(f"the command exited with status {report.exit_status}"))
+    yield Paragraph(("attn-qa: ", Good("passed") if report.passed else Bad("failed")))
+
+
+def _row(kernel: Kernel, report: Report) -> dict[str, Cell]:
+    ranks: dict[tuple[int | None, int | None], Counter[str]] = defaultdict(Counter)
+    for entry in sorted(kernel.calls, key=lambda entry: (entry.world_size or 0, entry.rank or 0)):
+        ranks[entry.rank, entry.world_size][entry.direction] += entry.calls
+    names: list[Line] = [f"{rank} of {size}" if size else "-" for rank, size in ranks]
+    checked = kernel.verification or Verification()
+    return {
+        "Kernel": kernel.kernel,
+        "Version": kernel.version or "-",
+        "From": kernel.source,
+        "Device": kernel.device or "-",
+        "Rank": names or "-",
+        "Forward": [str(each["forward"]) for each in ranks.values()] or "0",
+        "Backward": [str(each["backward"]) for each in ranks.values()] or "0",
+        "Tests": f"{len(kernel.tests)} of {len(report.passed_tests)}",
+        "Verified": (
+            f"{checked.verified} right",
+            *([", ", Bad(f"{checked.wrong} wrong")] if checked.wrong else []),
+        ),
+    }
+
+
+def _notes(report: Report, expected: Sequence[str]) -> Iterator[str]:
+    for kernel in report.kernels:
+        for reason, times in kernel.uncounted.items():
+            yield f"{kernel.kernel}: {times} more calls do not count: {reason}"
+        if kernel.verification:
+            yield f"{kernel.kernel} answers: {kernel.verification.summary}"
+    for name in dict.fromkeys(expected):
+        calling = {test for kernel in report.kernels if kernel.kernel == name for test in kernel.tests}
+        if others := set(report.passed_tests) - calling:
+            yield f"{len(others)} passing tests did not call {name}: {some(others)}"
+    if report.flaky_tests:
+        yield f"{len(report.flaky_tests)} flaky, having failed before they passed: {some(report.flaky_tests)}"
+    yield from report.unwatched
