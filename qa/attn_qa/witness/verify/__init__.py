@@ -93,7 +93,7 @@ class _EntryPoint:
         with isolated():
             try:
                 answers = readings[0].unpack(result)
-                rows = _closest(readings, answers, seed=self._checks)
+                rows = _closest(readings, answers, self._checks, not configuration.checks)
             except Unverifiable as reason:
                 return configuration.postpone(Verdict("unverified", str(reason)))
             finally:
@@ -116,12 +116,12 @@ class _EntryPoint:
         return Verdict("wrong", "\n".join(lines))
 
 
-def _closest(readings: list[Problem], answers: dict[str, Tensor], seed: int) -> list[Row]:
+def _closest(readings: list[Problem], answers: dict[str, Tensor], seed: int, first_check: bool) -> list[Row]:
     """The rows as judged by the first reading that they fit, or else by the one that they come closest to."""
     judged, unverifiable = [], None
     for reading in readings:
         try:
-            judged.append(judge(reading, answers, seed))
+            judged.append(judge(reading, answers, seed, first_check))
         except Unverifiable as reason:
             unverifiable = reason
             continue

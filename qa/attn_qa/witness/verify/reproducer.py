@@ -68,7 +68,11 @@ def save(
     notes: list[str],
 ) -> Path:
     """`views` are the tensors that `rows` index."""
-    holders = {"result": dict(enumerate(result or ())), "args": dict(enumerate(args)), "kwargs": kwargs}
+    holders: dict[str, dict[Any, Any]] = {
+        "result": dict(enumerate(result or ())),
+        "args": dict(enumerate(args)),
+        "kwargs": kwargs,
+    }
     call = {
         "version": 1,
         "args": [_stored(value) for value in args],
@@ -110,7 +114,7 @@ def _located(row: Row, view: Tensor, holders: dict[str, dict[Any, Any]]) -> dict
         for key, x in values.items()
         if isinstance(x, Tensor) and x.numel() and x.data_ptr() == view.data_ptr()
     )
-    offset = sum(index * stride for index, stride in zip(row.index, view.stride(), strict=False))
+    offset = sum(index * stride for index, stride in zip(row.place, view.stride(), strict=False))
     index = [0] * tensor.dim()
     for axis in sorted(range(tensor.dim()), key=tensor.stride, reverse=True):
         if tensor.shape[axis] > 1:

@@ -8,30 +8,32 @@ from .problem import Problem
 
 _ROWS = 24  # of each side, in each pair of a sequence and a key head
 _MOST_PAIRS = 8
-_ROWS_READ = 2**14  # beyond the first four pairs, more are taken only while the sequences are short
+# Beyond the pairs that are always taken, more are added until their sequences have so many rows:
+_ROWS_IN_FIRST_CHECK, _ROWS_IN_FURTHER_CHECKS = 8192, 1024
 
 
-def pairs(problem: Problem, lot: random.Random) -> list[tuple[int, int]]:
+def pairs(problem: Problem, lot: random.Random, first_check: bool) -> list[tuple[int, int]]:
     """Pairs of a sequence and a key head."""
     lengths_q, lengths_k = problem.queries.lengths, problem.keys.lengths
-    backward = problem.dout is not None
-    answered = (lengths_q + lengths_k * backward).nonzero()[:, 0]
-    if not len(answered):
+    backward, sizes, heads = problem.dout is not None, lengths_q * lengths_k, problem.k.shape[2]
+    answered = (lengths_q + lengths_k * backward).nonzero()[:, 0].tolist()
+    if not answered:
         return []
-    cost = lengths_k + lengths_q * (problem.group if backward else 0)
-    attending = (lengths_q * lengths_k).nonzero()[:, 0]
-    candidates = attending if len(attending) else answered
-    first, last, heads = int(candidates[0]), int(candidates[-1]), problem.k.shape[2]
-    sizes = (lengths_q * lengths_k)[answered]
-
-    def drawn() -> tuple[int, int]:
-        return int(answered[lot.randrange(len(answered))]), lot.randrange(heads)
-
-    longest, shortest = (int(answered[index]) for index in (sizes.argmax(), sizes.argmin()))
-    chosen = dict.fromkeys([(first, 0), (last, heads - 1), (longest, lot.randrange(heads)), drawn()])
-    more = [(last, 0), (first, heads - 1), (shortest, lot.randrange(heads))]
-    for pair in more + [drawn() for _ in range(4 * _MOST_PAIRS)]:
-        if len(chosen) == _MOST_PAIRS or sum(int(cost[sequence]) for sequence, _ in chosen) > _ROWS_READ:
+    attending = sizes.nonzero()[:, 0].tolist() or answered
+    first, last = attending[0], attending[-1]
+    longest, shortest = (
+        answered[int(index)] for index in (sizes[answered].argmax(), sizes[answered].argmin())
+    )
+    drawn = [(lot.choice(answered), lot.randrange(heads)) for _ in range(4 * _MOST_PAIRS)]
+    chosen = dict.fromkeys([(first, 0), (last, heads - 1)])
+    if first_check:
+        chosen[drawn.pop()] = None
+        if sizes[longest] > sizes[[first, last]].max():
+            chosen[longest, lot.randrange(heads)] = None
+    costs = (lengths_k + lengths_q * (problem.group if backward else 0)).tolist()
+    budget = _ROWS_IN_FIRST_CHECK if first_check else _ROWS_IN_FURTHER_CHECKS
+    for pair in [(last, 0), (first, heads - 1), (shortest, lot.randrange(heads)), *drawn]:
+        if len(chosen) == _MOST_PAIRS or sum(costs[sequence] for sequence, _ in chosen) >= budget:
             break
         chosen[pair] = None
     return list(chosen)

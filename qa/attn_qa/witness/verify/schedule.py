@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import time
 from collections import Counter
-from collections.abc import Hashable
 from typing import Any
 
 from torch import Tensor
@@ -52,8 +51,8 @@ class Configuration:
 class Schedule:
     def __init__(self) -> None:
         self._test: str | None = None
-        self._configurations: dict[Hashable, Configuration] = {}
-        self._granted: Counter[Hashable] = Counter()
+        self._configurations: dict[object, Configuration] = {}
+        self._granted: Counter[object] = Counter()
         self._began = time.monotonic()
         self.seconds_spent = 0.0
 
@@ -62,15 +61,17 @@ class Schedule:
         # Each test brings values of its own.
         if (test := os.environ.get("PYTEST_CURRENT_TEST")) != self._test:
             self._test, self._configurations, self._granted = test, {}, Counter()
+        values = (*args, *kwargs.values())
         key = (
+            getattr(values[0], "is_cuda", None),
             *kwargs,
             *[
                 x
                 if type(x) in _SCALARS
-                else (x.shape, x.stride(), x.dtype, x.is_cuda)
+                else (x.shape, x.stride(), x.dtype)
                 if isinstance(x, Tensor)
                 else type(x)
-                for x in (*args, *kwargs.values())
+                for x in values
             ],
         )
         configuration = self._configurations.get(key)
@@ -85,7 +86,7 @@ class Schedule:
         tensors = [x for x in values if isinstance(x, Tensor)]
         kind = (tensors[0].shape[-1], *map(_without_lengths, values))  # the first ends in the head dimension
         magnitude = max(x.numel() for x in tensors).bit_length()
-        allowances: list[tuple[Hashable, int]] = [((kind, "further"), FURTHER_CHECKS)]
+        allowances: list[tuple[object, int]] = [((kind, "further"), FURTHER_CHECKS)]
         if not configuration.checks:  # a new order of magnitude is always checked
             allowances = [((kind, magnitude), 1), ((kind, "first"), FIRST_CHECKS)]
         for key, allowed in allowances:
@@ -95,7 +96,7 @@ class Schedule:
         return self.seconds_spent < _SHARE_OF_TIME * (time.monotonic() - self._began)
 
 
-def _without_lengths(x: Any) -> Hashable:
+def _without_lengths(x: Any) -> object:
     if isinstance(x, Tensor):
         return x.dtype, x.dim()
     return (x > 0) - (x < 0) if isinstance(x, int | float) else type(x)
