@@ -58,7 +58,7 @@ class Problem:
 
     @property
     def group(self) -> int:
-        return self.q.shape[2] // self.k.shape[2]
+        return int(self.q.shape[2] // self.k.shape[2])
 
     def layout(self, name: str, x: Tensor) -> Layout:
         """Of the argument or answer `x`."""
