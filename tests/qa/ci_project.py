@@ -114,7 +114,7 @@ class CiProject:
 
     def result(self, suite, architecture, *, minute=0, folder=None, **changes):
         """Write the result of a good run, but for `changes`."""
-        matrix = load(self.root / "matrix.yaml")
+        matrix = load(self.root / "matrix.yaml").for_variant(changes.get("variant"))
         record = matrix.suites[suite]
         fields = {
             "suite": suite,
@@ -145,3 +145,20 @@ class CiProject:
             ],
         }
         return write_result(Result.model_validate(fields | changes), folder or self.results)
+
+    def divide(self):
+        """Give l3 two variants and two shards. Returns the changes that make each job's result."""
+        self.matrix["environments"]["fa4"]["vary"] = {"torch": ["2.10.0", "2.11.0"]}
+        self.matrix["suites"]["l3"]["shards"] = 2
+        for version in ("2.10.0", "2.11.0"):
+            self.lock(f"fa4.torch-{version}", PINS["fa4"] | {"torch": version})
+        self.commit()
+        return [
+            {
+                "variant": f"torch-{version}",
+                "shard": f"{number}/2",
+                "parts": [{"run": "", "collection": "same", "collected": 2, "tests": [f"test_{number}"]}],
+            }
+            for version in ("2.10.0", "2.11.0")
+            for number in (1, 2)
+        ]

@@ -46,11 +46,12 @@ def run(args: argparse.Namespace) -> int:
     root, folder = repository.locate(matrix)
     lost = coverage.since(matrix, event.base, workflow.workflow_path(root, folder))
     verdict = judge(matrix, event, read_folder(args.folder), locks, lost)
+    blocks = list(report.page(matrix, verdict))
     with annotations.commands_stopped():
-        page.show(report.page(verdict))
+        page.show(blocks)
     if annotations.in_actions():
         print(*summary.error_annotations(verdict, folder, matrix.path.name), sep="\n")
     if args.summary:
         with args.summary.open("a", encoding="utf-8") as file:
-            file.write(summary.job_summary(verdict))
+            file.write(summary.job_summary(blocks))
     return 0 if verdict.passed else 1

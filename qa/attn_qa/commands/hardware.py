@@ -3,7 +3,6 @@
 import argparse
 from pathlib import Path
 
-from attn_qa import envs
 from attn_qa.errors import QaError
 from attn_qa.matrix import load
 from attn_qa.report import generated, page
@@ -24,9 +23,6 @@ def run(args: argparse.Namespace) -> int:
     folder = read_folder(args.results or matrix.root / "results")
     if folder.unreadable:
         raise QaError("\n".join(folder.unreadable))
-    recorded = [matrix.suites[key.suite] for key in folder.results if key.suite in matrix.suites]
-    used = {name for suite in recorded for name in suite.environment}
-    locks = {name: envs.lock_hash(matrix, name) for name in used}
     document = generated.Document.read(args.output or matrix.root / "docs" / "hardware.md")
-    text = generated.with_section(document, "hardware", page.markdown(hardware_page(matrix, folder, locks)))
+    text = generated.with_section(document, "hardware", page.markdown(hardware_page(matrix, folder)))
     return 0 if generated.update(document, text, command="hardware", check=args.check) else 1

@@ -22,10 +22,10 @@ def run(args: argparse.Namespace) -> int:
         return 0
     rows = [
         (
-            job.command,
+            plan.command(job),
             job.architecture.name,
             matrix.generation(job.suite),
-            ", ".join(job.architecture.labels) if job.covered else "not covered",
+            ", ".join(plan.runner(matrix, job)) if job.covered else "not covered",
             phrases.tiers(job.when),
         )
         for job in planned

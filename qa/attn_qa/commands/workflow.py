@@ -16,7 +16,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     matrix = load(args.matrix)
-    files = workflow.files(matrix, *repository.locate(matrix))
+    root, folder = repository.locate(matrix)
+    if not (files := workflow.files(matrix, root, folder)):
+        if workflow.HEADER in (left := generated.Document.read(workflow.workflow_path(root, folder))).text:
+            raise QaError(f"ci.workflow is none, but {left.path} would still run; remove it")
+        print("ci.workflow is none, so there is no workflow to write")
+        return 0
     texts = {generated.Document.read(path): text for path, text in files.items()}
     if not _is_ours(main := next(iter(texts))):
         raise QaError(f"{main.path} was not written by attn-qa and would be lost; rename or remove it")

@@ -46,6 +46,10 @@ def _fewer(old: Any, new: Any) -> bool:
     return set(new) <= set(old)
 
 
+def _more(old: Any, new: Any) -> bool:
+    return set(new) >= set(old)
+
+
 def _turned_on(old: bool, new: bool) -> bool:
     return new
 
@@ -58,7 +62,12 @@ HARMLESS: dict[type[Record], dict[str, Rule]] = {
         **_each(_BY_EFFECT, "architectures environments levels suites kernels ci test_folders concessions"),
         "pass_variables": _reordered,
     },
-    Ci: {**_each(_BY_EFFECT, "checks secrets"), "nightly": _same_days, "submodules": _turned_on},
+    Ci: {
+        **_each(_BY_EFFECT, "checks secrets"),
+        "nightly": _same_days,
+        "submodules": _turned_on,
+        "push_branches": _more,
+    },
     Architecture: _each(_BY_EFFECT, "capability runner"),
     Environment: {
         **_each(_BY_EFFECT, "generation python variables external vary vary_except"),

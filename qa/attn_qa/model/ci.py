@@ -1,5 +1,7 @@
 """The settings of CI."""
 
+from typing import Literal
+
 from pydantic import Field, StrictBool
 
 from attn_qa.model import fields as f
@@ -27,3 +29,10 @@ class Ci(Record):
         default={}, description="Each secret, with the suites that get it. A fork's code gets none."
     )
     submodules: StrictBool = Field(default=False, description="Whether jobs check submodules out too.")
+    push_branches: f.Some[f.Line] = Field(
+        default=("main", "master"), description="The branches on which a push starts `push` suites."
+    )
+    workflow: Literal["standalone", "reusable", "none"] = Field(
+        default="standalone",
+        description="`reusable` for a workflow that your own calls, `none` for another CI system.",
+    )

@@ -1,12 +1,14 @@
 """Which suite last passed on which real hardware, from result files alone."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from datetime import UTC
 
+from attn_qa import envs
 from attn_qa.matrix import Matrix
-from attn_qa.model.job import Job, jobs
-from attn_qa.model.passing import wrong_hardware
+from attn_qa.model import passing
+from attn_qa.model.job import Job, JobKey, jobs
 from attn_qa.model.result import Result
 from attn_qa.report import phrases
 from attn_qa.report.page import Bad, Block, Cell, Code, Heading, Line, Paragraph, Table
@@ -16,32 +18,37 @@ from attn_qa.results import ResultFolder
 _NOT_THE_SUITE = {"extra_args", "unlocked"}
 
 
-def hardware_page(matrix: Matrix, folder: ResultFolder, lock_hashes: Mapping[str, str]) -> Iterator[Block]:
-    runs = [(job, _runs(matrix, job, folder)) for job in jobs(matrix)]
-    passes = {job.key: result for job, results in runs for result in results if result.status == "passed"}
+@dataclass(frozen=True)
+class _History:
+    job: Job  # With no shard: only the whole suite can pass.
+    runs: list[Result]  # The newest last.
+    last_pass: list[Result]  # One result, or one for each shard. Empty if there is none.
+
+
+def hardware_page(matrix: Matrix, folder: ResultFolder) -> Iterator[Block]:
+    histories = list(_histories(matrix, folder))
+    unproven = [history for history in histories if not history.last_pass]
 
     yield Heading("No pass on record")
-    never = [(job, results) for job, results in runs if job.architecture.needs_gpu and job.key not in passes]
-    if never:
+    if never := [_never(history) for history in unproven if history.job.architecture.needs_gpu]:
         yield Paragraph("No pass on such a GPU is on record. Take each as never having passed there.")
-        yield Table(("Suite", "Architecture", "Status"), [_never(job, results) for job, results in never])
+        yield Table(("Suite", "Architecture", "Status"), never)
     else:
         yield Paragraph("None: every suite that needs a GPU has passed on each of its architectures.")
 
     yield Heading("Last passes")
-    passed = [(job, passes[job.key], results[-1]) for job, results in runs if job.key in passes]
-    if passed:
+    if passed := [(history, result) for history in histories for result in history.last_pass]:
         columns = ("Suite", "Architecture", "Last passed", "Hardware", "Versions", "Tests", "Kernel calls")
-        yield Table((*columns, "Concessions"), [_pass(*entry, lock_hashes) for entry in passed])
+        yield Table((*columns, "Concessions"), [_pass(matrix, *entry) for entry in passed])
     else:
         yield Paragraph("None is on record.")
-    if others := [job.title for job, _ in runs if not job.architecture.needs_gpu and job.key not in passes]:
-        yield Paragraph(f"These need no GPU, and have no pass on record: {', '.join(others)}.")
+    if others := [history.job.title for history in unproven if not history.job.architecture.needs_gpu]:
+        yield Paragraph(f"These need no GPU, and have no pass on record: {'; '.join(others)}.")
 
     conceded: dict[tuple[str, str], list[Line]] = defaultdict(list)
-    for job, result, _ in passed:
+    for _, result in passed:
         for concession in result.concessions:
-            conceded[concession.kind, concession.detail].append(job.title)
+            conceded[concession.kind, concession.detail].append(result.key.title)
     if conceded:
         yield Heading("Concessions")
         yield Paragraph("How these passes fell short of what the matrix describes.")
@@ -49,43 +56,81 @@ def hardware_page(matrix: Matrix, folder: ResultFolder, lock_hashes: Mapping[str
         yield Table(("Concession", "Detail", "Runs"), rows)
 
 
-def _runs(matrix: Matrix, job: Job, folder: ResultFolder) -> list[Result]:
-    """The whole runs of this suite and generation on a machine that fits, the newest last."""
-    return [
-        result
-        for result in folder.results.get(job.key, ())
-        if result.generation == matrix.generation(job.suite)
-        and not any(wrong_hardware(result, job.architecture))
+def _histories(matrix: Matrix, folder: ResultFolder) -> Iterator[_History]:
+    results: dict[JobKey, list[Result]] = defaultdict(list)
+    for key, runs in folder.results.items():
+        results[key._replace(shard=None)] += runs
+    whole_jobs = (replace(job, shard=None) for job in jobs(matrix))
+    for key, job in {job.key: job for job in whole_jobs}.items():
+        runs = [result for result in results[key] if _is_the_suite(matrix, job, result)]
+        runs.sort(key=lambda result: (result.finished, result.status != "passed"))
+        yield _History(job, runs, _last_pass(matrix, job, runs))
+
+
+def _is_the_suite(matrix: Matrix, job: Job, result: Result) -> bool:
+    """A run of this suite and generation, on a machine that fits."""
+    return (
+        result.generation == matrix.generation(job.suite)
+        and not any(passing.wrong_hardware(result, job.architecture))
         and _NOT_THE_SUITE.isdisjoint(concession.kind for concession in result.concessions)
-    ]
+    )
 
 
-def _never(job: Job, results: list[Result]) -> list[Cell]:
+def _last_pass(matrix: Matrix, job: Job, runs: list[Result]) -> list[Result]:
+    last: list[Result] = []
+    shards: dict[tuple[str | None, str, str], dict[str, Result]] = defaultdict(dict)
+    for result in runs:
+        if result.status != "passed":
+            continue
+        if result.shard is None:
+            last = [result]
+            continue
+        count = result.shard.partition("/")[2]
+        same_run = shards[result.commit, result.matrix_hash, count]
+        same_run[result.shard] = result
+        together = [same_run[each] for each in sorted(same_run, key=lambda shard: (len(shard), shard))]
+        # One shard's pass says nothing of these rules. Floors that were set later do not undo a pass.
+        rules = passing.whole_suite if result.matrix_hash == matrix.hash else passing.unwitnessed
+        if str(len(together)) == count and not any(rules(matrix, job.suite, together)):
+            last = together
+    return last
+
+
+def _never(history: _History) -> list[Cell]:
+    job = history.job
     status: list[Line] = [Bad("no pass on record")]
-    if results:
-        status.append(f"last run: {results[-1].status}, {_day(results[-1])}")
+    status += (f"last run: {_ending(result)}" for result in history.runs[-1:])
     if not job.covered:
         status.append("CI has no such runner")
-    return [Code(job.suite.name), phrases.architecture(job.architecture), status]
+    return [phrases.suite(job.suite.name, job.variant), phrases.architecture(job.architecture), status]
 
 
-def _pass(job: Job, result: Result, newest: Result, lock_hashes: Mapping[str, str]) -> list[Cell]:
+def _pass(matrix: Matrix, history: _History, result: Result) -> list[Cell]:
+    job = history.job
     when: list[Line] = [_day(result), Code(result.commit[:12]) if result.commit else "no commit recorded"]
     used = {environment.name: environment.lock_hash for environment in result.environments}
-    if any(used.get(name) != lock_hashes[name] for name in job.suite.environment):
+    varied = matrix.for_variant(job.variant)
+    if any(used.get(name) != envs.lock_hash(varied, name) for name in job.suite.environment):
         when.append("its lock has changed since")
-    if newest is not result:
-        when.append(Bad(f"a later run: {newest.status}, {_day(newest)}"))
+    later = history.runs[max(map(history.runs.index, history.last_pass)) :]
+    if failed := [run for run in later if run.status != "passed"]:
+        when.append(Bad(f"a later run: {_ending(failed[-1])}"))
+    calling = [] if result.calling is None else phrases.calling(matrix, job.suite, result)
     return [
-        Code(job.suite.name),
+        phrases.suite(job.suite.name, job.variant, result.shard),
         phrases.architecture(job.architecture),
         when,
         phrases.hardware(result),
         phrases.stack(result),
         phrases.counts(result),
-        phrases.kernel_calls(result),
+        [*calling, *phrases.kernel_calls(result), *phrases.verification(result)],
         ", ".join(dict.fromkeys(concession.kind for concession in result.concessions)) or "none",
     ]
+
+
+def _ending(result: Result) -> str:
+    shard = f"shard {result.shard} " if result.shard else ""
+    return f"{shard}{result.status}, {_day(result)}"
 
 
 def _day(result: Result) -> str:

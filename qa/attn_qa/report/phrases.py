@@ -2,10 +2,15 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from typing import TypeVar
 
-from attn_qa.matrix import Architecture, Trigger
+from attn_qa.matrix import Architecture, Matrix, Suite, Trigger
 from attn_qa.model.result import Result
-from attn_qa.report.page import Code, Line
+from attn_qa.report.page import Bad, Code, Line
+from attn_qa.report.text import clip
+
+SHOWN_CHARACTERS = 300  # Of a name or a reason in a table.
+_SHOWN_REASONS = 10
 
 # Those that decide which kernel runs. A lock has dozens more.
 _SHOWN_PACKAGES = (
@@ -17,6 +22,27 @@ _SHOWN_PACKAGES = (
     "nvidia-cudnn-frontend",
     "torch",
 )
+
+
+T = TypeVar("T")
+
+
+def first_of(items: Iterable[T], limit: int) -> list[T | str]:
+    listed: list[T | str] = [*items]
+    return listed if len(listed) <= limit else [*listed[:limit], f"and {len(listed) - limit} more"]
+
+
+def by_reason(counts: Mapping[str, int], lead: str = "") -> list[Line]:
+    """The commonest first."""
+    lines = [
+        (f"{lead}{count} x ", Code(clip(reason, SHOWN_CHARACTERS)))
+        for reason, count in Counter(counts).most_common()
+    ]
+    return [*first_of(lines, _SHOWN_REASONS)]
+
+
+def suite(name: str, variant: str | None, shard: str | None = None) -> list[Line]:
+    return [Code(name), *filter(None, [variant, shard and f"shard {shard}"])]
 
 
 def versions(installed: Mapping[str, str]) -> list[str]:
@@ -62,5 +88,24 @@ def kernel_calls(result: Result) -> list[Line]:
     return lines or ["launches nothing" if result.launches_nothing else "none"]
 
 
+def calling(matrix: Matrix, record: Suite, result: Result) -> list[str]:
+    """Of the passing tests. Empty for a suite with no kernel of its own."""
+    return [
+        f"{result.tests_calling(kernel)} of {result.counts.passed} called {kernel.upper()}"
+        for kernel in matrix.witnessed_kernels(record)[:1]
+    ]
+
+
+def verification(result: Result) -> list[Line]:
+    lines: list[Line] = []
+    for kernel, found in result.verification.items():
+        wrong = f"{found.wrong} wrong"
+        rest = f", {found.repeats} repeats, {sum(found.unverified.values())} unverified"
+        lines.append((f"{kernel}: {found.verified} verified, ", Bad(wrong) if found.wrong else wrong, rest))
+        lines += by_reason(found.unverified, "unverified: ")
+    return lines
+
+
 def concessions(result: Result) -> list[Line]:
-    return [(f"{entry.kind}: ", Code(entry.detail)) for entry in result.concessions]
+    lines = [(f"{each.kind}: ", Code(clip(each.detail, SHOWN_CHARACTERS))) for each in result.concessions]
+    return [*first_of(lines, _SHOWN_REASONS)]

@@ -4,8 +4,11 @@ GitHub's actions cannot be fetched without GitHub, so a shell step stands in for
 ACT_ACTIONS to a folder with `setup-uv`, `upload-artifact`, `download-artifact` and `bin/node` (24).
 """
 
+import contextlib
 import json
 import os
+import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -15,10 +18,10 @@ from pathlib import Path
 
 import pytest
 import yaml
-from ci_project import commit_all, write_files
+from ci_project import CiProject, commit_all, write_files
 from uv import find_uv_bin
 
-from attn_qa.ci.github.workflow import ACTIONS, UV_VERSION
+from attn_qa.ci.github.steps import ACTIONS, UV_VERSION
 
 TEST = """\
 import pathlib, time
@@ -29,6 +32,18 @@ def test_it():
         time.sleep(600)
     assert ending.read_text() == "pass"
 """
+VARIED_TESTS = """\
+import importlib.metadata, os, pytest
+@pytest.mark.parametrize("number", range(3))
+def test_more(number):
+    with open({ran!r}, "a") as file:
+        print(importlib.metadata.version("torch"), number, file=file)
+"""
+# When told to, it returns success for one job without running anything.
+LAUNCHER = 'test "$ATTN_QA_VARIANT $ATTN_QA_SHARD" = "$(cat {left_out})" || exec "$@"'
+CALLER = re.search(
+    r"```yaml\n(name: ci\n.*?)```", (Path(__file__).parents[3] / "docs/ci.md").read_text(), re.S
+)[1]
 STAND_INS = {
     "checkout": ("", "false"),  # act copies the project in by itself.
     "setup-uv": (
@@ -85,11 +100,21 @@ class Act:
             self.user.install("attn-qa", "wheel") / "attn-qa", *arguments, cwd=self.root
         ).succeeded()
 
+    @contextlib.contextmanager
+    def editing_matrix(self):
+        matrix = yaml.safe_load((self.root / "matrix.yaml").read_text())
+        yield matrix
+        (self.root / "matrix.yaml").write_text(yaml.safe_dump(matrix, sort_keys=False))
+        self.attn_qa("lock")
+        self.attn_qa("workflow")
+        self.base = commit_all(self.root)
+
     def actions(self):
         if real := os.environ.get("ACT_ACTIONS"):
             cached = self.folder / "cache" / "tool_cache" / "uv" / UV_VERSION / os.uname().machine
-            cached.mkdir(parents=True)
-            (cached / "uv").symlink_to(find_uv_bin())
+            if not cached.exists():
+                cached.mkdir(parents=True)
+                (cached / "uv").symlink_to(find_uv_bin())
             cached.with_suffix(".complete").touch()
             return Path(real), [f"--artifact-server-path={self.folder / 'artifacts'}"]
         for name, (inputs, script) in STAND_INS.items():
@@ -102,7 +127,7 @@ class Act:
             write_files(self.folder / "actions", {f"{name}/action.yml": yaml.safe_dump(action)})
         return self.folder / "actions", []
 
-    def pull_request(self, ending, *, fork=False):
+    def pull_request(self, ending, *more_options, fork=False):
         self.ending.write_text(ending)
         request = {
             "head": {"sha": commit_all(self.root), "repo": {"full_name": "fork/x" if fork else "own/x"}},
@@ -112,6 +137,7 @@ class Act:
         (self.folder / "event.json").write_text(
             json.dumps({"action": "synchronize", "pull_request": request})
         )
+        shutil.rmtree(self.folder / "artifacts", ignore_errors=True)
         (self.folder / "artifacts" / "1").mkdir(parents=True)  # act's server cannot list a run with none.
         actions, options = self.actions()
         options += [
@@ -137,7 +163,7 @@ class Act:
             "UV_FOLDER": str(Path(find_uv_bin()).parent),
         }
         with (self.folder / "log").open("w+") as log:
-            command = [*self.program, "pull_request", *options]
+            command = [*self.program, "pull_request", *options, *more_options]
             with subprocess.Popen(command, cwd=self.root, env=variables, stdout=log, stderr=log) as act:
                 while act.poll() is None:
                     if self.ending.read_text() == "hanging":
@@ -150,13 +176,15 @@ class Act:
             )
 
 
+def tool(name):
+    fetcher = Path(__file__).parents[3] / "tools" / "conda_tools.py"
+    return subprocess.check_output([sys.executable, fetcher, name], text=True).strip()
+
+
 @pytest.fixture(scope="session")
-def program(user):
-    path = subprocess.check_output(
-        [sys.executable, user.checkout / "tools" / "conda_tools.py", "act"], text=True
-    )
+def program():
     can_isolate = subprocess.run(["env", *ISOLATED, "true"], capture_output=True).returncode == 0
-    return [*(ISOLATED if can_isolate else ()), path.strip()]
+    return [*(ISOLATED if can_isolate else ()), tool("act")]
 
 
 @pytest.fixture
@@ -192,3 +220,52 @@ def test_red_when_a_job_is_skipped(act):
     matrix.write_text(matrix.read_text().replace("cpu: {}", "cpu: {runner: self-hosted}"))
     act.attn_qa("workflow")
     assert_red(act.pull_request("pass", fork=True), "l0_cpu--cpu ended as skipped", "adds the label run-l3")
+
+
+def test_a_sharded_suite_with_two_variants_is_green_whole_and_red_with_a_shard_missing(act):
+    ran, left_out = act.folder / "ran", act.folder / "left-out"
+    write_files(act.root, {"tests/test_more.py": VARIED_TESTS.format(ran=str(ran)), left_out: "none"})
+    write_files(act.root, {"envs/varied.in": "pytest\ntorch\n"})
+    with act.editing_matrix() as matrix:
+        matrix["environments"] = {"varied": {"generation": "none", "vary": {"torch": ["2.9.1", "2.11.0"]}}}
+        matrix["architectures"]["cpu"] = {"launcher": ["sh", "-c", LAUNCHER.format(left_out=left_out), "sh"]}
+        matrix["suites"]["l0_cpu"] |= {
+            "environment": "varied",
+            "tests": ["tests"],
+            "shards": 2,
+            "min_passed": 4,
+        }
+    run = act.pull_request("pass")
+    assert (run.code, list(run.endings.values())) == (0, ["success"] * 6), run.log()
+    assert "Gate passed: 4 passed" in run.log("gate")
+    assert sorted(ran.read_text().splitlines()) == [f"{v} {n}" for v in ("2.11.0", "2.9.1") for n in range(3)]
+
+    left_out.write_text("torch-2.9.1 2/2")
+    run = act.pull_request("pass")
+    assert [job for job, ending in run.endings.items() if ending != "success"] == ["gate"], run.log()
+    assert_red(run, "l0_cpu on cpu, torch-2.9.1, shard 2/2: missing")
+
+
+def test_a_projects_own_workflow_calls_it_and_a_secret_reaches_the_tests(act):
+    needs_secret = "import os\ndef test_it():\n    assert os.environ['HF_TOKEN'] == 'a made-up token'\n"
+    write_files(act.root, {"tests/test_it.py": needs_secret, ".github/workflows/ci.yml": CALLER})
+    with act.editing_matrix() as matrix:
+        matrix["ci"] |= {"workflow": "reusable", "secrets": {"HF_TOKEN": ["l0_cpu"]}}
+    run = act.pull_request("pass", "--secret=HF_TOKEN=a made-up token")
+    assert run.code == 0, run.log()
+    assert "Gate passed: 1 passed" in run.log("gate")
+
+
+@pytest.mark.parametrize("form", ["standalone", "reusable"])
+def test_a_workflow_with_every_feature_passes_actionlint_and_zizmor(tmp_path, capsys, form):
+    project = CiProject(tmp_path / "project", capsys)
+    project.matrix["architectures"]["h100"]["launcher"] = ["srun", "--gpus=8"]
+    project.matrix["suites"]["l3"] |= {"when": ["label", "push", "nightly"], "canary": True}
+    project.matrix["ci"] |= {"workflow": form, "secrets": {"HF_TOKEN": ["l3"]}, "submodules": True}
+    project.divide()
+    project.run("workflow").succeeded()
+    if form == "reusable":
+        write_files(project.root, {".github/workflows/ci.yml": CALLER})
+    for linter in ([tool("actionlint")], [Path(sys.executable).with_name("zizmor"), "--offline", ".github"]):
+        done = subprocess.run(linter, cwd=project.root, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr

@@ -66,7 +66,7 @@ LOSES = yaml.safe_load("""
 Matrix: {test_folders: [tests/a], pass_variables: [ATTN_BACKENDS], concessions: [flaky]}
 Ci:
   {run_label: other, coverage_label: other, install: [./other], python: "3.11", checks: [],
-   nightly: "17 3 1 1 *", secrets: {}, submodules: false}
+   nightly: "17 3 1 1 *", secrets: {}, submodules: false, push_branches: [main], workflow: reusable}
 Architecture:
   {capability: ">=7.0", runner: other, container: image, container_options: --env A=1, setup: [rm a.py],
    variables: {ATTN_BACKENDS: math}, launcher: [env, A=1]}
@@ -90,7 +90,7 @@ Step: {tests: [tests/b/few], variables: {A: "1"}, args: [--fast], environment: e
 KernelFamily: {forward: ["pkg:fwd", "os:getcwd"], backward: ["os:getcwd"], distributions: [a], arguments: fa2}
 """)
 HARMLESS = yaml.safe_load("""
-Ci: {nightly: "0 5 * * *", checks: [types, lint], secrets: {TOKEN: [suite]}}
+Ci: {nightly: "0 5 * * *", checks: [types, lint], push_branches: [main, master, next]}
 Environment: {groups: [[torch, triton]], alongside: [], vary: {torch: ["2.11.0", "2.10.0", "2.9.0"]}}
 External: {version: "3.1.0", requires: [einops]}
 Level: {generations: [fa3], fa4_with_cp: true, when: [push, pull_request]}

@@ -77,7 +77,8 @@ def test_the_base_is_the_commit_that_github_merged_into(github, project):
     ("variable", "value", "cause"),
     [
         ("ATTN_QA_NEEDS", "", "is not GitHub's `needs`"),
-        ("GITHUB_EVENT_NAME", "push", "event is push; expected one of"),
+        ("GITHUB_EVENT_NAME", "release", "event is release; expected one of"),
+        ("GITHUB_EVENT_NAME", "pull_request_target", "checks out the base"),
         ("GITHUB_EVENT_PATH", __file__, "not a pull request event"),
     ],
 )
@@ -85,6 +86,20 @@ def test_what_it_cannot_read_fails(github, project, monkeypatch, variable, value
     github().succeeded()
     monkeypatch.setenv(variable, value)
     project.gate().failed(cause)
+
+
+def test_a_caller_chooses_the_tier_except_on_a_pull_request(github, project, monkeypatch):
+    monkeypatch.setenv("ATTN_QA_TIER", "push")
+    github(labels=["run-l3"]).failed("for the tier label")
+    monkeypatch.setenv("GITHUB_EVENT_NAME", "release")
+    project.gate().succeeded("for the tier push")
+    monkeypatch.setenv("ATTN_QA_TIER", "nightly")
+    project.gate().failed("for the tier nightly", "l3 on h100: missing")
+    monkeypatch.setenv("ATTN_QA_TIER", "nighty")
+    project.gate().failed("did you mean nightly?")
+    monkeypatch.setenv("ATTN_QA_TIER", "")
+    monkeypatch.setenv("GITHUB_EVENT_NAME", "push")
+    project.gate().succeeded("for the tier push")
 
 
 @pytest.fixture
@@ -103,7 +118,7 @@ def test_names_and_messages_stay_text_in_the_summary(hostile_output, tmp_path):
     assert {t.content for t in inline if t.type == "html_inline"} == {"<br>"}
     assert not any("@g" in t.content for t in inline if t.type == "text")
     shown = HOSTILE.replace("\r", "\\r").replace("\x1b", "\\x1b")
-    assert [t.content for t in inline if t.type == "code_inline"].count(shown.replace("\n", " ")) == 2
+    assert [t.content for t in inline if t.type == "code_inline"].count(shown.replace("\n", " ")) == 3
     assert f"{shown}\n" in [token.content for token in tokens if token.type == "fence"]
 
 

@@ -62,3 +62,28 @@ def test_a_new_commit_leaves_it_current_and_a_new_result_or_lock_does_not(projec
 def test_an_unreadable_result_is_an_error(project, record):
     record("l3", "h100").write_text("{")
     project.run("hardware").failed("l3.h100.json: not a result")
+
+
+def test_a_variant_has_passed_only_when_all_its_shards_have_on_one_commit(project, record):
+    *others, last = project.divide()
+    for changes in others:
+        record("l3", "h100", calling={"fa4": 4}, **changes)
+    for spoiled in ({"commit": "f" * 40}, {"status": "failed"}, {"parts": others[0]["parts"]}):
+        record("l3", "h100", **last | spoiled)
+        never, passes = sections(project)
+        assert "| `l3`<br>torch-2.11.0 | h100 `==9.0` | **no pass on record**" in never
+        assert "| `l3`<br>torch-2.10.0<br>shard 2/2 | h100" in passes
+    assert "4 of 5 called FA4" in passes
+    record("l3", "h100", **last)
+    project.lock("fa4.torch-2.11.0", PINS["fa4"] | {"einops": "0.8"})
+    never, passes = sections(project)
+    assert "h100" not in never
+    rows = [row for row in passes.splitlines() if row.startswith("| `l3`")]
+    assert ["its lock has changed" in row for row in rows] == [False, False, True, True]
+
+
+def test_a_pass_from_before_the_suite_was_sharded_stays(project, record):
+    record("l3", "h100")
+    project.matrix["suites"]["l3"]["shards"] = 4
+    project.save()
+    assert "| `l3` | h100" in sections(project)[1]

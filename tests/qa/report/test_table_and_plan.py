@@ -20,6 +20,29 @@ def test_the_plan_lists_each_job_and_queues_none_without_a_runner(project):
     project.run("plan", "--event", "label").succeeded("nox -s l0", "nox -s l3", "not covered")
 
 
+def test_the_plan_holds_all_that_another_system_needs_for_a_job(project):
+    project.matrix["architectures"]["h100"] |= {"launcher": ["srun", "-J", "a b"], "variables": {"A": "1"}}
+    project.matrix["ci"]["secrets"] = {"HF_TOKEN": ["l3"]}
+    project.divide()
+    plain, *divided = json.loads(project.run("plan", "--json").succeeded())["jobs"]
+    assert (plain["variant"], plain["shard"], plain["secrets"], plain["launcher"]) == (None, None, [], [])
+    assert len({job["id"] for job in divided}) == 4
+    last = divided[-1]
+    assert (last["variant"], last["shard"], last["secrets"]) == ("torch-2.11.0", "2/2", ["HF_TOKEN"])
+    assert last["command"] == "ATTN_QA_VARIANT=torch-2.11.0 ATTN_QA_SHARD=2/2 srun -J 'a b' nox -s l3"
+    assert last["variables"].items() >= {"A": "1", "ATTN_QA_ARCHITECTURE": "h100"}.items()
+    project.run("plan").succeeded(last["command"])
+
+
+def test_another_system_gets_only_the_runner_labels_that_the_matrix_names(project):
+    project.matrix["ci"]["workflow"] = "none"
+    project.matrix["architectures"]["b200"] = {"capability": ">=10.0"}
+    project.save()
+    jobs = json.loads(project.run("plan", "--json").succeeded())["jobs"]
+    assert [job["runner"] for job in jobs] == [[], ["self-hosted", "h100"], []]
+    assert "ubuntu" not in project.run("plan").succeeded()
+
+
 def test_a_row_says_what_a_suite_owns(project):
     project.run("table").succeeded()
     row = (project.root / "README.md").read_text().splitlines()[5]

@@ -3,14 +3,16 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import get_args
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from attn_qa import repository
-from attn_qa.ci.github.workflow import EVENTS, MATRIX_JOB, NEEDS_VARIABLE, check_id
+from attn_qa.ci.github.triggers import EVENTS
+from attn_qa.ci.github.workflow import MATRIX_JOB, NEEDS_VARIABLE, TIER_VARIABLE, check_id
 from attn_qa.errors import QaError
 from attn_qa.gate.event import Event
-from attn_qa.matrix import Matrix, Trigger
+from attn_qa.matrix import Matrix, Trigger, choices
 
 
 class _Named(BaseModel):
@@ -46,8 +48,8 @@ def read_event(
     """GitHub's event is read only when no trigger is given."""
     from_fork = False
     if trigger is None and (name := os.environ.get("GITHUB_EVENT_NAME")):
-        trigger = _trigger(name)
-        if trigger == "pull_request":
+        trigger = _trigger(name, os.environ.get(TIER_VARIABLE))
+        if name == "pull_request":
             request = _pull_request()
             labels = [*labels, *(label.name for label in request.labels)]
             base = base or _base(matrix, request)
@@ -60,11 +62,20 @@ def read_event(
     return Event(trigger, _commit(matrix, commit), folded, base, from_fork, _job_results(), other_jobs)
 
 
-def _trigger(name: str) -> Trigger:
+def _trigger(name: str, tier: str | None) -> Trigger:
+    """`tier` is what the caller of a reusable workflow asked for. A pull request's labels choose its own."""
+    if name == "pull_request_target":
+        raise QaError("pull_request_target checks out the base, not the pull request; expected pull_request")
+    if tier and name != "pull_request":
+        tiers: dict[str, Trigger] = {each: each for each in get_args(Trigger)}
+        if tier not in tiers:
+            raise QaError(f"the workflow's input `tier` is {tier}; {choices(tier, tiers)}")
+        return tiers[tier]
     for trigger, event in EVENTS.items():
         if event == name:
             return trigger
-    raise QaError(f"GitHub's event is {name}; expected one of {', '.join(EVENTS.values())}, or --event")
+    known = ", ".join(EVENTS.values())
+    raise QaError(f"GitHub's event is {name}; expected one of {known}, or the input `tier`, or --event")
 
 
 def _pull_request() -> _PullRequest:

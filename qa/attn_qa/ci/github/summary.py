@@ -1,13 +1,14 @@
 """The gate's verdict as a job summary, and as annotations."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import PurePosixPath
 
 from attn_qa.ci.github import annotations
 from attn_qa.gate.judge import Verdict
-from attn_qa.gate.report import SHOWN_FAILURES, clip, page
-from attn_qa.report.page import markdown
+from attn_qa.gate.report import SHOWN_FAILURES
+from attn_qa.report.page import Block, markdown
+from attn_qa.report.text import clip
 
 # GitHub drops a summary of more than 1 MiB whole.
 _SUMMARY_BYTES = 1_000_000
@@ -17,9 +18,9 @@ def summary_file() -> str | None:
     return os.environ.get("GITHUB_STEP_SUMMARY") or None
 
 
-def job_summary(verdict: Verdict) -> str:
+def job_summary(page: Iterable[Block]) -> str:
     parts, size = [], 0
-    for block in page(verdict):
+    for block in page:
         text = markdown([block])
         size += len(text.encode()) + 1
         if size > _SUMMARY_BYTES:
