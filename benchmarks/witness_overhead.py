@@ -5,7 +5,8 @@ Run it on an idle GPU, with a Python that has torch and attn-qa:
     python benchmarks/witness_overhead.py
 
 Three processes train the same model on the same batches: bare, witnessed and verified. They take turns, a few
-steps at a time, so that the GPU's changing clock slows all alike. Every step is timed, the first included.
+steps at a time, so that the GPU's changing clock slows all alike. One step without attention loads
+the GPU's libraries first, so every check, and all that it loads, falls into the timed steps.
 """
 
 import argparse
@@ -29,7 +30,7 @@ def train(options: argparse.Namespace) -> None:
     from torch.nn.attention import SDPBackend, sdpa_kernel
     from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 
-    width = options.width
+    width, warming_up = options.width, True
 
     class Block(nn.Module):
         def __init__(self) -> None:
@@ -42,9 +43,8 @@ def train(options: argparse.Namespace) -> None:
 
         def forward(self, x: Tensor) -> Tensor:
             q, k, v = self.qkv(x).unflatten(-1, (3, -1, HEAD_DIM)).permute(2, 0, 3, 1, 4)
-            x = x + self.merge(
-                scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
-            )
+            mixed = q + k + v if warming_up else scaled_dot_product_attention(q, k, v, is_causal=True)
+            x = x + self.merge(mixed.transpose(1, 2).flatten(2))
             return x + self.mlp(x)  # type: ignore[no-any-return]
 
     torch.use_deterministic_algorithms(True)  # or two bare runs would differ in their losses too
@@ -72,6 +72,8 @@ def train(options: argparse.Namespace) -> None:
         optimizer.zero_grad()
         return loss.detach()
 
+    step().item()
+    warming_up = False
     print(json.dumps(torch.cuda.get_device_name() if options.device == "cuda" else "cpu"), flush=True)
     for _ in sys.stdin:
         began = time.perf_counter()
