@@ -40,8 +40,9 @@ def _base(matrix: Matrix, revision: str, workflow: Path) -> Matrix | None:
     """None only for the pull request that brings attn-qa in."""
     if (text := repository.file_at(matrix, revision, matrix.path)) is not None:
         return loads(text, matrix.path)
-    if repository.file_at(matrix, revision, workflow) is not None:
-        raise MatrixError(f"the base has the workflow but no {matrix.path.name}; was the matrix renamed?")
+    noxfile = repository.file_at(matrix, revision, matrix.root / "noxfile.py") or b""
+    if b"attn_qa" in noxfile or repository.file_at(matrix, revision, workflow) is not None:
+        raise MatrixError(f"the base uses attn-qa but has no {matrix.path.name}; was the matrix renamed?")
     return None
 
 

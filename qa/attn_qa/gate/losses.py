@@ -29,6 +29,10 @@ def losses(base: Matrix, head: Matrix) -> list[str]:
             found += (f"{name}: {loss}" for loss in compare(base, old, head, new))
         found += changes(f"{name}: ", old, new)
         found += changes(f"levels.{new.level}.", base.levels[old.level], head.levels[new.level])
+    for name, architecture in base.architectures.items():
+        # Those of no suite too, since a test's marker can name one.
+        if name in head.architectures:
+            found += _capability(architecture, head.architectures[name])
     for name in kept_environments(base, head):
         found += _environment(base.environments[name], head.environments[name], base.ci.python)
     for name, family in base.kernels.items():
@@ -106,10 +110,13 @@ def _machines(base: Matrix, old: Suite, head: Matrix, new: Suite) -> Iterator[st
         yield f"its secrets change: {', '.join(sorted(before ^ after))}"
 
 
-def _architecture(old: Architecture, new: Architecture) -> Iterator[str]:
+def _capability(old: Architecture, new: Architecture) -> Iterator[str]:
     if SpecifierSet(old.capability or "") != SpecifierSet(new.capability or ""):
         before, after = (f"capability {old.capability}" if old.capability else "no GPU"), new.capability
         yield f"{old.name} changes from {before} to {after or 'no GPU'}"
+
+
+def _architecture(old: Architecture, new: Architecture) -> Iterator[str]:
     if not old.has_runner:  # The other fields describe jobs, and it had none.
         return
     # The gate checks each result's GPUs, so another runner is the same machine where only one kind fits.

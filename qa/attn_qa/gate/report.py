@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from attn_qa.gate.judge import Outcome, Verdict
 from attn_qa.matrix import Matrix
 from attn_qa.model.result import Result
-from attn_qa.report import phrases
+from attn_qa.report import phrases, plan
 from attn_qa.report.page import Bad, Block, Cell, Code, Good, Heading, Line, Paragraph, Table, Verbatim
 from attn_qa.report.phrases import first_of
 from attn_qa.report.text import clip
@@ -33,6 +33,8 @@ def page(matrix: Matrix, verdict: Verdict) -> Iterator[Block]:
         yield Paragraph((lead, Code(verdict.coverage.label), "."))
     for outcome in failing:
         yield from _problems(outcome)
+        if verdict.event.from_fork and (secrets := plan.secrets(matrix, outcome.job)):
+            yield Paragraph(f"A fork's code gets no secrets, so this job had no {', '.join(secrets)}.")
     if ran := [(outcome, outcome.result) for outcome in verdict.outcomes if outcome.result]:
         yield Heading("What ran", 3)
         yield Table(_COLUMNS, [_evidence(matrix, *each) for each in ran])

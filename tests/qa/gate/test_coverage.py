@@ -41,7 +41,7 @@ def losses_after(field, value):
         ("suites.l3", None, "l3: the suite is dropped"),
         ("suites.l3.architectures", ["h100"], "l3: the architecture b200 is dropped"),
         ("architectures.h100.runner", "none", "l3: the architecture h100 no longer has a runner"),
-        ("architectures.h100.capability", ">=8.0", "l3: h100 changes from capability ==9.0 to >=8.0"),
+        ("architectures.h100.capability", ">=8.0", "h100 changes from capability ==9.0 to >=8.0"),
         ("suites.l3.min_passed", None, "l3: min_passed falls from 3 to 1"),
         ("suites.l3.allowed_skips", ["no"], "l3: a new skip is allowed: no"),
         ("suites.l3.concessions", ["shared_gpu"], "l3: a new concession is permitted: shared_gpu"),
@@ -210,3 +210,11 @@ def test_renaming_the_matrix_does_not_hide_a_loss(project, capsys, folder):
     assert "Coverage lost" not in gate(here / "matrix.yaml").text
     git(here, "mv", "matrix.yaml", "other.yaml")
     gate(here / "other.yaml").failed("Coverage lost", "was the matrix renamed?")
+
+
+def test_nor_does_it_where_there_is_no_workflow(project, capsys):
+    (project.root / "noxfile.py").write_text("import attn_qa\nattn_qa.register()\n")
+    base = project.commit()
+    git(project.root, "mv", "matrix.yaml", "other.yaml")
+    renamed = project.root / "other.yaml"
+    attn_qa(capsys, "gate", project.results, "--base", base, "--matrix", renamed).failed("matrix renamed?")

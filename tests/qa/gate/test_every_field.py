@@ -69,7 +69,7 @@ Ci:
    nightly: "17 3 1 1 *", secrets: {}, submodules: false, push_branches: [main], workflow: reusable}
 Architecture:
   {capability: ">=7.0", runner: other, container: image, container_options: --env A=1, setup: [rm a.py],
-   variables: {ATTN_BACKENDS: math}, launcher: [env, A=1]}
+   variables: {ATTN_BACKENDS: math}, launcher: [env, A=1], architectures.spare.capability: "==1.0"}
 Environment:
   {python: "3.11", variables: {A: "1"}, external: [], exclude: [triton], borrow: [numpy], project: editable,
    project_path: other, hold: [torch], overrides: [triton==3.0], alongside: [fa4, fa2],

@@ -58,6 +58,14 @@ def test_a_fork_is_told_how_to_reach_the_gpus(github):
     github(labels=["run-l3"], fork=True).failed("a maintainer adds the label run-l3")
 
 
+def test_a_fork_is_told_that_a_failing_suite_had_no_secret(github, project):
+    project.matrix["ci"]["secrets"] = {"HF_TOKEN": ["l0"]}
+    project.commit()
+    project.result("l0", "cpu", status="failed")
+    github(fork=True).failed("this job had no HF_TOKEN")
+    assert "HF_TOKEN" not in github().failed()
+
+
 def test_the_base_is_the_commit_that_github_merged_into(github, project):
     stale = project.head
     project.matrix["suites"]["l3"]["min_passed"] = 2  # Landed on the base after the event was made.
