@@ -69,6 +69,7 @@ def _kernel(name: str, origin: Origin, device: str | None, calls: Calls) -> Kern
     uncounted: Counter[str] = Counter()
     for (_, reason), times in calls.uncounted.items():
         uncounted[reason] += times
+    version: str | None
     if origin.hub:
         source, version = f"kernels: {origin.hub[0]}", origin.hub[1][:12]
     else:

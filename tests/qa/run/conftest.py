@@ -47,10 +47,13 @@ WHEELS = {
     ),
     "nvidia-cudnn-frontend": ("1.28.0", {"cudnn/__init__.py": CUDNN}),
     "quack-kernels": ("0.6.5", None),
+    "nvidia-cuda-runtime": ("13.0.96", None),
     "intruder": ("1.0", {"utils/__init__.py": "OWNER = 'site-packages'"}),
 }
+PLUGINS = ("pytest-xdist", "pytest-cov", "pytest-rerunfailures", "pytest-split")
 ENVIRONMENTS = {
     "plain": ("none", "pytest-xdist intruder"),
+    "plugins": ("none", " ".join(PLUGINS)),
     "other": ("none", ""),
     "fa2": ("fa2", "flash-attn nvidia-cudnn-frontend pytest-xdist"),
     "fa2_for_another_torch": ("fa2", "flash-attn==2.8.0.post2"),
@@ -144,7 +147,7 @@ class Project:
 @pytest.fixture(scope="session")
 def shared(tmp_path_factory):
     folder = tmp_path_factory.mktemp("shared")
-    tiny_wheels.pytest_wheelhouse(folder / "wheels", "pytest-xdist")
+    tiny_wheels.pytest_wheelhouse(folder / "wheels", *PLUGINS)
     for name, (version, files) in WHEELS.items():
         tiny_wheels.build_wheel(folder / "wheels", name, version, files)
     unloadable = {"flash_attn_2_cuda.py": "raise ImportError('undefined symbol: _ZN3c10')"}

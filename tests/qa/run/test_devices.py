@@ -5,9 +5,13 @@ from collections import Counter
 import pytest
 
 from attn_qa.matrix import loads
+from attn_qa.model.result import Result
 from attn_qa.process import Finished
-from attn_qa.run.evidence import Call, Evidence
+from attn_qa.run.calls import Call, Calls
+from attn_qa.run.evidence import Evidence
 from attn_qa.run.hardware import Device, Placement
+from attn_qa.run.outcomes import Outcomes
+from attn_qa.run.report import tally
 from attn_qa.run.verdict import Judge
 
 MATRIX = loads("""
@@ -22,20 +26,25 @@ JUDGE = Judge(MATRIX, MATRIX.suites["cp"], Placement(MATRIX.architectures["h100"
 
 def passing_run(*seats):
     calls = Counter(Call("fa3", "forward", "test", rank, 2, *seat) for rank, seat in enumerate(seats))
-    outcomes = {kind: {"test"} for kind in ("collected", "started", "succeeded", "ended")}
-    return Evidence(
-        "fa3", "", Finished((), 0, "", 1, False), finished=True, calls=calls, worlds={2}, **outcomes
+    tests = Outcomes(
+        finished=True, **{kind: {"test"} for kind in ("collected", "started", "succeeded", "ended")}
     )
+    return Evidence("fa3", "", Finished((), 0, "", 1, False), tests, Calls(calls, ran=set(calls)))
+
+
+def reasons(run):
+    return list(JUDGE.reasons([run], Result.model_construct(**tally(MATRIX, JUDGE.suite, [run]))))
 
 
 @pytest.mark.parametrize("device", ["8.0", "cpu"])
 def test_a_call_on_another_device_fails_the_suite(device):
-    run = passing_run(("9.0", "a"), (device, "b"))
-    assert list(JUDGE.reasons([run])) == [f"kernels ran on {device}, but h100 is ==9.0"]
+    assert reasons(passing_run(("9.0", "a"), (device, "b"))) == [
+        f"kernels ran on {device}, but h100 is ==9.0"
+    ]
 
 
 @pytest.mark.parametrize(("second", "shared"), [("a", True), ("b", False)])
 def test_ranks_on_one_gpu_are_noticed_though_there_are_enough(second, shared):
     run = passing_run(("9.0", "a"), ("9.0", second))
-    assert list(JUDGE.reasons([run])) == []
+    assert reasons(run) == []
     assert bool(JUDGE.shared_gpus([run])) == shared

@@ -1,5 +1,6 @@
 import pytest
 
+from attn_qa.matrix import Architecture, Suite
 from attn_qa.run import hardware
 
 RECORD_GPUS = "def test_it(): open('visible', 'w').write(os.environ.get('CUDA_VISIBLE_DEVICES', 'all'))"
@@ -97,3 +98,25 @@ def test_here_runs_what_it_can_and_lists_the_rest(project):
     run = project.nox(target="here")
     assert (run.code, run.result.status) == (1, "passed")
     assert "did not pass: hopper" in run.output
+
+
+@pytest.mark.parametrize(("capability", "name"), [("10.0", "b200"), ("9.0", "h100"), ("8.6", "any_gpu")])
+def test_a_run_counts_for_the_narrowest_architecture_that_fits(capability, name):
+    ranges = {"cpu": None, "any_gpu": ">=8.0", "b200": ">=10.0", "h100": "==9.0"}
+    architectures = [Architecture(name=key, capability=value) for key, value in ranges.items()]
+    suite = Suite(level="L0", environment="fa2", architectures=list(ranges))
+    machine = hardware.Machine((hardware.Device("0", "GPU-0", "Card", capability),))
+    assert hardware.place(suite, architectures, machine).architecture.name == name
+
+
+def test_a_driver_too_old_for_the_lock_stops_before_any_install(project):
+    project.tests("def test_it(): pass")
+    project.write("envs/cuda13.in", "pytest\nnvidia-cuda-runtime")
+    project.matrix["environments"]["cuda13"] = {"generation": "none"}
+    project.suite(environment="cuda13", architectures=["h100"])
+    assert project.wait(project.start("attn_qa", "lock", "cuda13")).code == 0
+    project.nvidia_smi("echo '0, GPU-0abc, Card, 9.0, 550.54.15'")
+    project.nox(ATTN_QA_HOME=str(project.root / "home")).ended("not run", "driver 580 or newer for CUDA 13")
+    assert not (project.root / "home").exists()
+    compat = project.write("compat/libcuda.so.580.65.06", "").parent
+    project.nox(LD_LIBRARY_PATH=str(compat)).passed()

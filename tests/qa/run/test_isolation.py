@@ -5,7 +5,7 @@ import pytest
 
 from attn_qa.matrix import load
 from attn_qa.results import UnreadableResult, read_result
-from attn_qa.run.commit import commit_under_test
+from attn_qa.run.commit import Checkout
 
 
 def test_only_allowed_variables_reach_the_tests(project):
@@ -70,8 +70,8 @@ def test_the_commit_and_a_dirty_tree_are_recorded(project, monkeypatch):
         return subprocess.check_output(command, cwd=project.root, text=True).strip()
 
     def state():
-        commit, concessions = commit_under_test(load(project.root / "matrix.yaml"))
-        return commit, [concession.kind for concession in concessions]
+        checkout = Checkout(load(project.root / "matrix.yaml"))
+        return checkout.commit, [concession.kind for concession in checkout.concessions()]
 
     project.tests("def test_it(): pass")
     git("init", "-q")
