@@ -55,8 +55,11 @@ def lint(session: nox.Session) -> None:
 
 @nox.session(venv_backend="none", default=False, requires=["lint"])
 def tests(session: nox.Session) -> None:
-    """Lint, then run every suite that needs no GPU."""
-    sessions.run_suites(session, MATRIX, [s.name for s in MATRIX.suites.values() if not MATRIX.needs_gpu(s)])
+    """Lint, then run every suite that needs no GPU and guards pull requests."""
+    suites = [suite for suite in MATRIX.suites.values() if not MATRIX.needs_gpu(suite)]
+    sessions.run_suites(
+        session, MATRIX, [each.name for each in suites if "pull_request" in MATRIX.when(each)]
+    )
 
 
 @nox.session(venv_backend="none", default=False)

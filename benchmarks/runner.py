@@ -49,6 +49,28 @@ middle = time.perf_counter()
 print((time.perf_counter() - middle) / (middle - start))
 """
 
+CALLS = """
+import json, os, time, kernel, torch
+
+def seconds(function, q=torch.ones(1)):
+    started = time.perf_counter()
+    for _ in range(int(os.environ["CALLS"])):
+        function(q, q, q, causal=True)
+    return (time.perf_counter() - started) / int(os.environ["CALLS"])
+
+def test_calls():
+    added = seconds(kernel.fwd) - seconds(kernel.fwd.__wrapped__)
+    size = sum(file.stat().st_size for file in os.scandir(os.environ["ATTN_QA_RUN"]))
+    with open("figures.json", "w") as file:
+        json.dump([added, size], file)
+"""
+PEAK_MEMORY = """
+import atexit, resource, runpy, sys
+atexit.register(lambda: print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss))
+sys.argv[1:] = ["-s", "calls"]
+runpy.run_module("nox", run_name="__main__")
+"""
+
 
 def run(*command: str | Path, cwd: Path) -> str:
     finished = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
@@ -68,13 +90,16 @@ def medians(rounds: int, steps: dict[str, Callable[[], object]]) -> dict[str, fl
     return {name: statistics.median(times[1:]) for name, times in seconds.items()}
 
 
-def write_project(folder: Path, environments: dict[str, object], suites: dict[str, object]) -> None:
+def write_project(
+    folder: Path, environments: dict[str, object], suites: dict[str, object], kernels: object = None
+) -> None:
     (folder / "tests").mkdir(parents=True)
     (folder / "tests/test_nothing.py").write_text("def test_sum():\n    assert 1 + 1 == 2\n")
     (folder / "noxfile.py").write_text("import attn_qa\nattn_qa.register()\n")
     (folder / "README.md").touch()
     shutil.copytree(REPOSITORY / "envs", folder / "envs")
     document = {"version": 1, "architectures": {"cpu": {}}, "environments": environments, "suites": suites}
+    document |= {"kernels": kernels} if kernels else {}
     (folder / "matrix.yaml").write_text(json.dumps(document, indent=1))
 
 
@@ -148,6 +173,31 @@ def overheads(ours: matrix.Matrix, folder: Path, rounds: int) -> Iterator[Row]:
         yield f"into the FA4 stack and out in {how}, against pip", figure, "at least 10", swap / switch >= 10
 
 
+def calls(folder: Path) -> Iterator[Row]:
+    """One test calls a kernel that does nothing, on real tensors."""
+    peaks, files = [], []
+    for count in (100_000, 4_000_000):
+        project = folder / str(count)
+        suite = suite_in("cpu") | {
+            "launches_nothing": False,
+            "witness": ["empty"],
+            "variables": {"CALLS": count},
+        }
+        write_project(
+            project, {"cpu": {"generation": "none"}}, {"calls": suite}, {"empty": {"forward": ["kernel:fwd"]}}
+        )
+        (project / "kernel.py").write_text("def fwd(q, k, v, causal=False): pass\n")
+        (project / "tests/test_nothing.py").write_text(CALLS)
+        prepared(matrix.load(project / "matrix.yaml"), "cpu")
+        peaks.append(int(run(sys.executable, "-c", PEAK_MEMORY, cwd=project).split()[-1]) / 1024)
+        seconds, size = json.loads((project / "figures.json").read_text())
+        files.append(size / 1024)
+    for what, unit, (few, many) in (("peak memory", "MiB", peaks), ("temporary files", "KiB", files)):
+        figure = f"{many / few:.2f} times ({many:.0f} {unit} against {few:.0f} {unit})"
+        yield f"the runner's {what} at 4 million calls, over 100,000", figure, "flat", many / few <= 1.05
+    yield "the witness, for each call", f"{seconds * 1e6:.1f} µs", "at most 10 µs", seconds <= 10e-6
+
+
 def prepared(ours: matrix.Matrix, name: str) -> envs.Venv:
     with envs.prepare(ours, name) as venv:
         return venv
@@ -200,7 +250,7 @@ def imports(ours: matrix.Matrix, rounds: int) -> Iterator[Row]:
 
 
 def main() -> None:
-    parts = ("overheads", "disk", "scaling", "imports")
+    parts = ("overheads", "calls", "disk", "scaling", "imports")
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -215,6 +265,7 @@ def main() -> None:
         folder = Path(name)
         measures = (
             overheads(ours, folder / "overheads", args.rounds),
+            calls(folder / "calls"),
             disk(ours, folder / "disk"),
             scaling(folder / "scaling", args.rounds),
             imports(ours, args.rounds),

@@ -48,6 +48,7 @@ WHEELS = {
     "nvidia-cudnn-frontend": ("1.28.0", {"cudnn/__init__.py": CUDNN}),
     "quack-kernels": ("0.6.5", None),
     "nvidia-cuda-runtime": ("13.0.96", None),
+    "kernels": ("0.19.3", None),
     "intruder": ("1.0", {"utils/__init__.py": "OWNER = 'site-packages'"}),
 }
 PLUGINS = ("pytest-xdist", "pytest-cov", "pytest-rerunfailures", "pytest-split")

@@ -62,7 +62,7 @@ def test_the_floor_on_calling_tests_names_those_that_fall_back(project):
     project.gpus("9.0", "9.0")
     project.suite(environment="fa2", architectures=["h100"], min_calling=150)
     run = project.nox()
-    result = run.ended("failed", "1 of 200 passing tests called FA2, but min_calling is 150", "test_it[1]")
+    result = run.ended("failed", "1 of 200 passing tests called FA2, but min_calling is 150", "test_it[100]")
     assert set(result.not_calling) == {f"tests/test_it.py::test_it[{case}]" for case in range(1, 200)}
     assert result.gpu_minutes == round(2 * result.timings["total"] / 60, 2)
     assert f"0 flaky, {result.gpu_minutes} GPU minutes" in run.output
@@ -114,14 +114,14 @@ def test_a_worker_that_tests_share_credits_each_with_its_own_calls(project, meth
 
 def test_the_witness_keeps_counting_under_mocks_and_its_files_do_not_grow(project):
     project.tests("""
-        import pathlib, sys, flash_attn_2_cuda as fa
+        import sys, flash_attn_2_cuda as fa
         from unittest import mock
         def test_mocks():
             stubs = {name: mock.MagicMock() for name in ("torch", "torch.distributed", "torch._guards")}
             with mock.patch.dict(sys.modules, stubs), mock.patch.dict(os.environ, clear=True):
                 fa.fwd(False)
         def test_many():
-            def size(): return sum(each.stat().st_size for each in pathlib.Path(os.environ["ATTN_QA_RUN"]).iterdir())
+            def size(): return sum(each.stat().st_size for each in os.scandir(os.environ["ATTN_QA_RUN"]))
             fa.fwd()
             before = size()
             for _ in range(20_000): fa.fwd()
@@ -166,7 +166,8 @@ RANKS = """
 import os, subprocess, sys
 for rank, code in enumerate(sys.argv[1:]):
     variables = os.environ | {"RANK": str(rank), "WORLD_SIZE": "2"}
-    subprocess.run([sys.executable, "-c", f"import flash_attn_2_cuda as fa; {code}"], env=variables, check=True)
+    script = f"import flash_attn_2_cuda as fa; {code}"
+    subprocess.run([sys.executable, "-c", script], env=variables, check=True)
 """
 
 
@@ -195,3 +196,25 @@ def test_a_script_cannot_hide_the_failure_of_the_pytest_that_it_runs(project):
     assert [each.test for each in project.nox().ended("failed", "1 failed").failures] == [
         "tests/test_it.py::test_it"
     ]
+
+
+def test_a_generation_from_kernels_counts_only_at_its_pinned_revision(project):
+    pinned, other = "a" * 40, "b" * 40
+    for revision in (pinned, other):
+        project.write(
+            f"hub/models--org--flash-attn3/snapshots/{revision}/flash_attn_3_cuda.py", "def fwd(): pass"
+        )
+    project.tests("""
+        import sys
+        def test_it():
+            sys.path.insert(0, f"hub/models--org--flash-attn3/snapshots/{os.environ['REVISION']}")
+            __import__("flash_attn_3_cuda").fwd()
+    """)
+    project.write("envs/hub.in", "pytest\nkernels")
+    source = {"repository": "org/flash-attn3", "revision": pinned}
+    project.matrix["environments"]["hub"] = {"generation": "fa3", "hub_kernel": source}
+    project.suite(environment="hub", variables={"REVISION": pinned})
+    assert project.wait(project.start("attn_qa", "lock", "hub")).code == 0
+    assert project.nox().passed().calling == {"fa3": 1}
+    project.suite(environment="hub", variables={"REVISION": other})
+    project.nox().ended("failed", f"and not from org/flash-attn3 at {pinned}")

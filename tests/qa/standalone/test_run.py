@@ -80,7 +80,13 @@ def test_a_python_that_cannot_be_watched_is_said_plainly(run, options, code):
     assert (done.returncode, "Nothing could be watched" in done.stderr) == (code, True)
 
 
-WAITS = "import signal, time\nfor n in (2, 10): signal.signal(n, lambda n, _: print('got', n, flush=True))\nprint('ready', flush=True); time.sleep(60)"
+WAITS = """
+import signal, time
+for number in (signal.SIGINT, signal.SIGUSR1):
+    signal.signal(number, lambda number, _: print("got", number, flush=True))
+print("ready", flush=True)
+time.sleep(60)
+"""
 
 
 def test_signals_reach_the_command_once():
