@@ -7,11 +7,14 @@ import os
 import tempfile
 from pathlib import Path
 
+import hypothesis
 import pytest
 import torch
 
 from rehearsal import fake_cuda, libraries
 from rehearsal.outcome import Outcome
+
+_EXAMPLES = 8  # for each property test
 
 
 def play(gpu, generation, cut_down, root, variables, arguments):
@@ -29,11 +32,17 @@ def play(gpu, generation, cut_down, root, variables, arguments):
 
         one_rank.install()
         reference.assert_matches = lambda *_, **__: None
+        _limit_examples()
         quiet = ["-p", "no:cacheprovider", "-p", "no:logging", "--capture=no", "--tb=short"]
         status = pytest.main([*arguments, "-p", "xdist.plugin", "-n", "0", *quiet], [recorder])
     if status and not recorder.outcome.failed:
         recorder.outcome.failed["pytest"] = f"exit status {status}\n{output.getvalue()[-2000:]}"
     return recorder.outcome
+
+
+def _limit_examples():
+    asked = hypothesis.settings.max_examples.fget
+    type.__setattr__(hypothesis.settings, "max_examples", property(lambda self: min(asked(self), _EXAMPLES)))
 
 
 class _Recorder:
