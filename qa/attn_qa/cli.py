@@ -15,6 +15,7 @@ COMMANDS = {
     "check": "check the matrix, and that every test file has a suite",
     "lock": "pin each environment's packages, with hashes",
     "wheelhouse": "gather the wheels that a machine with no network needs",
+    "clean": "free the venvs, built wheels and kernel caches that no matrix uses",
     "plan": "list the CI jobs",
     "table": "write the suite ownership table",
     "workflow": "write the GitHub Actions workflow",

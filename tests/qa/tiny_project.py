@@ -59,7 +59,9 @@ class TinyProject:
         return path
 
     def configure(self, **fields):
-        self.environment |= fields
+        """A field that is None is removed."""
+        merged = self.environment | fields
+        self.environment = {name: value for name, value in merged.items() if value is not None}
         suite = {"level": "L3", "environment": "main", "architectures": ["cpu"], "tests": ["tests"]}
         document = {
             "version": 1,
@@ -117,6 +119,14 @@ class TinyProject:
         """As a person would run it, behind attn-qa's back."""
         command = [sys.executable, "-m", "uv", *arguments, "--offline", "--no-index", "-f", self.wheels]
         subprocess.run(command, check=True, capture_output=True)
+
+
+def commit_all(folder):
+    """Commit all that `folder` holds, on the branch main of a repository that it makes if need be."""
+    git = ["git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for arguments in (["init", "-qb", "main"], ["add", "."], ["commit", "-qm", "Change"]):
+        subprocess.run([*git, *arguments], check=True, capture_output=True)
+    return subprocess.check_output([*git, "rev-parse", "HEAD"], text=True).strip()
 
 
 def evaluate(venv, expression):

@@ -6,7 +6,9 @@ import functools
 import hashlib
 import http.server
 import io
+import json
 import tarfile
+import textwrap
 import threading
 import zipfile
 from importlib import metadata
@@ -16,6 +18,24 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 INSTALLERS_FILES = {"RECORD", "INSTALLER", "REQUESTED", "direct_url.json", "uv_cache.json"}
+_BACKEND = """
+import glob, os, zipfile
+
+def build_wheel(folder, *_, files=None, **__):
+    files = files or {path: open(path).read() for path in glob.glob(f"{MODULE}/*.py")}
+    files |= {member: open(path).read() for member, path in COPIES.items()}
+    info, name = f"{MODULE}-{VERSION}.dist-info", f"{MODULE}-{VERSION}-py3-none-any.whl"
+    files[f"{info}/METADATA"] = METADATA
+    files[f"{info}/WHEEL"] = "Wheel-Version: 1.0\\nRoot-Is-Purelib: true\\nTag: py3-none-any\\n"
+    files[f"{info}/RECORD"] = "".join(f"{path},,\\n" for path in [*files, f"{info}/RECORD"])
+    with zipfile.ZipFile(f"{folder}/{name}", "w") as wheel:
+        for path, text in files.items():
+            wheel.writestr(path, text)
+    return name
+
+def build_editable(folder, *_, **__):
+    return build_wheel(folder, files={f"{MODULE}.pth": os.getcwd()})
+"""
 
 
 def build_wheel(folder, name, version="1.0", files=None, *, requires=(), extras=(), tag="py3-none-any"):
@@ -46,6 +66,26 @@ def build_sdist(folder, name, version, files, *, requires=()):
             entry.size, entry.mtime = len(text.encode()), 1_700_000_000
             archive.addfile(entry, io.BytesIO(text.encode()))
     return path
+
+
+def write_package(folder, name, files=None, *, requires=(), version="1.0", settings="", copies=None):
+    """A source folder whose build needs no tools. `settings` ends its pyproject.toml.
+
+    The build packs the `.py` files below NAME/, and those in `copies`, which maps members to paths.
+    """
+    module = canonicalize_name(name).replace("-", "_")
+    pyproject = (
+        '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
+        f'[project]\nname = "{name}"\nversion = "{version}"\nrequires-python = ">=3.11"\n'
+        f"dependencies = {json.dumps(list(requires))}\n{textwrap.dedent(settings)}"
+    )
+    about = _metadata(name, version, requires, ())
+    backend = f"MODULE, VERSION, METADATA, COPIES = {(module, version, about, copies or {})!r}{_BACKEND}"
+    files = {f"{module}/__init__.py": "OURS = True"} if files is None else files
+    for member, text in {"pyproject.toml": pyproject, "backend.py": backend, **files}.items():
+        (Path(folder) / member).parent.mkdir(parents=True, exist_ok=True)
+        (Path(folder) / member).write_text(text)
+    return Path(folder)
 
 
 def repack(folder, *names):

@@ -17,7 +17,9 @@ class Trials:
         self._matrix, self._suite, self._environment, self._upgrades = matrix, suite, environment, upgrades
         self._results: dict[frozenset[tuple[str, str]], Result] = {}
         # Away from the suites' results, where the gate would find them.
-        self.folder = envs.home(matrix) / "canary" / "results" / suite.name / environment
+        self.folder = (
+            envs.home(matrix) / "canary" / "results" / suite.name / matrix.environments[environment].label
+        )
 
     def __len__(self) -> int:
         return len(self._results)

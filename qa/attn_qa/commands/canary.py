@@ -3,7 +3,7 @@
 import argparse
 import shutil
 import textwrap
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from packaging.utils import canonicalize_name
 
@@ -11,6 +11,7 @@ from attn_qa.canary.culprits import CulpritSearch, FirstBad, changes
 from attn_qa.canary.trials import Trials
 from attn_qa.ci.github.annotations import commands_stopped
 from attn_qa.envs.upgrades import Upgrades, versions_in
+from attn_qa.envs.variants import chosen_variant
 from attn_qa.errors import QaError
 from attn_qa.matrix import Matrix, Suite, choices, load
 from attn_qa.model.result import Result
@@ -36,16 +37,26 @@ def run(args: argparse.Namespace) -> int:
         )
     hold = [canonicalize_name(name) for name in args.hold]
     status = 0
-    for environment in [args.environment] if args.environment else suite.environment:
+    for at_variant, environment in _searches(matrix, suite, args.environment):
         with commands_stopped():  # Tests and installers wrote some of these words.
-            passed, lines = _investigate(matrix, suite, environment, hold)
+            passed, lines = _investigate(at_variant, suite, environment, hold)
             print(printable("\n".join(lines)), flush=True)
         status |= not passed
     return status
 
 
+def _searches(matrix: Matrix, suite: Suite, only: str | None) -> Iterator[tuple[Matrix, str]]:
+    """Each of the suite's environments, in each variant of the suite."""
+    known, chosen = [variant for variant in matrix.variants(suite) if variant], chosen_variant()
+    if chosen and known and chosen not in known:
+        raise QaError(f"ATTN_QA_VARIANT is {chosen}; for {suite.name}, {choices(chosen, known)}")
+    for variant in [chosen] if chosen else matrix.variants(suite):
+        for name in [only] if only else suite.environment:
+            yield matrix.for_variant(variant), name
+
+
 def _investigate(matrix: Matrix, suite: Suite, name: str, hold: Collection[str]) -> tuple[bool, list[str]]:
-    upgrades = Upgrades(matrix, name, hold)
+    upgrades, label = Upgrades(matrix, name, hold), matrix.environments[name].label
     trials = Trials(matrix, suite, name, upgrades)
     shutil.rmtree(trials.folder, ignore_errors=True)
     newest, locked = upgrades.newest(), versions_in(upgrades.locked)
@@ -53,18 +64,18 @@ def _investigate(matrix: Matrix, suite: Suite, name: str, hold: Collection[str])
     on_newest = trials.result(newest, f"the newest packages ({len(moves)} differ from the lock)")
     if on_newest.status == "passed":
         if not moves:
-            return True, [f"{suite.name} passes, and the lock of {name} already holds the newest packages."]
+            return True, [f"{suite.name} passes, and the lock of {label} already holds the newest packages."]
         pins = [f"{package}=={new}  # was {locked.get(package, 'absent')}" for package, new in moves.items()]
-        return True, [f"{suite.name} passes on the newest packages. The new pins for {name}:", *pins]
+        return True, [f"{suite.name} passes on the newest packages. The new pins for {label}:", *pins]
     on_lock = trials.result(upgrades.locked, "the lock")
     if on_lock.status != "passed":
         return False, [
-            f"{suite.name} fails on the lock of {name} too, so no upgrade is to blame.",
+            f"{suite.name} fails on the lock of {label} too, so no upgrade is to blame.",
             *_why(on_lock),
         ]
     search = CulpritSearch(upgrades, trials, newest, matrix.environments[name].groups)
     culprits = search.culprits()
-    lines = [f"{suite.name} fails on the newest packages, and passes on the lock of {name}."]
+    lines = [f"{suite.name} fails on the newest packages, and passes on the lock of {label}."]
     lines += ["The smallest set of upgrades that breaks it:"] if culprits else _why(on_newest)
     for unit in culprits:
         lines.append(

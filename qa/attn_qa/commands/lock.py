@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from packaging.utils import canonicalize_name
 
 from attn_qa.envs import BrokenEnvironment, current_lock
+from attn_qa.envs.locks import adds_to_uv_lock, gaps
 from attn_qa.envs.resolve import write_lock
 from attn_qa.envs.variants import each_variant
 from attn_qa.errors import QaError
 from attn_qa.matrix import Matrix, choices, load
+from attn_qa.process import say
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +28,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="move this pin; may be repeated",
     )
     parser.add_argument(
-        "--no-external-index", action="store_true", help="do not ask an external package's index for its hash"
+        "--no-external-index",
+        action="store_true",
+        help="do not ask an external package's source for its hash",
     )
 
 
@@ -35,36 +39,42 @@ def run(args: argparse.Namespace) -> int:
     if args.check:
         _require_current(wanted)
         print(f"Locks are current: {', '.join(matrix.environments[name].label for matrix, name in wanted)}.")
+        for matrix, name in wanted:
+            for gap in gaps(matrix, name, current_lock(matrix, name)):
+                say(f"warning: {matrix.environments[name].label}: {gap}. Run `attn-qa lock`.")
         return 0
     forced = args.environments or args.upgrade or args.upgrade_package
     packages = [canonicalize_name(package) for package in args.upgrade_package]
     for matrix, name in wanted:
         environment = matrix.environments[name]
-        if environment.uv_lock:
-            _require_current([(matrix, name)])
-            print(f"{environment.label}: uses {environment.uv_lock}")
-            continue
-        changed = (forced or _staleness(matrix, name)) and write_lock(
+        due = forced or _staleness(matrix, name) or gaps(matrix, name, current_lock(matrix, name))
+        changed = due and write_lock(
             matrix,
             name,
             upgrade=args.upgrade,
             upgrade_packages=packages,
             external_indexes=not args.no_external_index,
         )
-        print(f"{environment.label}: {'wrote' if changed else 'kept'} envs/{environment.label}.txt")
+        if environment.uv_lock:
+            _require_current([(matrix, name)])
+            print(f"{environment.label}: uses {environment.uv_lock}")
+        if not environment.uv_lock or adds_to_uv_lock(environment):
+            print(f"{environment.label}: {'wrote' if changed else 'kept'} envs/{environment.label}.txt")
     if packages:
         _require_pinned(wanted, packages)
     return 0
 
 
 def _require_pinned(wanted: Sequence[tuple[Matrix, str]], packages: Sequence[str]) -> None:
-    own = [current_lock(matrix, name) for matrix, name in wanted if not matrix.environments[name].uv_lock]
-    pinned = sorted({pin.name for lock in own for pin in lock.pins})
+    pinned = set[str]()
+    for matrix, name in wanted:
+        environment, lock = matrix.environments[name], current_lock(matrix, name)
+        pinned |= lock.added if environment.uv_lock else {pin.name for pin in lock.pins}
+        pinned |= {external.name for external in environment.external}
     for package in packages:
         if package not in pinned:
-            raise QaError(
-                f"cannot upgrade {package}, which none of these locks pins; {choices(package, pinned)}"
-            )
+            expected = choices(package, sorted(pinned))
+            raise QaError(f"cannot upgrade {package}, which none of these locks pins; {expected}")
 
 
 def _staleness(matrix: Matrix, name: str) -> str | None:

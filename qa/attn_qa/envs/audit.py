@@ -12,6 +12,8 @@ from attn_qa.envs.spec import Spec
 from attn_qa.envs.stamp import Stamp
 from attn_qa.model.kernel import GENERATIONS
 
+HUB_LOADER = "kernels"
+
 
 def kernel_packages(spec: Spec, installed: Sequence[Distribution]) -> set[str]:
     externals = {external.name for external in spec.environment.external}
@@ -26,20 +28,35 @@ def wanted_pins(spec: Spec, borrowed: Mapping[str, object]) -> set[str]:
 
 
 def foreign_generations(spec: Spec, installed: Sequence[Distribution]) -> list[str]:
+    environment = spec.environment
     present = [distribution for distribution in installed if distribution.name in GENERATIONS]
-    generation = spec.environment.generation
-    if len(present) < 2 and all(GENERATIONS[distribution.name] == generation for distribution in present):
+    generations = [GENERATIONS[distribution.name] for distribution in present]
+    own = [] if environment.hub_kernel or environment.generation == "none" else [environment.generation]
+    allowed = [*own, *environment.alongside]
+    if len(set(generations)) == len(generations) and set(generations) <= set(allowed):
         return []
     found = " and ".join(f"{item} ({GENERATIONS[item.name].upper()})" for item in present)
-    allowed = (
-        "no FlashAttention" if generation == "none" else f"one {generation.upper()} and no other generation"
-    )
-    return [f"it holds {found}, and may hold {allowed}"]
+    one_each = " and ".join(f"one {generation.upper()}" for generation in allowed)
+    rule = f"{one_each} and no other generation" if allowed else "no FlashAttention"
+    if environment.hub_kernel and environment.generation in generations:
+        rule += ": its own comes from `hub_kernel`, so `exclude` that package"
+    return [f"it holds {found}, and may hold {rule}"]
+
+
+def foreign_to_externals(spec: Spec) -> list[str]:
+    """What `foreign_generations` would say only after a build of hours."""
+    versions = {name: pin.label for name, pin in spec.pins.items()}
+    versions |= {external.name: external.version for external in spec.environment.external}
+    planned = [Distribution(name, version, spec.folder) for name, version in sorted(versions.items())]
+    return foreign_generations(spec, planned) if spec.externals else []
 
 
 def missing_generation(spec: Spec, installed: Sequence[Distribution]) -> list[str]:
-    generation = spec.environment.generation
-    if generation == "none" or any(GENERATIONS.get(item.name) == generation for item in installed):
+    generation, names = spec.environment.generation, {distribution.name for distribution in installed}
+    if spec.environment.hub_kernel:
+        problem = f"its {generation.upper()} comes from `hub_kernel`, and {HUB_LOADER} is not installed"
+        return [] if HUB_LOADER in names else [f"{problem}. Add {HUB_LOADER} to its lock"]
+    if generation == "none" or generation in map(GENERATIONS.get, names):
         return []
     name = next(name for name, its in GENERATIONS.items() if its == generation)
     return [
@@ -49,7 +66,7 @@ def missing_generation(spec: Spec, installed: Sequence[Distribution]) -> list[st
 
 
 def against_lock(spec: Spec, stamp: Stamp, installed: Sequence[Distribution]) -> Iterator[str]:
-    expected = {name: spec.pins[name].version for name in wanted_pins(spec, stamp.borrowed)}
+    expected = {name: spec.pins[name].release for name in wanted_pins(spec, stamp.borrowed)}
     expected |= stamp.borrowed | {manifest.name: manifest.version for manifest in stamp.manifests}
     expected |= {stamp.project: None} if stamp.project else {}
     for distribution in installed:
@@ -70,6 +87,7 @@ def unmet_requirements(
     environment = spec.environment
     waived = {
         *environment.exclude,
+        *spec.lock.uv_settings.waived,
         *(canonicalize_name(Requirement(text).name) for text in environment.overrides),
     }
     for distribution in requirers:
@@ -83,9 +101,10 @@ def unmet_requirements(
 
 
 def conflicts(spec: Spec, stamp: Stamp, installed: Sequence[Distribution]) -> Iterator[str]:
-    """Requirements that no resolver saw: the project's, an external's, or any that the image must meet."""
+    """Requirements that no resolver saw: a local or external package's, or any that the image must meet."""
     present = {distribution.name: distribution for distribution in installed}
     unresolved = {stamp.project, *(manifest.name for manifest in stamp.manifests)}
+    unresolved |= {*spec.lock.added, *spec.local_pins}
     requirers = [item for item in installed if item.name not in stamp.borrowed]
     source = spec.environment.uv_lock or f"envs/{spec.environment.name}.in"
     for distribution, requirement in unmet_requirements(spec, requirers, present):
@@ -105,4 +124,5 @@ def _is_version(distribution: Distribution, version: str) -> bool:
         found = Version(distribution.version.replace("_", "+"))
     except InvalidVersion:
         return False
-    return Version(version) in (found, Version(found.public))
+    # FA2's released wheels have their CUDA and torch in the file's name alone.
+    return Version(version) in (found, Version(found.public)) or found == Version(Version(version).public)

@@ -1,15 +1,21 @@
 """Building a venv from nothing."""
 
 import shutil
-from collections.abc import Collection, Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
+from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from attn_qa.envs import audit, external, image, project
+from attn_qa.envs.buildtools import SDIST_BUILD_REQUIRES, build_tools
 from attn_qa.envs.errors import BrokenEnvironment
+from attn_qa.envs.files import text_hash
 from attn_qa.envs.installed import Distribution, by_name, distributions
-from attn_qa.envs.lockfile import Pin
+from attn_qa.envs.lockfile import Lock, Pin, file_name, local_path
+from attn_qa.envs.pyproject import read_pyproject
 from attn_qa.envs.spec import Spec
 from attn_qa.envs.stamp import Stamp, discard_stamp
 from attn_qa.process import say
@@ -17,6 +23,7 @@ from attn_qa.process import say
 
 def build(spec: Spec, inputs: dict[str, str]) -> Stamp:
     """Returns a stamp that is not yet written: the venv has still to pass its audit."""
+    _require_local_packages(spec)
     discard_stamp(spec.folder)
     if spec.folder.exists():
         shutil.rmtree(spec.folder)
@@ -27,72 +34,137 @@ def build(spec: Spec, inputs: dict[str, str]) -> Stamp:
     borrowed = spec.image.lend(spec.pins, spec.environment.borrow) if spec.image else {}
     if spec.image:
         say(f"Borrowing {len(borrowed)} packages from {spec.image.interpreter.executable}.")
-    _install(spec, audit.wanted_pins(spec, borrowed))
+    _install(spec, audit.wanted_pins(spec, borrowed) - _built_in_venv(spec))
     while too_old := _too_old(spec, borrowed):
         say(
             f"The lock's packages cannot use the image's {', '.join(sorted(too_old))}; installing the lock's."
         )
         borrowed = {name: distribution for name, distribution in borrowed.items() if name not in too_old}
-        _install(spec, audit.wanted_pins(spec, borrowed) - by_name(spec.site_packages).keys())
+        _install(
+            spec,
+            audit.wanted_pins(spec, borrowed) - _built_in_venv(spec) - by_name(spec.site_packages).keys(),
+        )
     image.link(borrowed.values(), spec.site_packages, spec.python, spec.interpreter.short_version)
     stamp = Stamp(inputs=inputs, borrowed={name: item.version for name, item in sorted(borrowed.items())})
-    for package in spec.environment.external:
+    _build_in_venv(spec, audit.wanted_pins(spec, borrowed) & _built_in_venv(spec))
+    for package in spec.externals:
         wheel = external.obtain(spec, package)
         external.install(spec, wheel)
         stamp.manifests.append(wheel.manifest)
-    install_project(spec, stamp)
+    install_local_packages(spec, stamp)
     return stamp
 
 
-def install_project(spec: Spec, stamp: Stamp) -> None:
-    if stamp.project:  # It may have been renamed since.
+def install_local_packages(spec: Spec, stamp: Stamp) -> None:
+    """The project and the lock's local packages: those that are not in the venv as the checkout has them."""
+    changed = [
+        name for name, now in project.fingerprints(spec).items() if stamp.fingerprints.get(name) != now
+    ]
+    if stamp.project and project.PROJECT in changed:  # It may have been renamed since.
         spec.installer.uv(
             "pip", "uninstall", f"--python={spec.python}", stamp.project, title="Removing the project"
         )
         del stamp.identities[stamp.project]
-    for name, folder in spec.local_pins.items():
-        project.install_folder(spec, folder, editable=spec.pins[name].editable, title=name)
-        stamp.identities.pop(name, None)
-    if spec.environment.project != "none":
-        stamp.project = project.install(spec)
-    stamp.project_fingerprint = project.fingerprint(spec)
+    for name in changed:
+        if name == project.PROJECT:
+            stamp.project = project.install(spec)
+        else:
+            project.install_folder(spec, spec.local_pins[name], editable=spec.pins[name].editable, title=name)
+            stamp.identities.pop(name, None)
+    stamp.fingerprints = project.fingerprints(spec)  # With what the builds have left in the checkout.
 
 
-def commit_folder(wheelhouse: Path, pin: Pin) -> Path:
-    """Where a wheelhouse keeps the wheel that was built from a pinned commit."""
-    return wheelhouse / "git" / f"{pin.name}-{pin.commit}"
+def carried_folder(wheelhouse: Path, pin: Pin) -> Path:
+    """Where a wheelhouse keeps a URL's file, or the wheel of a commit, so that no other pin can take it."""
+    if pin.commit:
+        return wheelhouse / "git" / f"{pin.name}-{pin.commit}"
+    return wheelhouse / "urls" / f"{pin.name}-{text_hash(repr([pin.place, pin.hashes]))[:16]}"
 
 
-def _install(spec: Spec, names: Iterable[str]) -> None:
-    pins = [spec.pins[name] for name in sorted(names) if name not in spec.local_pins]
-    hashed = [pin.render() for pin in pins if pin.hashes]
-    _install_lines(spec, hashed, "--require-hashes")
-    # A commit is its own hash, and a project's uv.lock has none where its index gave none.
-    _install_lines(spec, [f"{_source(spec, pin)}\n" for pin in pins if not pin.hashes])
+def tools_in_venv(lock: Lock, names: Iterable[str]) -> list[Requirement]:
+    """The build tools of those of `names` that the project's uv settings build against the venv."""
+    declared = [
+        lock.uv_settings.built_in_venv[name] for name in names if name in lock.uv_settings.built_in_venv
+    ]
+    return [tool for tools in declared for tool in (*map(Requirement, SDIST_BUILD_REQUIRES), *tools)]
 
 
-def _install_lines(spec: Spec, lines: Collection[str], *options: str) -> None:
-    if not lines:
+def _require_local_packages(spec: Spec) -> None:
+    for pin in spec.pins.values():
+        path = (
+            local_path(pin.requirement, spec.installer.root) if pin.place and "://" not in pin.place else None
+        )
+        if path and not (path.is_file() or read_pyproject(path).installable):
+            raise BrokenEnvironment(
+                f"The lock takes {pin.name} from {pin.place}, where there is no package. "
+                "If that is a git submodule, run `git submodule update --init`, and set `ci.submodules`."
+            )
+
+
+def _built_in_venv(spec: Spec) -> set[str]:
+    names = (spec.lock.uv_settings.built_in_venv.keys() & spec.pins.keys()) - spec.local_pins.keys()
+    return {name for name in names if not file_name(spec.pins[name].place).endswith(".whl")}
+
+
+def _build_in_venv(spec: Spec, names: set[str]) -> None:
+    if not names:
         return
-    file = spec.folder / (
-        "hashed.txt" if options else "direct.txt"
-    )  # Kept, so that the command can be repeated.
-    file.write_text("".join(lines), encoding="utf-8")
-    spec.installer.uv(
-        *("pip", "install", f"--python={spec.python}", "--no-deps", *options, *spec.installer.sources),
-        f"--requirements={file}",
-        title=f"Installing the lock of {spec.environment.label}",
-    )
+    # uv keeps one build of an sdist for each set of these variables, and knows nothing of the venv's torch.
+    torch = by_name(spec.site_packages).get("torch")
+    declared = spec.lock.uv_settings.building.get("extra-build-variables", {})
+    declared = {canonicalize_name(name): variables for name, variables in declared.items()}
+    keyed = {
+        name: {**declared.get(name, {}), "BUILT_FOR_TORCH": torch.version if torch else ""} for name in names
+    }
+    with build_tools(spec, tools_in_venv(spec.lock, names)) as variables:
+        _install(
+            spec,
+            names,
+            "--no-build-isolation",
+            variables=variables,
+            settings={"extra-build-variables": keyed},
+        )
 
 
-def _source(spec: Spec, pin: Pin) -> str:
-    if not (pin.commit and spec.installer.wheelhouse):
-        return pin.requirement
-    for wheel in commit_folder(spec.installer.wheelhouse, pin).glob("*.whl"):
-        return f"{pin.name} @ {wheel.as_uri()}"
-    raise BrokenEnvironment(
-        f"{spec.installer.wheelhouse} holds no build of {pin.name} at {pin.commit}. Run `attn-qa wheelhouse`."
-    )
+def _install(
+    spec: Spec,
+    names: Iterable[str],
+    *options: str,
+    variables: Mapping[str, str] | None = None,
+    settings: Mapping[str, object] | None = None,
+) -> None:
+    groups = defaultdict(list)
+    for pin in (spec.pins[name] for name in sorted(names) if name not in spec.local_pins):
+        # A commit is its own hash, and a project's uv.lock has none where its index gave none.
+        groups[pin.indexes, bool(pin.hashes)].append(_carried(spec, pin).render())
+    for (indexes, hashed), lines in groups.items():
+        file = (
+            spec.folder / f"pins-{text_hash(''.join(lines))[:8]}.txt"
+        )  # Kept, so that the command can be repeated.
+        file.write_text("".join(lines), encoding="utf-8")
+        installer = spec.installer.held_to(indexes, hashed=hashed)
+        installer.uv(
+            *("pip", "install", f"--python={spec.python}", "--no-deps", *options, *installer.sources),
+            *(["--require-hashes"] if hashed else []),
+            f"--requirements={file}",
+            title=f"Installing the lock of {spec.environment.label}",
+            variables=variables,
+            settings=settings,
+        )
+
+
+def _carried(spec: Spec, pin: Pin) -> Pin:
+    """With the wheelhouse's file in place of a URL."""
+    wheelhouse = spec.installer.wheelhouse
+    if not wheelhouse or "://" not in pin.place:
+        return pin
+    for file in carried_folder(wheelhouse, pin).glob("*"):
+        fragment = "" if pin.commit else "".join(pin.place.partition("#")[1:])
+        return replace(pin, requirement=f"{pin.name} @ {file.as_uri()}{fragment}")
+    if pin.place.startswith("file:"):
+        return pin
+    what = f"build of {pin.name} at {pin.commit}" if pin.commit else f"copy of {file_name(pin.place)}"
+    raise BrokenEnvironment(f"{wheelhouse} holds no {what}. Run `attn-qa wheelhouse`.")
 
 
 def _too_old(spec: Spec, borrowed: dict[str, Distribution]) -> set[str]:

@@ -3,12 +3,15 @@
 import contextlib
 import os
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from attn_qa.envs.installed import by_name
 from attn_qa.envs.spec import Spec
+
+SDIST_BUILD_REQUIRES = ("setuptools", "wheel", "ninja", "packaging", "psutil")
 
 
 @contextlib.contextmanager
@@ -35,3 +38,9 @@ def build_tools(spec: Spec, requirements: Iterable[Requirement]) -> Iterator[dic
             )
         path = os.pathsep.join([str(tools / "bin"), str(spec.python.parent), *os.get_exec_path()])
         yield {"PYTHONPATH": str(tools), "PATH": path}
+
+
+def own_build_folder(scratch: Path) -> dict[str, str]:
+    """setuptools would reuse what lies in ./build: deleted modules, and objects made for another torch."""
+    (scratch / "setup.cfg").write_text(f"[build]\nbuild_base = {str(scratch).replace('%', '%%')}/build\n")
+    return {"DIST_EXTRA_CONFIG": str(scratch / "setup.cfg")}

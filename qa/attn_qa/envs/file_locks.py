@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,13 +17,23 @@ def shared(path: Path, others: str) -> contextlib.AbstractContextManager[None]:
     return _locked(path, fcntl.LOCK_SH, others)
 
 
+def if_free(path: Path) -> contextlib.AbstractContextManager[None]:
+    """Exclusively, or BlockingIOError. Its holder may delete the file."""
+    return _locked(path, fcntl.LOCK_EX, None)
+
+
 @contextlib.contextmanager
-def _locked(path: Path, mode: int, others: str) -> Iterator[None]:
+def _locked(path: Path, mode: int, others: str | None) -> Iterator[None]:
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a+") as file:
-        try:
-            fcntl.flock(file, mode | fcntl.LOCK_NB)
-        except BlockingIOError:
-            say(f"Waiting for {others}.")
-            fcntl.flock(file, mode)
-        yield
+    while True:
+        with path.open("a+") as file:
+            try:
+                fcntl.flock(file, mode | fcntl.LOCK_NB)
+            except BlockingIOError:
+                if others is None:
+                    raise
+                say(f"Waiting for {others}.")
+                fcntl.flock(file, mode)
+            if os.fstat(file.fileno()).st_nlink:  # Or it was deleted meanwhile, and keeps nobody out.
+                yield
+                return

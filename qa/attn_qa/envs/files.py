@@ -1,7 +1,9 @@
 """Reading, hashing and replacing files."""
 
 import hashlib
+import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 from attn_qa.envs.errors import BrokenEnvironment
@@ -35,3 +37,17 @@ def file_hash(path: Path | str) -> str:
 
 def text_hash(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
+
+
+def write_toml(path: Path, table: Mapping[str, object]) -> None:
+    """For uv to read. A key whose value is None is left out."""
+    path.write_text("".join(f"{_toml(key)} = {_toml(value)}\n" for key, value in table.items()), "utf-8")
+
+
+def _toml(value: object) -> str:
+    if isinstance(value, Mapping):
+        pairs = (f"{_toml(key)} = {_toml(item)}" for key, item in value.items() if item is not None)
+        return f"{{{', '.join(pairs)}}}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_toml, value))}]"
+    return json.dumps(value, ensure_ascii=False, default=str)

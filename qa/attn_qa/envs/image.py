@@ -43,7 +43,9 @@ class Image:
     def lend(self, pins: Mapping[str, Pin], borrow: Collection[str]) -> dict[str, Distribution]:
         """torch, what `borrow` lists, and all that those need by the lock's account or the image's."""
         lent: dict[str, Distribution] = {}
-        waiting: list[tuple[str, frozenset[str]]] = [(name, frozenset()) for name in borrowable(pins, borrow)]
+        waiting: list[tuple[str, frozenset[str]]] = [
+            (name, frozenset()) for name in {*borrowable(pins, borrow), *borrow}
+        ]
         seen = set()
         while waiting:
             name, extras = item = waiting.pop()

@@ -9,6 +9,7 @@ from packaging.utils import canonicalize_name
 
 from attn_qa.envs.errors import BrokenEnvironment
 from attn_qa.envs.files import read_text
+from attn_qa.envs.uv_settings import UvSettings
 
 LONG_OPTIONS = {"-r": "--requirement", "-c": "--constraint", "-i": "--index-url", "-f": "--find-links"}
 
@@ -20,6 +21,9 @@ class Inputs:
     unnamed: list[str] = field(default_factory=list)
     """Local paths and bare URLs, whose names only uv can find."""
     index_options: list[str] = field(default_factory=list)
+    uv_settings: UvSettings = field(default_factory=UvSettings)
+    no_config: bool = False
+    """Whether the project's uv settings are to be ignored."""
 
     def lines(self) -> list[str]:
         """Comments, order and spelling leave these unchanged. Indexes are left out: a lock names none."""
@@ -52,16 +56,26 @@ def _read_into(inputs: Inputs, found: list[Requirement], path: Path, including: 
         elif flag == "--find-links":
             inputs.index_options.append(f"--find-links={value if '://' in value else path.parent / value}")
         elif flag in ("-e", "--editable"):
-            inputs.unnamed.append(f"-e {value}")
+            # uv keeps no clone to edit, so a git URL is installed as it would be without -e.
+            inputs.unnamed.append(value if value.startswith("git+") else f"-e {_with_dot(value)}")
+        elif flag == "--no-index":
+            inputs.index_options.append(flag)
+        elif flag == "--no-config":
+            inputs.no_config = True
         elif flag:
             raise BrokenEnvironment(
                 f"{path}: `{flag}` is not supported. The options are -r, -c, -e, --index-url, "
-                "--extra-index-url and --find-links."
+                "--extra-index-url, --find-links, --no-index and --no-config."
             )
-        elif re.match(r"[./]|[\w+]+://", line):
-            inputs.unnamed.append(line)
+        elif re.match(r"[./]|[\w+]+://|[\w.+-]+(/|\.(whl|tar\.gz|zip)$)", line):
+            inputs.unnamed.append(_with_dot(line))
         elif line:
             found.append(_requirement(line, path))
+
+
+def _with_dot(place: str) -> str:
+    """uv repeats a path as it was written, and a lock knows one by its dot."""
+    return place if re.match(r"[./$]|[\w+]+:|\S+ @ ", place) else f"./{place}"
 
 
 def _requirement(line: str, path: Path) -> Requirement:

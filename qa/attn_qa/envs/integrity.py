@@ -3,13 +3,15 @@
 import base64
 import hashlib
 import os
+import re
 import uuid
 from array import array
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 from pathlib import Path
+from stat import S_ISDIR
 
 from attn_qa.envs.files import file_hash
 from attn_qa.envs.installed import Distribution
@@ -19,6 +21,10 @@ from attn_qa.envs.installed import Distribution
 LARGE_FILE = 4 * 2**20
 UNOWNED_BY_DESIGN = ("attn_qa_", "_attn_qa", "_virtualenv.", "__pycache__", ".")
 IMPORTABLE = (".py", ".pyc", ".pth", ".so", ".egg-link")
+# What many wheels leave in the same place, and no test imports: their tests, licences and scripts.
+PACKED_BY_ACCIDENT = re.compile(
+    r"(tests?|docs?|examples?|benchmarks?|\.\.)/.*|[^/.]+|[^/]+\.(md|rst|txt|toml|cfg|typed)|LICEN[CS]E[^/]*"
+)
 
 
 @dataclass
@@ -27,21 +33,34 @@ class Integrity:
     faulty: set[str] = field(default_factory=set)
     damaged_in_cache: set[str] = field(default_factory=set)
     """Distributions with a file that was edited through the hard link that it shares with uv's cache."""
+    differing: dict[str, str] = field(default_factory=dict)
+    """The true hash of each file that differs from its RECORD, or nothing if it is missing."""
     verified: dict[str, str] = field(default_factory=dict)
     """The signature of each sound distribution. While that holds its files need not be hashed again."""
 
 
 def check_files(
-    site: Path, installed: Sequence[Distribution], kernels: Collection[str], verified: Mapping[str, str]
+    site: Path,
+    installed: Sequence[Distribution],
+    kernels: Collection[str],
+    verified: Mapping[str, str],
+    as_published: Mapping[str, str],
 ) -> Integrity:
+    """`as_published` is like `Integrity.differing`, for files that their wheel's RECORD has wrong."""
     result = Integrity()
+
+    def is_excused(path: str, found: str) -> bool:
+        """Of a file with two owners, either's copy will do. `collisions` judges whether they may share it."""
+        rows = (row for other in installed for row in other.files if row[0] == path)
+        return as_published.get(path) == found or any(_is_hash(found, digest) for _, digest, _ in rows)
+
     for distribution in installed:
         name, kernel = distribution.name, distribution.name in kernels
         signature = _signature(site, distribution, kernel)  # Before hashing: an edit meanwhile must show.
         if not distribution.paths:
             result.problems.append(f"{distribution} has no RECORD of its files")
         elif verified.get(name) != signature and (
-            faults := list(_faults(site, distribution, kernel or name in verified, result))
+            faults := list(_faults(site, distribution, kernel or name in verified, is_excused, result))
         ):
             result.problems.append(f"{distribution}: {some(faults)}")
             result.faulty.add(name)
@@ -53,18 +72,27 @@ def check_files(
 
 
 def collisions(installed: Sequence[Distribution], kernels: Collection[str]) -> list[str]:
+    """Files with two owners, where it matters which was installed last."""
     owners: dict[str, tuple[Distribution, str]] = {}
     shared = defaultdict(list)
     for distribution in installed:
         for path, digest, _ in distribution.files:
             first, first_digest = owners.setdefault(path, (distribution, digest))
-            if first is distribution:
+            if first is distribution or PACKED_BY_ACCIDENT.fullmatch(path):
                 continue
-            # Each of NVIDIA's CUDA 12 wheels ships the same nvidia/__init__.py, to share that folder.
-            namespace = path.endswith("/__init__.py") and len({digest, first_digest} - {""}) < 2
-            if not namespace or first.name in kernels or distribution.name in kernels:
+            # A borrowed file has no hash. Each of NVIDIA's CUDA 12 wheels ships an empty nvidia/__init__.py.
+            harmless = (digest and digest == first_digest) or _is_namespace(first.info.parent / path)
+            if first.name in kernels or distribution.name in kernels or not harmless:
                 shared[f"{first} and {distribution}"].append(path)
-    return [f"{pair} both own {some(paths)}" for pair, paths in shared.items()]
+    return [f"{pair} both own {some(paths)}; `exclude` one of them" for pair, paths in shared.items()]
+
+
+def _is_namespace(file: Path) -> bool:
+    """Whether it is an __init__.py that only lets several distributions share its folder."""
+    if file.name != "__init__.py" or not file.is_file():
+        return False
+    code = re.sub(rb'(?s)""".*?"""|#[^\n]*', b"", file.read_bytes())
+    return not code.strip() or (len(code) < 300 and bool(re.search(rb"extend_path|declare_namespace", code)))
 
 
 def some(items: Sequence[str]) -> str:
@@ -89,27 +117,35 @@ def _signature(site: Path, distribution: Distribution, kernel: bool) -> str:
     return digest.hexdigest()
 
 
-def _faults(site: Path, distribution: Distribution, hash_all: bool, result: Integrity) -> Iterator[str]:
+def _faults(
+    site: Path,
+    distribution: Distribution,
+    hash_all: bool,
+    is_excused: Callable[[str, str], bool],
+    result: Integrity,
+) -> Iterator[str]:
     for path, digest, size in distribution.files:
         try:
             stat = os.stat(f"{site}/{path}")
         except (FileNotFoundError, NotADirectoryError):
-            yield f"{path} is missing"
+            if not is_excused(path, ""):
+                result.differing[path] = ""
+                yield f"{path} is missing"
             continue
-        if not digest.startswith("sha256="):
+        size_suffices = not hash_all and stat.st_size > LARGE_FILE and size == str(stat.st_size)
+        if size_suffices or not digest.startswith("sha256=") or S_ISDIR(stat.st_mode):
             continue
-        size_suffices = not hash_all and stat.st_size > LARGE_FILE
-        if not (size == str(stat.st_size) if size_suffices else _matches(f"{site}/{path}", digest)):
+        if not _is_hash(found := file_hash(f"{site}/{path}"), digest) and not is_excused(path, found):
             if stat.st_nlink > 1:
                 result.damaged_in_cache.add(distribution.name)
+            result.differing[path] = found
             yield f"{path} differs from its RECORD"
 
 
-def _matches(path: str, digest: str) -> bool:
-    found = file_hash(path)
+def _is_hash(found: str, digest: str) -> bool:
     # Some wheel builders write hexadecimal where the standard asks for base64.
     spellings = found, base64.urlsafe_b64encode(bytes.fromhex(found)).decode().rstrip("=")
-    return digest.removeprefix("sha256=").rstrip("=") in spellings
+    return bool(found) and digest.removeprefix("sha256=").rstrip("=") in spellings
 
 
 def _strays(site: Path, installed: Sequence[Distribution], kernels: Collection[str]) -> list[str]:
@@ -125,9 +161,14 @@ def _strays(site: Path, installed: Sequence[Distribution], kernels: Collection[s
             path = f"{folder}/{entry.name}".lstrip("/")
             if path in paths or path in folders or entry.name.startswith(UNOWNED_BY_DESIGN):
                 continue
-            if entry.is_dir() or entry.name.endswith(IMPORTABLE):
+            if _holds_files(entry.path) or (not entry.is_dir() and entry.name.endswith(IMPORTABLE)):
                 strays.append(path)
     return strays
+
+
+def _holds_files(folder: str) -> bool:
+    """A RECORD lists no folders, and wheels such as black's ship empty ones."""
+    return any(files for parent, _, files in os.walk(folder) if not parent.endswith("__pycache__"))
 
 
 def _folders_of(paths: Iterable[str]) -> set[str]:

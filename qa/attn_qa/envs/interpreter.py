@@ -2,6 +2,7 @@
 
 import json
 import platform
+import shlex
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from functools import cache
 from pathlib import Path
 
 from packaging.markers import default_environment
+from packaging.specifiers import SpecifierSet
 from packaging.tags import Tag, compatible_tags, cpython_tags
 from packaging.utils import parse_wheel_filename
 
@@ -78,19 +80,24 @@ def probe(python: str | Path) -> Interpreter:
     return Interpreter(Path(executable), version, f"{real} {build}", tuple(map(Path, path)))
 
 
-def find(version: str | None, installer: Installer) -> Interpreter:
-    """The Python that runs us if it will do, or else any of that version on this machine."""
+def find(version: str | None, installer: Installer, supported: str = "") -> Interpreter:
+    """The Python that runs us if it will do, or else any of that version on this machine.
+
+    With no `version`, any in the range `supported` will do.
+    """
     own = Interpreter(
         Path(sys.executable), platform.python_version(), f"{Path(sys.executable).resolve()} {sys.version}", ()
     )
-    if own.is_version(version):
+    if own.is_version(version) and (
+        version or SpecifierSet(supported).contains(own.version, prereleases=True)
+    ):
         return own
-    assert version is not None
+    wanted = version or supported
     try:
-        found = installer.uv("python", "find", "--no-project", "--system", version, title="Finding Python")
+        found = installer.uv("python", "find", "--no-project", "--system", wanted, title="Finding Python")
     except BrokenEnvironment:
         raise BrokenEnvironment(
-            f"Python {version} cannot be found; nox runs on {own.version}. "
-            f"Put python{version} on PATH, or run `uv python install {version}`."
+            f"Python {wanted} cannot be found; nox runs on {own.version}. "
+            f"Put python{version or ''} on PATH, or run `uv python install {shlex.quote(wanted)}`."
         ) from None
     return probe(found.splitlines()[-1])

@@ -1,5 +1,6 @@
 """The text of a lock: `uv pip compile` output under a header that says what it was made from."""
 
+import os
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -8,14 +9,16 @@ from urllib.parse import unquote, urlsplit
 
 from packaging.markers import Marker
 from packaging.requirements import InvalidRequirement, Requirement
-from packaging.utils import canonicalize_name
+from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
 
 from attn_qa.envs.errors import BrokenEnvironment
 from attn_qa.envs.files import text_hash
 from attn_qa.envs.pyproject import read_pyproject
+from attn_qa.envs.uv_settings import Index, UvSettings
 
 FORMAT = "1"
 ASKED_FOR = "(asked for)"
+GIT_URL = re.compile(r"git\+(?P<repository>\w+://[^/\s]*/[^@#\s]*)(?:@(?P<reference>[^#\s]+))?")
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,8 @@ class Pin:
     marker: str | None = None
     hashes: tuple[str, ...] = ()
     via: tuple[str, ...] = ()
+    indexes: tuple[Index, ...] = ()
+    """Where the project says that it comes from. That is never written to the lock."""
 
     @property
     def commit(self) -> str | None:
@@ -37,18 +42,30 @@ class Pin:
     def editable(self) -> bool:
         return self.requirement.startswith("-e ")
 
+    @property
+    def place(self) -> str:
+        """Its URL or path, if it comes from no index."""
+        return "" if self.version else self.requirement.removeprefix("-e ").split(" @ ")[-1]
+
     def folder(self, root: Path) -> Path | None:
         """Where its sources are, if it is a local package such as a workspace's member."""
-        place = self.requirement.removeprefix("-e ").split(" @ ")[-1]
-        place = unquote(urlsplit(place).path) if place.startswith("file:") else place
-        return root / place if place.startswith((".", "/")) and (root / place).is_dir() else None
+        path = local_path(self.requirement, root)
+        return path if path and path.is_dir() else None
+
+    @property
+    def release(self) -> str | None:
+        """Its version, which the name of a wheel tells too."""
+        try:
+            return self.version or str(parse_wheel_filename(file_name(self.place))[1])
+        except InvalidWheelFilename:
+            return None
 
     @property
     def label(self) -> str:
         """What a table shows: the version, or else the commit or the place that it comes from."""
         if self.commit:
             return f"git {self.commit[:12]}"
-        return self.version or self.requirement.split(" @ ")[-1]
+        return self.release or self.requirement.split(" @ ")[-1]
 
     def render(self) -> str:
         head = f"{self.requirement} ; {self.marker}" if self.marker else self.requirement
@@ -64,6 +81,13 @@ class Lock:
     external_hashes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     index_options: tuple[str, ...] = ()
     """Further places to fetch from. They come from the inputs, and are never written to the lock."""
+    uv_settings: UvSettings = field(default_factory=UvSettings)
+    local_names: Mapping[str, str] = field(default_factory=dict)
+    """By path, of the local packages that only a build can name, such as those with just a setup.py."""
+    python: str = ""
+    """The versions that a uv.lock is for."""
+    added: frozenset[str] = frozenset()
+    """The packages that were locked apart from a uv.lock."""
 
     @property
     def hash(self) -> str:
@@ -72,17 +96,23 @@ class Lock:
     def select(self, markers: Mapping[str, str]) -> dict[str, Pin]:
         """The pins that apply to one Python on one platform."""
         values = dict(markers)
-        return {pin.name: pin for pin in self.pins if not pin.marker or Marker(pin.marker).evaluate(values)}
+        pins = {pin.name: pin for pin in self.pins if not pin.marker or Marker(pin.marker).evaluate(values)}
+        for name in pins.keys() & self.uv_settings.sources.keys():
+            sources = (source for source in self.uv_settings.sources[name] if source.holds_under(markers))
+            pins[name] = replace(pins[name], indexes=tuple(each.index for each in sources if each.index))
+        return pins
 
     def render(self) -> str:
         header = [f"# attn-qa lock, format {FORMAT}. Written by `attn-qa lock`: do not edit."]
         header += [f"# input: {line}" for line in self.inputs or ()]
         for requirement, hashes in sorted(self.external_hashes.items()):
             header += [f"# external: {requirement} {digest}" for digest in hashes]
+        header += [f"# local: {name} {place}" for place, name in sorted(self.local_names.items())]
         return "\n".join(header) + "\n" + "".join(pin.render() for pin in self.pins)
 
 
-def parse_lock(text: str, source: str, root: Path) -> Lock:
+def parse_lock(text: str, source: str, root: Path, known: Mapping[Path, str] | None = None) -> Lock:
+    """`known` names local packages, whose folders may then be empty, as a submodule's is at first."""
     header = re.search(r"^# attn-qa lock, format (\w+)", text, re.MULTILINE)
     if header and header[1] != FORMAT:
         raise BrokenEnvironment(
@@ -93,12 +123,15 @@ def parse_lock(text: str, source: str, root: Path) -> Lock:
     for requirement, digest in re.findall(r"^# external: (\S+) (\S+)", text, re.MULTILINE):
         external[requirement] = (*external.get(requirement, ()), digest)
     entries = re.findall(r"^[^#\s].*(?:\n[ \t]+.*)*", text, re.MULTILINE)
-    pins = [_parse_pin(entry, source, root) for entry in entries if not entry.startswith("--")]
+    local = {place: name for name, place in re.findall(r"^# local: (\S+) (.*\S)", text, re.MULTILINE)}
+    known = {**(known or {}), **{Path(os.path.normpath(root / place)): name for place, name in local.items()}}
+    pins = [_parse_pin(entry, source, root, known) for entry in entries if not entry.startswith("--")]
     names = {pin.name for pin in pins}
     return Lock(
         pins=tuple(replace(pin, via=_dependents(pin, names)) for pin in pins),
         inputs=tuple(re.findall(r"^# input: (.*\S)", text, re.MULTILINE)) if header else None,
         external_hashes=external,
+        local_names=local,
     )
 
 
@@ -116,15 +149,33 @@ def asked_for(pins: Mapping[str, Pin]) -> set[str]:
     return {name for name, pin in pins.items() if ASKED_FOR in pin.via}
 
 
-def _parse_pin(entry: str, source: str, root: Path) -> Pin:
+def local_path(requirement: str, root: Path) -> Path | None:
+    """The file or folder that a line such as `-e ./helper[fast]` or `name @ file:///a.whl` stands for."""
+    place = re.sub(r"(\[[\w, -]*\])?( ;.*)?$", "", requirement.removeprefix("-e ").split(" @ ")[-1])
+    place = re.sub(r"^(file:/*)?\$\{PROJECT_ROOT\}", ".", place)
+    place = unquote(urlsplit(place).path) if place.startswith("file:") else place
+    return Path(os.path.normpath(root / place)) if place.startswith((".", "/")) else None
+
+
+def local_name(path: Path) -> str | None:
+    """As far as it can be told without a build."""
+    name = path.name.split("-")[0] if path.suffix == ".whl" else read_pyproject(path).name
+    return canonicalize_name(name) if name else None
+
+
+def file_name(source: str) -> str:
+    return os.path.basename(unquote(urlsplit(source).path) if "://" in source else source)
+
+
+def _parse_pin(entry: str, source: str, root: Path, known: Mapping[Path, str]) -> Pin:
     head = re.split(r"\s+(?:\\$|--hash|# )", entry.splitlines()[0])[0].strip()
     text, _, marker = (part.strip() for part in head.partition(" ;"))
     hashes = tuple(re.findall(r"--hash=(\S+)", entry))
     comments = ",".join(re.findall(r"\s#\s+(?:via\b)?(.*)", entry))
     via = tuple(filter(None, (name.strip() for name in comments.split(","))))
-    if (path := text.removeprefix("-e ")).startswith((".", "/")):
-        name = Path(path).name.split("-")[0] if path.endswith(".whl") else read_pyproject(root / path).name
-        return Pin(canonicalize_name(name or path), text, None, marker or None, hashes, via)
+    if " @ " not in text and (path := local_path(text, root)):
+        name = known.get(path) or local_name(path) or text.removeprefix("-e ")
+        return Pin(name, text, None, marker or None, hashes, via)
     try:
         requirement = Requirement(head)
     except InvalidRequirement:

@@ -3,6 +3,7 @@
 import ast
 import json
 import zipfile
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -15,6 +16,7 @@ from attn_qa.envs.errors import BrokenEnvironment
 from attn_qa.envs.files import file_hash, read_text, replace_text
 
 SUFFIX = ".manifest.json"
+FURTHER_BUILDS = "builds"
 
 
 class Manifest(BaseModel):
@@ -54,6 +56,23 @@ class Manifest(BaseModel):
         own = Version(self.version)
         early = own.is_prerelease and Version(own.base_version) == Version(version)
         return early or Version(version) in (own, Version(own.public))
+
+
+@dataclass(frozen=True)
+class Wheel:
+    path: Path
+    manifest: Manifest
+
+
+def wheel_files(wheelhouse: Path) -> list[Path]:
+    """Builds for other GPUs or torches share a file name, so the later ones lie in folders of their own."""
+    return [*sorted(wheelhouse.glob("*.whl")), *sorted(wheelhouse.glob(f"{FURTHER_BUILDS}/*/*.whl"))]
+
+
+def wheels_in(wheelhouse: Path) -> list[Wheel]:
+    return [
+        Wheel(path, read_manifest(path)) for path in wheel_files(wheelhouse) if manifest_path(path).exists()
+    ]
 
 
 def describe(

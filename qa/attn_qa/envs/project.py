@@ -2,49 +2,39 @@
 
 import contextlib
 import json
-import os
-from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from attn_qa.envs.buildtools import build_tools
+from packaging.utils import canonicalize_name
+
+from attn_qa.envs.buildtools import build_tools, own_build_folder
 from attn_qa.envs.errors import BrokenEnvironment
-from attn_qa.envs.files import file_hash, text_hash
 from attn_qa.envs.installed import distributions
-from attn_qa.envs.integrity import LARGE_FILE
 from attn_qa.envs.pyproject import read_pyproject
 from attn_qa.envs.spec import Spec
 
-BUILD_FILES = ("pyproject.toml", "setup.py", "setup.cfg", "CMakeLists.txt", "meson.build")
-# .so too: an editable build leaves its extensions in the checkout, which CI cleans.
-COMPILED = (".c", ".cc", ".cpp", ".cxx", ".cu", ".h", ".hpp", ".cuh", ".inl", ".pyx", ".pxd", ".rs", ".so")
-NOT_SOURCES = ("__pycache__", ".egg-info", "node_modules")
+PROJECT = "the project"
 
 
-def fingerprint(spec: Spec) -> str:
-    """Changes when the installed project, or a local package in the lock, no longer matches the checkout."""
-    packages = [(folder, spec.pins[name].editable) for name, folder in spec.local_pins.items()]
+def fingerprints(spec: Spec) -> dict[str, str]:
+    """Of each local package in the lock, and of the project. One changes when a new build could differ."""
+    packages = {name: (folder, spec.pins[name].editable) for name, folder in spec.local_pins.items()}
     if spec.environment.project != "none":
-        packages.append((spec.project, spec.environment.project == "editable"))
-    found = []
-    for folder, editable in packages:
-        for path in _sources(spec, folder):
-            if not editable or path.endswith((*BUILD_FILES, *COMPILED)):
-                with contextlib.suppress(FileNotFoundError):
-                    stat = os.stat(path)
-                    found.append((path, stat.st_mtime_ns if stat.st_size > LARGE_FILE else file_hash(path)))
-    return text_hash(repr(sorted(found)))
+        packages[PROJECT] = spec.project, spec.environment.project == "editable"
+    checkout, python = spec.checkout(), spec.interpreter.short_version
+    return {
+        name: f"{folder} {checkout.of_editable(folder, python) if editable else checkout.of_wheel(folder)}"
+        for name, (folder, editable) in packages.items()
+    }
 
 
 def install_folder(spec: Spec, root: Path, *, editable: bool, title: str) -> None:
     project = read_pyproject(root)
     with contextlib.ExitStack() as stack:
-        # setuptools would reuse what lies in ./build: deleted modules, and objects made for another torch.
-        scratch = stack.enter_context(spec.installer.scratch())
-        (scratch / "setup.cfg").write_text(f"[build]\nbuild_base = {str(scratch).replace('%', '%%')}/build\n")
-        variables, options = {"DIST_EXTRA_CONFIG": str(scratch / "setup.cfg")}, []
-        if project.builds_with_torch:
-            variables |= stack.enter_context(build_tools(spec, project.build_requires))
+        variables, options = own_build_folder(stack.enter_context(spec.installer.scratch())), []
+        tools = spec.lock.uv_settings.built_in_venv.get(canonicalize_name(project.name or title))
+        if project.builds_with_torch or tools is not None:
+            variables |= stack.enter_context(build_tools(spec, (*project.build_requires, *(tools or ()))))
             options.append("--no-build-isolation")
         spec.installer.uv(
             *("pip", "install", f"--python={spec.python}", "--no-deps", "--no-sources", "--reinstall"),
@@ -62,7 +52,7 @@ def install(spec: Spec) -> str:
             f"Environment {name} says `project: {mode}`, but {root} has no pyproject.toml or setup.py that "
             "describes a package. Add one, or say `project: none`."
         )
-    install_folder(spec, root, editable=mode == "editable", title="the project")
+    install_folder(spec, root, editable=mode == "editable", title=PROJECT)
     own = next(
         distribution
         for distribution in distributions(spec.site_packages)
@@ -78,17 +68,3 @@ def install(spec: Spec) -> str:
 
 def _origin(direct_url: str | None) -> Path | None:
     return Path(unquote(urlsplit(json.loads(direct_url)["url"]).path)).resolve() if direct_url else None
-
-
-def _sources(spec: Spec, root: Path) -> Iterator[str]:
-    outputs = {
-        str(path) for path in (root / "build", root / "dist", spec.installer.home, spec.installer.wheelhouse)
-    }
-    for folder, children, files in os.walk(root):
-        if "pyvenv.cfg" in files or folder in outputs:
-            children.clear()
-            continue
-        children[:] = [
-            name for name in children if not name.startswith(".") and not name.endswith(NOT_SOURCES)
-        ]
-        yield from filter(os.path.isfile, (f"{folder}/{name}" for name in files if not name.startswith(".")))

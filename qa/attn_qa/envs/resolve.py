@@ -1,58 +1,22 @@
 """Making locks."""
 
 import codecs
-import sys
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
-from attn_qa.envs import locks
+from attn_qa.envs import external_pins, locks
 from attn_qa.envs.errors import BrokenEnvironment
-from attn_qa.envs.files import read_text, replace_text
+from attn_qa.envs.files import replace_text
 from attn_qa.envs.inputs import Inputs
 from attn_qa.envs.installer import Installer
-from attn_qa.envs.lockfile import Lock, Pin, parse_lock
+from attn_qa.envs.lockfile import GIT_URL, Lock, Pin
+from attn_qa.envs.pip_compile import resolve
 from attn_qa.envs.pyproject import read_pyproject
 from attn_qa.envs.variants import each_variant, environment_of
 from attn_qa.matrix import Environment, External, Matrix, choices
-from attn_qa.process import say
-
-
-def resolve(
-    installer: Installer,
-    inputs: Inputs,
-    *options: str,
-    title: str,
-    prefer: Iterable[Pin] = (),
-    exclude: Collection[str] = (),
-    overrides: Collection[str] = (),
-    own_index: bool = False,
-) -> Lock:
-    """Pin `inputs` with hashes, keeping the versions in `prefer` wherever they still fit."""
-    with installer.scratch() as scratch:
-        output = scratch / "lock.txt"
-        output.write_text("".join(pin.render() for pin in prefer), encoding="utf-8")
-        arguments = []
-        files: dict[str, Collection[object]] = {
-            "": [*inputs.requirements, *inputs.unnamed],
-            "--constraints=": inputs.constraints,
-            "--excludes=": exclude,
-            "--overrides=": overrides,
-        }
-        for option, lines in files.items():
-            if lines or not option:
-                file = scratch / f"{option.strip('-=') or 'requirements'}.in"
-                file.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
-                arguments.append(f"{option}{file}")
-        installer.uv(
-            *("pip", "compile", "--quiet", "--generate-hashes", f"--python={sys.executable}"),
-            *(*arguments, *options, *installer.sources, f"--output-file={output}"),
-            title=title,
-            own_index=own_index,
-        )
-        return parse_lock(read_text(output), "uv's output", installer.root)
 
 
 def write_lock(
@@ -63,29 +27,39 @@ def write_lock(
     upgrade_packages: Collection[str] = (),
     external_indexes: bool = True,
 ) -> bool:
-    """Lock one environment, moving as few pins as it can. Returns whether the file changed."""
-    environment, path = environment_of(matrix, name), locks.lock_path(matrix, name)
-    inputs = locks.environment_inputs(matrix, name)
-    installer = locks.installer_for(matrix, name, inputs.index_options)
+    """Lock one environment, moving as few pins as it can. Returns whether the file changed.
+
+    Beside a uv.lock it locks what the matrix adds, if anything.
+    """
+    environment, path = environment_of(matrix, name), locks.own_lock_path(matrix, name)
+    if environment.uv_lock and not locks.adds_to_uv_lock(environment):
+        return False
+    inputs, exclude = locks.environment_inputs(matrix, name), locks.left_out(environment)
+    lines = locks.input_lines(environment, inputs)
+    if environment.uv_lock:
+        inputs, supplied = _beside(locks.exported_lock(matrix, name), inputs)
+        exclude |= supplied
+    installer = locks.installer_for(matrix, name, inputs)
     before = _earlier_lock(matrix, name)
     kept = [pin for pin in before.pins if not upgrade and pin.name not in upgrade_packages]
+    python = environment.python or _oldest_python(matrix, environment)
     lock = resolve(
-        installer,
-        replace(inputs, requirements=[_at_locked_commit(item, before, kept) for item in inputs.requirements]),
-        *("--universal", f"--python-version={environment.python or _oldest_python(matrix)}"),
+        *(installer, inputs, "--universal", f"--python-version={python}"),
         title=f"Locking {environment.label}",
         prefer=kept,
-        exclude=locks.left_out(environment),
+        exclude=sorted(exclude),
         overrides=environment.overrides,
+        commits=_locked_commits(before, kept),
     )
     _require_axes(environment, lock)
     hashes = {}
     for external in environment.external:
-        key = f"{external.name}=={external.version}"
-        hashes[key] = before.external_hashes.get(key) or _published_hashes(
-            installer, external, external_indexes
-        )
-    text = replace(lock, inputs=locks.input_lines(environment, inputs), external_hashes=hashes).render()
+        held = external_pins.digests(before, external)
+        if not held or external.name in upgrade_packages or _follows(installer, external, held, upgrade):
+            held = external_pins.look_up(installer, external, python, network=external_indexes) or held
+        hashes[external_pins.key(external)] = held
+    lines += locks.later_input_lines(environment, inputs, lock)
+    text = replace(lock, inputs=lines, external_hashes=hashes).render()
     if (
         path.exists()
         and path.read_bytes().removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n") == text.encode()
@@ -96,10 +70,31 @@ def write_lock(
 
 
 def write_locks(matrix: Matrix, names: Sequence[str] = ()) -> None:
-    """Lock the named environments, or all, but for those that have a uv.lock of their own."""
+    """Lock the named environments, or all, in each variant. A uv.lock is never written."""
     for at_variant, name in each_variant(matrix, names):
-        if not matrix.environments[name].uv_lock:
-            write_lock(at_variant, name)
+        write_lock(at_variant, name)
+
+
+def _beside(exported: Lock, inputs: Inputs) -> tuple[Inputs, set[str]]:
+    """Hold the added packages to uv.lock's versions. Also returns what only uv.lock can supply."""
+    supplied = {
+        pin.name
+        for pin in exported.pins
+        if not pin.version or "+" in pin.version or any(index.explicit for index in pin.indexes)
+    }
+    constraints = [
+        Requirement(f"{pin.requirement} ; {pin.marker}" if pin.marker else pin.requirement)
+        for pin in exported.pins
+        if pin.name not in supplied
+    ]
+    pinned, settings = {pin.name for pin in exported.pins}, inputs.uv_settings
+    own = {name: entries for name, entries in settings.sources.items() if name not in pinned}
+    return replace(inputs, constraints=constraints, uv_settings=replace(settings, sources=own)), supplied
+
+
+def _follows(installer: Installer, external: External, held: Sequence[str], upgrade: bool) -> bool:
+    """A wheel in the checkout is the project's to replace, and a branch moves. A published file must not."""
+    return bool(external_pins.local_file(installer.root, external.wheel)) or (upgrade and "git:" in held[0])
 
 
 def _require_axes(environment: Environment, lock: Lock) -> None:
@@ -113,19 +108,23 @@ def _require_axes(environment: Environment, lock: Lock) -> None:
             )
 
 
-def _at_locked_commit(requirement: Requirement, before: Lock, kept: Iterable[Pin]) -> Requirement:
+def _locked_commits(before: Lock, kept: Iterable[Pin]) -> dict[str, str]:
     """uv would follow a branch to its new head whenever anything else is locked."""
-    for pin in kept:
-        if pin.commit and pin.name == requirement.name and str(requirement) in (before.inputs or ()):
-            requirement = Requirement(str(requirement))
-            requirement.url = Requirement(pin.requirement).url
-    return requirement
+
+    def package(url: str) -> tuple[str, str]:
+        git = GIT_URL.match(url)
+        subdirectory = url.partition("subdirectory=")[2].partition("&")[0]
+        return external_pins.public(git["repository"]).removesuffix(".git") if git else url, subdirectory
+
+    locked = {package(pin.place): pin.place for pin in kept if pin.commit}
+    urls = (word for line in before.inputs or () for word in line.split() if word.startswith("git+"))
+    return {url: locked[package(url)] for url in urls if package(url) in locked}
 
 
 def _earlier_lock(matrix: Matrix, name: str) -> Lock:
-    path = locks.lock_path(matrix, name)
+    path = locks.own_lock_path(matrix, name)
     try:
-        return locks.stored_lock(matrix, name)
+        return locks.own_lock(matrix, name)
     except BrokenEnvironment:
         if (
             path.exists()
@@ -136,29 +135,8 @@ def _earlier_lock(matrix: Matrix, name: str) -> Lock:
         return Lock(())  # Missing, or left with a merge conflict.
 
 
-def _oldest_python(matrix: Matrix) -> str:
-    supported = SpecifierSet(read_pyproject(matrix.root).requires_python)
+def _oldest_python(matrix: Matrix, environment: Environment) -> str:
+    folder = (matrix.root / environment.uv_lock).parent if environment.uv_lock else matrix.root
+    supported = SpecifierSet(read_pyproject(folder).requires_python)
     candidates = (f"3.{minor}" for minor in range(int(locks.OLDEST_PYTHON[2:]), 30))
     return next((version for version in candidates if f"{version}.99" in supported), locks.OLDEST_PYTHON)
-
-
-def _published_hashes(installer: Installer, external: External, ask_index: bool) -> tuple[str, ...]:
-    """The hashes of an external package's published files, if its index can be asked now."""
-    if external.sdist or installer.wheelhouse or (external.index and not ask_index):
-        return ()
-    if external.index:
-        installer = replace(installer, index_options=(f"--default-index={external.index}",))
-    inputs = Inputs([Requirement(f"{external.name}=={external.version}")])
-    try:
-        lock = resolve(
-            *(installer, inputs, "--no-deps", "--universal", f"--python-version={locks.OLDEST_PYTHON}"),
-            title=f"Looking up {external.name}",
-            own_index=bool(external.index),
-        )
-    except BrokenEnvironment:
-        say(
-            f"warning: {external.index or 'the index'} gave no {external.name} {external.version} "
-            f"(see {installer.log}), so the lock holds no hash for it. Lock this environment again later."
-        )
-        return ()
-    return tuple(digest for pin in lock.pins for digest in pin.hashes)

@@ -12,6 +12,10 @@ def home(matrix: Matrix) -> Path:
     return Path(os.environ.get("ATTN_QA_HOME") or matrix.root / ".nox").expanduser().absolute()
 
 
+def results() -> Path | None:
+    return Path(text).expanduser().absolute() if (text := os.environ.get("ATTN_QA_RESULTS")) else None
+
+
 def wheelhouse() -> Path | None:
     if not (text := os.environ.get("ATTN_QA_WHEELHOUSE")):
         return None

@@ -4,13 +4,17 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from packaging.specifiers import SpecifierSet
+
 from attn_qa.envs import interpreter, locks, settings
+from attn_qa.envs.checkout import Checkout
+from attn_qa.envs.errors import BrokenEnvironment
 from attn_qa.envs.image import Image, find_image
 from attn_qa.envs.installer import Installer
 from attn_qa.envs.interpreter import Interpreter
 from attn_qa.envs.lockfile import Lock, Pin
 from attn_qa.envs.variants import environment_of
-from attn_qa.matrix import Environment, Matrix
+from attn_qa.matrix import Environment, External, Matrix
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,7 @@ class Spec:
     interpreter: Interpreter
     image: Image | None
     capability: tuple[int, int] | None
+    matrix_path: Path
 
     @cached_property
     def pins(self) -> dict[str, Pin]:
@@ -32,6 +37,16 @@ class Spec:
     def local_pins(self) -> dict[str, Path]:
         """The lock says nothing of their contents, so they follow the checkout as the project does."""
         return {name: path for name, pin in self.pins.items() if (path := pin.folder(self.installer.root))}
+
+    @property
+    def externals(self) -> list[External]:
+        """Those to install. The image's own stands in for one that `borrow` lists."""
+        lent = self.image.distributions.keys() & self.environment.borrow if self.image else set()
+        return [external for external in self.environment.external if external.name not in lent]
+
+    def checkout(self) -> Checkout:
+        installer = self.installer
+        return Checkout(installer.root, [installer.home, installer.wheelhouse, settings.results()])
 
     @property
     def project(self) -> Path:
@@ -51,17 +66,23 @@ def spec_for(
 ) -> Spec:
     """`python` is the version to use if the environment names none."""
     environment, lock = environment_of(matrix, name), locks.current_lock(matrix, name)
-    installer = locks.installer_for(matrix, name, lock.index_options)
+    installer = locks.installer_for(matrix, name, lock)
     python = environment.python or python
     borrows = settings.torch_from_image() and any(pin.name == "torch" for pin in lock.pins)
     image = find_image(settings.image_python(), python) if borrows else None
+    found = image.interpreter if image else interpreter.find(python, installer, lock.python)
+    if not SpecifierSet(lock.python).contains(found.version, prereleases=True):
+        raise BrokenEnvironment(
+            f"{environment.uv_lock} is for Python {lock.python}, and environment {name} has {found.version}."
+        )
     return Spec(
         environment=environment,
         lock=lock,
         lock_hash=locks.lock_hash(matrix, name) if environment.uv_lock else lock.hash,
         folder=installer.home / "venvs" / environment.label,
         installer=installer,
-        interpreter=image.interpreter if image else interpreter.find(python, installer),
+        interpreter=found,
         image=image,
         capability=capability,
+        matrix_path=matrix.path.absolute(),
     )

@@ -20,7 +20,8 @@ class Stamp(BaseModel):
     borrowed: dict[str, str] = {}
     manifests: list[Manifest] = []
     project: str | None = None
-    project_fingerprint: str = ""
+    fingerprints: dict[str, str] = {}
+    as_published: dict[str, str] = {}
     verified: dict[str, str] = {}
 
     def write(self, folder: Path) -> None:

@@ -14,9 +14,10 @@ from attn_qa.envs import locks
 from attn_qa.envs.errors import BrokenEnvironment
 from attn_qa.envs.inputs import Inputs
 from attn_qa.envs.lockfile import Lock, asked_for
+from attn_qa.envs.pip_compile import resolve
 from attn_qa.envs.pyproject import read_pyproject
-from attn_qa.envs.resolve import resolve
 from attn_qa.envs.spec import spec_for
+from attn_qa.envs.uv_settings import Source
 from attn_qa.envs.venvs import Venv, prepare_spec
 from attn_qa.matrix import Matrix
 
@@ -37,7 +38,13 @@ class Upgrades:
             )
         borrowed = spec.image.lend(spec.pins, spec.environment.borrow) if spec.image else {}
         held = {*spec.environment.hold, *hold, *borrowed, *spec.environment.varied} & versions.keys()
-        inputs = self._inputs(matrix)
+        inputs, settings = self._inputs(matrix), spec.lock.uv_settings
+        # Each package stays with its index, or at its place.
+        self._settings = replace(
+            settings,
+            sources={pin.name: (Source(index=pin.indexes[0]),) for pin in self.locked.pins if pin.indexes},
+            overrides=tuple(item for item in settings.overrides if self._is_from_default_index(item)),
+        )
         # The project could not go in beside what it refuses, and that would be no news about a package.
         project = read_pyproject(spec.project).dependencies if spec.environment.project != "none" else ()
         self._lifted = Inputs(
@@ -48,6 +55,7 @@ class Upgrades:
                 *_exactly({package: versions[package] for package in held}),
             ],
             unnamed=[pin.requirement for pin in self.locked.pins if not pin.version],
+            uv_settings=self._settings,
         )
 
     def newest(self) -> Lock:
@@ -72,7 +80,10 @@ class Upgrades:
             lock = resolve(
                 self._spec.installer,
                 # `>` alone would pass over the post-releases of `after`.
-                Inputs([Requirement(f"{name}>={after},!={after},<={up_to}")]),
+                Inputs(
+                    [Requirement(f"{name}>={after},!={after},<={up_to}")],
+                    uv_settings=replace(self._settings, overrides=()),
+                ),
                 *("--no-deps", "--resolution=lowest", f"--prerelease={'allow' if early else 'disallow'}"),
                 f"--python-version={self._spec.interpreter.version}",
                 title=f"Listing the versions of {name}",
@@ -86,18 +97,29 @@ class Upgrades:
     def prepare(self, lock: Lock, capability: tuple[int, int] | None) -> Iterator[Venv]:
         """A venv of its own, so that the suites' venv stays as it is."""
         spec = self._spec
-        lock = replace(spec.lock, pins=lock.pins)
+        lock = replace(
+            spec.lock,
+            pins=lock.pins,
+            uv_settings=replace(spec.lock.uv_settings, sources=self._settings.sources),
+        )
         folder = spec.installer.home / "canary" / spec.environment.label
         with prepare_spec(
             replace(spec, lock=lock, lock_hash=lock.hash, folder=folder, capability=capability)
         ) as venv:
             yield replace(venv, concessions=venv.concessions | {"unlocked": "the canary chose the packages"})
 
+    def _is_from_default_index(self, requirement: Requirement) -> bool:
+        pin = self._spec.pins.get(canonicalize_name(requirement.name))
+        return not pin or bool(pin.version and not pin.indexes)
+
     def _inputs(self, matrix: Matrix) -> Inputs:
         environment = self._spec.environment
         if not environment.uv_lock:
             return locks.environment_inputs(matrix, environment.name)
-        declared = locks.declared_requirements(matrix, environment.name)
+        declared = [
+            *locks.uv_lock_of(matrix, environment.name).declared(),
+            *map(Requirement, environment.add),
+        ]
         versions = versions_in(self.locked)
         return Inputs([*declared, *(Requirement(name) for name in sorted(self.asked_for & versions.keys()))])
 

@@ -3,22 +3,24 @@
 import contextlib
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from attn_qa.envs import audit, build, external, integrity, project
+from attn_qa.envs import audit, build, external, integrity, project, usage
 from attn_qa.envs.errors import BrokenEnvironment
 from attn_qa.envs.file_locks import exclusively, shared
+from attn_qa.envs.files import text_hash
 from attn_qa.envs.installed import distributions
 from attn_qa.envs.manifest import Manifest
 from attn_qa.envs.spec import Spec, spec_for
 from attn_qa.envs.stamp import Stamp, discard_stamp, read_stamp
 from attn_qa.matrix import Matrix
+from attn_qa.model.kernel import GENERATIONS
 from attn_qa.process import say
 
-ConcessionKind = Literal["cut_down_wheel", "image_torch", "unlocked"]
+ConcessionKind = Literal["cut_down_wheel", "image_torch", "unhashed_wheel", "unlocked"]
 
 
 @dataclass(frozen=True)
@@ -58,15 +60,12 @@ def prepare_spec(spec: Spec) -> Iterator[Venv]:
         # Two locks, so that a run which waited for a build need not wait for the builder's suite too.
         with (
             _as_broken(name),
-            exclusively(_lock_file(spec, "preparing"), f"another run that prepares {name}"),
+            exclusively(usage.beside(spec.folder, "preparing"), f"another run that prepares {name}"),
         ):
+            usage.note(spec.folder, spec.matrix_path)
             venv = _ready(spec)
-            stack.enter_context(shared(_lock_file(spec, "in-use"), f"a rebuild of {name}"))
+            stack.enter_context(shared(usage.beside(spec.folder, "in-use"), f"a rebuild of {name}"))
         yield venv
-
-
-def _lock_file(spec: Spec, purpose: str) -> Path:
-    return spec.folder.with_name(f"{spec.folder.name}.{purpose}")
 
 
 @contextlib.contextmanager
@@ -79,6 +78,8 @@ def _as_broken(name: str) -> Iterator[None]:
 
 def _ready(spec: Spec) -> Venv:
     name, started = spec.environment.label, time.monotonic()
+    if foreign := audit.foreign_to_externals(spec):
+        raise _failed_audit(spec, foreign)
     inputs, stamp = _inputs(spec), read_stamp(spec.folder)
     if stamp:
         reasons, damaged = _reasons_to_rebuild(spec, stamp, inputs)
@@ -87,14 +88,14 @@ def _ready(spec: Spec) -> Venv:
         reasons, damaged = [unfinished] if spec.folder.exists() else [], set()
     timings = {"audit": time.monotonic() - started}
     reused = bool(stamp and not reasons)
-    if not stamp or reasons or stamp.project_fingerprint != project.fingerprint(spec):
-        with exclusively(_lock_file(spec, "in-use"), f"the suites that use {name} to end"):
+    if not stamp or reasons or stamp.fingerprints != project.fingerprints(spec):
+        with exclusively(usage.beside(spec.folder, "in-use"), f"the suites that use {name} to end"):
             started = time.monotonic()
             spec.installer.log.unlink(missing_ok=True)
             if stamp and reused:
                 say(f"Installing the project into {name} again: it has changed.")
                 discard_stamp(spec.folder)
-                build.install_project(spec, stamp)
+                build.install_local_packages(spec, stamp)
             else:
                 say(f"Rebuilding {name}: {'; '.join(reasons[:5])}." if reasons else f"Building {name}.")
                 if damaged:
@@ -107,15 +108,21 @@ def _ready(spec: Spec) -> Venv:
 
 def _inputs(spec: Spec) -> dict[str, str]:
     environment = spec.environment
-    wheels = [external.offered(spec, package) for package in environment.external]
+    wheels = [external.offered(spec, package) for package in spec.externals]
     externals = [
         wheel.manifest.model_dump_json() if wheel else external.recipe(spec, package)
-        for package, wheel in zip(environment.external, wheels, strict=True)
+        for package, wheel in zip(spec.externals, wheels, strict=True)
     ]
     settings = environment.model_dump_json(
         include={"generation", "exclude", "overrides", "project", "project_path"}
     )
+    held = {name: [index.url for index in pin.indexes] for name, pin in spec.pins.items() if pin.indexes}
+    further: dict[str, list[object]] = {
+        "the generations that it may hold": [environment.alongside, bool(environment.hub_kernel)],
+        "a uv setting": [held, spec.lock.uv_settings.digest, spec.lock.uv_settings.building],
+    }
     return {
+        **{what: text_hash(repr(values)) for what, values in further.items() if any(values)},
         "its lock": spec.lock_hash,
         "its Python": spec.interpreter.identity,
         "its place": str(spec.folder),
@@ -128,7 +135,8 @@ def _inputs(spec: Spec) -> dict[str, str]:
 def _reasons_to_rebuild(spec: Spec, stamp: Stamp, inputs: dict[str, str]) -> tuple[list[str], set[str]]:
     """Also returns the packages that uv's cache must forget first."""
     installed = distributions(spec.site_packages)
-    reasons = [f"{what} has changed" for what, value in inputs.items() if stamp.inputs.get(what) != value]
+    changed = [what for what in inputs | stamp.inputs if stamp.inputs.get(what) != inputs.get(what)]
+    reasons = [f"{what} has changed" for what in changed]
     kernels = audit.kernel_packages(spec, installed)
     if not reasons and (foreign := audit.foreign_generations(spec, installed)):
         # Something installs generations into this venv behind our back. A quiet repair would hide that.
@@ -139,7 +147,7 @@ def _reasons_to_rebuild(spec: Spec, stamp: Stamp, inputs: dict[str, str]) -> tup
         reasons.append("an external wheel was built for another GPU")
     if not spec.python.exists() or _configuration(spec) != stamp.configuration:
         reasons.append("its Python or its pyvenv.cfg was changed")
-    files = integrity.check_files(spec.site_packages, installed, kernels, stamp.verified)
+    files = integrity.check_files(spec.site_packages, installed, kernels, stamp.verified, stamp.as_published)
     reasons += [*audit.against_lock(spec, stamp, installed), *files.problems]
     if not reasons and files.verified != stamp.verified:
         stamp.verified = files.verified
@@ -147,7 +155,7 @@ def _reasons_to_rebuild(spec: Spec, stamp: Stamp, inputs: dict[str, str]) -> tup
     return reasons, files.damaged_in_cache
 
 
-def _seal(spec: Spec, stamp: Stamp, *, evicted: bool = False) -> Stamp:
+def _seal(spec: Spec, stamp: Stamp, *, before_eviction: Mapping[str, str] | None = None) -> Stamp:
     """Audit a new build in full, and mark it finished."""
     installed = distributions(spec.site_packages)
     kernels = audit.kernel_packages(spec, installed)
@@ -160,11 +168,15 @@ def _seal(spec: Spec, stamp: Stamp, *, evicted: bool = False) -> Stamp:
     ]
     if problems:
         raise _failed_audit(spec, problems)
-    files = integrity.check_files(spec.site_packages, installed, kernels, stamp.verified)
-    if files.faulty and not evicted:
+    files = integrity.check_files(spec.site_packages, installed, kernels, stamp.verified, stamp.as_published)
+    if files.faulty and before_eviction is None:
         say(f"uv's cache is damaged ({'; '.join(files.problems)}). Fetching those packages again.")
         spec.installer.evict(files.faulty)
-        return _seal(spec, build.build(spec, stamp.inputs), evicted=True)
+        return _seal(spec, build.build(spec, stamp.inputs), before_eviction=files.differing)
+    if files.differing and files.differing == before_eviction:
+        # Two downloads with the lock's hash agree, so the wheel's own RECORD is wrong, as after a repacking.
+        stamp.as_published = files.differing
+        files = integrity.check_files(spec.site_packages, installed, kernels, files.verified, files.differing)
     if files.problems:
         raise _failed_audit(spec, files.problems)
     stamp.identities = {distribution.name: distribution.identity for distribution in installed}
@@ -186,14 +198,33 @@ def _failed_audit(spec: Spec, problems: list[str], advice: str = "") -> BrokenEn
     return BrokenEnvironment("\n".join([*lines, advice]).strip())
 
 
+def _unhashed(spec: Spec, stamp: Stamp) -> list[str]:
+    """The kernel packages that were installed on trust."""
+    found = [
+        f"{about.name} {about.version} was installed with no hash or commit in the lock: run `attn-qa lock`"
+        for package, about in zip(spec.externals, stamp.manifests, strict=True)
+        if external.is_unhashed(spec.lock, package, about)
+    ]
+    return found + [
+        f"{name} {pin.label} was installed with no hash, as its index gave {spec.environment.uv_lock} none"
+        for name, pin in spec.pins.items()
+        if name in GENERATIONS and name not in stamp.borrowed and pin.version and not pin.hashes
+        if any("://" in index.url for index in pin.indexes)
+    ]
+
+
 def _describe(spec: Spec, stamp: Stamp, timings: dict[str, float], reused: bool) -> Venv:
     concessions: dict[ConcessionKind, str] = {}
     if cut_down := [manifest for manifest in stamp.manifests if manifest.cut_down]:
         concessions["cut_down_wheel"] = "; ".join(
             f"{manifest.name} {manifest.version} lacks {', '.join(manifest.lacks)}" for manifest in cut_down
         )
+    if unhashed := _unhashed(spec, stamp):
+        concessions["unhashed_wheel"] = "; ".join(unhashed)
+        say(f"warning: {concessions['unhashed_wheel']}.")
     if spec.image:
         locked = {name: pin.label for name, pin in spec.pins.items()}
+        locked |= {package.name: package.version for package in spec.environment.external}
         differing = [
             f"{name} {version} (locked: {locked.get(name, 'none')})"
             for name, version in stamp.borrowed.items()

@@ -4,6 +4,7 @@ import base64
 import hashlib
 import platform
 import zipfile
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from importlib import metadata
@@ -12,15 +13,15 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 import attn_qa
-from attn_qa.envs import build, external, image, locks, manifest
+from attn_qa.envs import build, external, external_build, image, locks, manifest
 from attn_qa.envs.errors import BrokenEnvironment
 from attn_qa.envs.files import file_hash
 from attn_qa.envs.inputs import Inputs
 from attn_qa.envs.installer import Installer
 from attn_qa.envs.interpreter import can_install, markers_for
 from attn_qa.envs.lockfile import Lock, Pin, asked_for, dependencies
+from attn_qa.envs.pip_compile import resolve
 from attn_qa.envs.pyproject import read_pyproject
-from attn_qa.envs.resolve import resolve
 from attn_qa.envs.spec import spec_for
 from attn_qa.envs.variants import each_variant, environment_of
 from attn_qa.matrix import Environment, External, Matrix
@@ -37,26 +38,36 @@ class Wheelhouse:
 
     def add_environment(self, name: str, *, externals: bool = True) -> None:
         environment, lock = environment_of(self.matrix, name), locks.current_lock(self.matrix, name)
-        installer = self._installer(name, lock.index_options)
+        installer = self._installer(name, lock)
         python = environment.python or self._default_python
         pins = lock.select(markers_for(python))
         wanted = self._wanted(environment, pins)
         say(f"Gathering {len(wanted)} packages for {environment.label}.")
-        self._download(installer, [pin for pin in wanted if pin.hashes], python)
-        self._download(installer, [pin for pin in wanted if pin.version and not pin.hashes], python)
+        groups = defaultdict(list)
         for pin in wanted:
-            if pin.commit:
+            if pin.version:
+                groups[pin.indexes, bool(pin.hashes)].append(pin)
+            elif pin.commit:
                 self._build_commit(installer, pin)
+            elif "://" in pin.place and not pin.folder(self.matrix.root):
+                self._download(installer, [pin], python, build.carried_folder(self.folder, pin))
+        for (indexes, hashed), group in groups.items():
+            self._download(installer.held_to(indexes, hashed=hashed), group, python, self.folder)
         folders = [folder for pin in wanted if (folder := pin.folder(self.matrix.root))]
         folders += [self.matrix.root / environment.project_path] if environment.project != "none" else []
         tools = [tool for folder in folders for tool in read_pyproject(folder).build_requires]
-        if any(self.folder.glob("*.tar.gz")):
+        tools += build.tools_in_venv(lock, [pin.name for pin in wanted])
+        if any(self.folder.rglob("*.tar.gz")):
             tools += [Requirement("setuptools"), Requirement("wheel")]
         # What builds with torch builds against the venv's own.
         self._add_resolved(installer, tools, python, prefer=pins.values(), exclude=["torch"])
+        torch = pins["torch"].release if "torch" in pins and not self.for_image else None
+        target = external.Target(lock, python, torch)
         for package in environment.external if externals else ():
-            if not self._holds(package):
-                self._add_external(name, package, lock, python)
+            if not (self.for_image and package.name in environment.borrow) and not self._holds(
+                package, target
+            ):
+                self._add_external(name, package, target)
 
     def add_tools(self) -> None:
         """attn-qa with nox, uv and the rest, for `pip install --no-index`."""
@@ -107,16 +118,16 @@ class Wheelhouse:
             raise BrokenEnvironment(f"{wheel.name} is {described.version}, and the matrix asks for {asked}.")
         if not torch:
             described = described.model_copy(update={"torch": _locked_torch(*served[0])})
-        external.copy_into(self.folder, external.Wheel(wheel, described))
+        external.copy_into(self.folder, manifest.Wheel(wheel, described))
         return described
 
     @property
     def _default_python(self) -> str:
         return self.python or platform.python_version()
 
-    def _installer(self, name: str, index_options: Iterable[str] = ()) -> Installer:
+    def _installer(self, name: str, lock: Lock | None = None) -> Installer:
         """Another wheelhouse may feed this one, but it cannot feed itself."""
-        installer = locks.installer_for(self.matrix, name, index_options)
+        installer = locks.installer_for(self.matrix, name, lock)
         itself = installer.wheelhouse and installer.wheelhouse.samefile(self.folder)
         return replace(installer, wheelhouse=None) if itself else installer
 
@@ -129,8 +140,10 @@ class Wheelhouse:
         shared = {name for name in lent if own.intersection(pins[name].via)} - {"torch", *environment.borrow}
         return [pins[name] for name in sorted(own | shared)]
 
-    def _download(self, installer: Installer, pins: Sequence[Pin], python: str) -> None:
-        held = {f"sha256:{file_hash(wheel)}" for wheel in self._wheels_of(pins) if can_install(python, wheel)}
+    def _download(self, installer: Installer, pins: Sequence[Pin], python: str, folder: Path) -> None:
+        held = {
+            f"sha256:{file_hash(wheel)}" for wheel in _wheels_of(pins, folder) if can_install(python, wheel)
+        }
         pins = [pin for pin in pins if held.isdisjoint(pin.hashes)]
         if not pins:
             return
@@ -139,13 +152,9 @@ class Wheelhouse:
             (scratch / "pins.txt").write_text("".join(replace(pin, marker=None).render() for pin in pins))
             installer.pip(
                 *("download", "--no-deps", f"--python-version={python}"),
-                *(f"--dest={self.folder}", *installer.pip_sources, f"--requirement={scratch / 'pins.txt'}"),
+                *(f"--dest={folder}", *installer.pip_sources, f"--requirement={scratch / 'pins.txt'}"),
                 title="Downloading wheels",
             )
-
-    def _wheels_of(self, pins: Sequence[Pin]) -> list[Path]:
-        names = {pin.name for pin in pins}
-        return [wheel for wheel in self.folder.glob("*.whl") if manifest.name_and_version(wheel)[0] in names]
 
     def _add_resolved(
         self,
@@ -161,35 +170,56 @@ class Wheelhouse:
             lock = resolve(
                 installer, Inputs(requirements), *options, title=title, prefer=prefer, exclude=exclude
             )
-            self._download(installer, lock.pins, python)
+            self._download(installer, lock.pins, python, self.folder)
 
     def _build_commit(self, installer: Installer, pin: Pin) -> None:
-        folder = build.commit_folder(self.folder, pin)
+        folder = build.carried_folder(self.folder, pin)
         if not any(folder.glob("*.whl")):
             installer.pip(
                 *("wheel", "--no-deps", f"--wheel-dir={folder}", *installer.pip_sources, pin.requirement),
                 title=f"Building {pin.name} at {pin.label}",
             )
 
-    def _holds(self, package: External) -> bool:
-        wheels = [wheel for wheel in self.folder.glob("*.whl") if manifest.manifest_path(wheel).exists()]
-        manifests = map(manifest.read_manifest, wheels)
-        return any(item.name == package.name and item.stands_for(package.version) for item in manifests)
+    def _holds(self, package: External, target: external.Target) -> bool:
+        """Whether each GPU asked for has a sound wheel. Our own build may lack only what a new one would."""
+        may_lack = set(external_build.left_out(external_build.build_variables(package)))
+        wheels = [
+            wheel
+            for wheel in manifest.wheels_in(self.folder)
+            if wheel.manifest.name == package.name and file_hash(wheel.path) == wheel.manifest.sha256
+            if not (wheel.manifest.cut_down and external_build.is_origin(wheel.manifest.origin))
+            or may_lack.issuperset(wheel.manifest.lacks)
+        ]
+        targets = [replace(target, capability=capability) for capability in _capabilities(package)]
+        return all(any(not each.refusal(package, wheel) for wheel in wheels) for each in targets)
 
-    def _add_external(self, name: str, package: External, lock: Lock, python: str) -> None:
-        installer = self._installer(name, lock.index_options)
-        if package.index and not installer.wheelhouse:
+    def _add_external(self, name: str, package: External, target: external.Target) -> None:
+        installer = self._installer(name, target.lock)
+        if (package.index or package.wheel) and not installer.wheelhouse:
             with installer.scratch() as scratch:
-                external.copy_into(self.folder, external.download(installer, lock, package, python, scratch))
+                external.copy_into(self.folder, external.download(installer, target, package, scratch))
             return
         # It builds against the environment's torch, under the other machine's Python.
-        environment = environment_of(self.matrix, name)
-        spec = spec_for(self.matrix, name, python=".".join(python.split(".")[:2]))
-        bare = environment.model_copy(update={"external": (package,), "project": "none"})
+        spec = spec_for(self.matrix, name, python=".".join(target.python.split(".")[:2]))
+        bare = spec.environment.model_copy(update={"external": (package,), "project": "none"})
         with installer.scratch() as scratch:
             spec = replace(spec, installer=installer, environment=bare, folder=scratch / name)
             build.build(spec, {})
-            external.copy_into(self.folder, external.obtain(spec, package))
+            for capability in _capabilities(package):
+                external.copy_into(
+                    self.folder, external.obtain(replace(spec, capability=capability), package)
+                )
+
+
+def _wheels_of(pins: Sequence[Pin], folder: Path) -> list[Path]:
+    names = {pin.name for pin in pins}
+    return [wheel for wheel in folder.glob("*.whl") if manifest.name_and_version(wheel)[0] in names]
+
+
+def _capabilities(package: External) -> list[tuple[int, int] | None]:
+    """Those that a build made now would be for. None alone if it would be for all."""
+    built = external_build.architectures(external_build.build_variables(package))
+    return [divmod(architecture, 10) for architecture in built] or [None]
 
 
 def _locked_torch(matrix: Matrix, name: str) -> str:

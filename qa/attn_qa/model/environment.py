@@ -77,6 +77,15 @@ class Environment(Named):
     vary_except: tuple[dict[f.Package, f.PackageVersion], ...] = Field(
         default=(), description="Combinations to leave out. One may name only some of the axes."
     )
+    dependency_groups: f.Distinct[f.Line] | None = Field(
+        default=None, description="The dependency groups to take from its uv.lock. Default: the project's."
+    )
+    members: f.Distinct[f.Package] = Field(
+        default=(), description="The workspace members to take from its uv.lock. Default: the root."
+    )
+    add: f.Distinct[f.PackageRequirement] = Field(
+        default=(), description="What its uv.lock lacks, such as pytest. Locked in envs/NAME.txt."
+    )
     variant: SkipJsonSchema[str | None] = Field(default=None, exclude=True)
 
     @property

@@ -106,3 +106,16 @@ def test_bad_names_are_refused(project):
     assert "did you mean suite" in project.fails("canary", "suit")
     assert "Cannot hold nonesuch" in project.fails("canary", "suite", "--hold", "nonesuch")
     assert "does not use other" in project.fails("canary", "suite", "-e", "other")
+
+
+def test_a_variant_keeps_its_varied_versions_while_the_rest_move(project):
+    publish(project, "torch", "1", "2", "3")
+    publish(project, "alpha", "1")
+    project.configure(vary={"torch": ["1", "2"]})
+    project.lock("pytest", "torch", "alpha")
+    publish(project, "alpha", "2")
+    passes_when(project, "(v('torch'), v('alpha')) == ('2', '2')")
+    project.set(ATTN_QA_VARIANT="torch-2")
+    assert project.succeeds("canary", "suite").endswith("pins for main.torch-2:\nalpha==2  # was 1\n")
+    project.set(ATTN_QA_VARIANT="torch-3")
+    assert "expected one of: torch-1, torch-2" in project.fails("canary", "suite")

@@ -92,7 +92,8 @@ def test_locking_works_without_the_external_index_and_records_the_hash_later(pro
     hidden.rename(pytorch_index)
     project.succeeds("lock", "main", "--no-external-index")
     assert "# external:" not in project.lock_file.read_text()
-    project.succeeds("lock", "main")
+    assert list(project.prepare().concessions) == ["unhashed_wheel"]
+    project.succeeds("lock")
     assert "# external:" in project.lock_file.read_text()
 
 

@@ -96,3 +96,13 @@ def test_an_environment_without_torch_borrows_nothing(project, image):
     project.lock("numpy")
     venv = project.prepare()
     assert (venv.versions, venv.concessions) == ({"numpy": "2.0"}, {})
+
+
+def test_an_external_package_under_borrow_comes_from_the_image(project, image):
+    external = [{"name": "flash-attn", "version": "2.8.3"}]
+    project.configure(generation="fa2", external=external, borrow=["flash-attn"])
+    project.lock("frontend")
+    venv = project.prepare()
+    assert (venv.borrowed["flash-attn"], venv.manifests) == ("1.0", ())
+    assert "flash-attn 1.0 (locked: 2.8.3)" in venv.concessions["image_torch"]
+    assert project.prepare().reused

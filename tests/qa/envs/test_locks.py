@@ -5,6 +5,7 @@ import pytest
 
 from attn_qa import envs, matrix
 from attn_qa.envs.pyproject import read_pyproject
+from attn_qa.envs.variants import each_variant
 
 REPOSITORY = Path(__file__).parents[3]
 
@@ -31,8 +32,9 @@ def test_a_lock_is_hashed_and_universal_and_names_no_place(project, index):
 
 def test_the_machines_uv_settings_do_not_shape_a_lock(locked):
     locked.wheel("beta", "2.0")
-    locked.write("uv.toml", 'constraint-dependencies = ["beta<2"]')
-    locked.set(UV_RESOLUTION="lowest")
+    for folder in ("..", "../config/uv"):
+        locked.write(f"{folder}/uv.toml", 'constraint-dependencies = ["beta<2"]')
+    locked.set(UV_RESOLUTION="lowest", XDG_CONFIG_HOME=locked.folder / "config")
     locked.succeeds("lock", "--upgrade")
     assert envs.pinned_versions(locked.matrix, "main") == {"alpha": "1.0", "beta": "2.0"}
 
@@ -145,11 +147,12 @@ def test_a_missing_lock_and_an_unknown_environment_say_what_to_do(project):
 def test_this_repositorys_locks_are_current_and_cover_their_projects():
     ours = matrix.load(REPOSITORY / "matrix.yaml")
     torches = set()
-    for name, environment in ours.environments.items():
-        envs.current_lock(ours, name)
-        assert "://" not in (REPOSITORY / f"envs/{name}.txt").read_text()
-        pins = envs.pinned_versions(ours, name)
-        torches.add(pins.get("torch"))
+    for at_variant, name in each_variant(ours):
+        environment = at_variant.environments[name]
+        envs.current_lock(at_variant, name)
+        assert "://" not in (REPOSITORY / f"envs/{environment.label}.txt").read_text()
+        pins = envs.pinned_versions(at_variant, name)
+        torches.add(None if environment.vary else pins.get("torch"))
         needs = read_pyproject(REPOSITORY / environment.project_path).dependencies
         for requirement in needs if environment.project != "none" else ():
             assert requirement.specifier.contains(pins[requirement.name]), (name, requirement)

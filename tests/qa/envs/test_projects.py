@@ -1,10 +1,9 @@
 """Other people's repositories: their package, their uv.lock and their git pins."""
 
 import shutil
-import subprocess
 
 import pytest
-from tiny_project import evaluate
+from tiny_project import commit_all, evaluate
 
 from attn_qa import envs
 
@@ -176,10 +175,7 @@ def test_a_git_pin_stays_on_its_commit_and_travels_in_a_wheelhouse(project, back
 
     def commit(value):
         project.write("../upstream/kernels/__init__.py", f"VALUE = {value}")
-        git = ["git", "-C", upstream, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
-        for arguments in (["init", "-qb", "main"], ["add", "."], ["commit", "-qm", "Change"]):
-            subprocess.run([*git, *arguments], check=True, capture_output=True)
-        return subprocess.check_output([*git, "rev-parse", "HEAD"], text=True).strip()
+        return commit_all(upstream)
 
     pinned = commit(1)
     project.lock(f"kernels @ git+{upstream.as_uri()}@main")
