@@ -17,7 +17,7 @@ from attn.doctor.render import show
 from attn.doctor.report import REQUIRABLE
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
+def configure(parser: argparse.ArgumentParser, python: str = sys.executable) -> None:
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.add_argument(
         "--require",
@@ -29,9 +29,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--python",
-        default=sys.executable,
+        default=python,
         metavar="PATH",
-        help="the interpreter or venv to examine, which need not have attn (default: this one)",
+        help="the interpreter or venv to examine, which need not have attn (default: %(default)s)",
     )
     parser.add_argument(
         "--timeout",
