@@ -48,6 +48,7 @@ def train(options: argparse.Namespace) -> None:
             return x + self.mlp(x)  # type: ignore[no-any-return]
 
     torch.use_deterministic_algorithms(True)  # or two bare runs would differ in their losses too
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     torch.manual_seed(0)
     torch.set_default_device(options.device)
     words, places = nn.Embedding(VOCABULARY, width), nn.Embedding(options.length, width)

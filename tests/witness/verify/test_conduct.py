@@ -37,11 +37,12 @@ def test_each_test_has_its_own_first_calls(monkeypatch):
 
 def test_ever_new_lengths_cost_a_bounded_number_of_checks(monkeypatch):
     monkeypatch.setattr(verify.schedule, "_SHARE_OF_TIME", 0)
+    monkeypatch.setattr(verify.schedule, "_FREE_SECONDS", 0)
     kernel = operator(CPU_FLASH)
     for length in [*range(64, 128), 300]:
         kernel(*tensors(length))
-    assert kernel.statuses == ["verified"] * 13 + ["unverified"] * 51 + ["verified"]
-    assert kernel.verdicts[20].detail == "new lengths, too many to check"
+    assert kernel.statuses == ["verified"] * 9 + ["unverified"] * 55 + ["verified"]
+    assert kernel.verdicts[20].detail == "too many different configurations"
 
 
 def test_a_configuration_that_began_with_nan_is_tried_again():

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from support.reference import attend
 from witness.verify import flash_like
 from witness.verify.flash_like import fa4_backward, fa4_forward
 from witness.verify.watching import Watched, int32, random
@@ -87,6 +88,17 @@ HARD_VALUES = {
 @pytest.mark.parametrize("values", HARD_VALUES)
 def test_hard_values_raise_no_alarm(values, dtype):
     assert_verified(both_ways(*HARD_VALUES[values](*dense(dtype=dtype, batch=1)), causal=True))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.parametrize("size", [1, 3])
+def test_plain_attention_passes_and_so_does_a_more_exact_one(dtype, size):
+    q, k, v, dout = dense(30, 30)
+    q = q * size
+    result = attend(q, k, v, dout, dtype, causal=True)
+    out, *gradients = (x.to(q.dtype) for x in (result.out, *result[2:]))
+    kernels = lambda *args, **kwargs: (out, result.lse.float()), lambda *args, **kwargs: gradients
+    assert_verified(both_ways(q, k, v, dout, *kernels, causal=True))
 
 
 @pytest.mark.parametrize(
@@ -202,7 +214,6 @@ def test_pages_are_followed_and_unused_ones_may_be_anything():
         ({"cu_seqlens_q": int32(0, 70, 70, 71, 110, 121)}, "from row 110 to 121, but q has rows 0 to 120"),
         ({"cu_seqlens_k": int32(0, 90, 80, 130, 140, 140)}, "sequence 1 runs from row 90 to 80"),
         ({"cu_seqlens_k": int32(-1, 90, 95, 130, 140, 140)}, "sequence 0 runs from row -1"),
-        ({"cu_seqlens_k": int32(0, 150)}, "q has 5 sequences, but k has 1"),
         ({"seqused_k": int32(1, 1, 1, 21, 0)}, "from row 130 to 151"),
         ({"max_seqlen_q": 64}, "sequence 0 has 70 rows, but max_seqlen_q is 64"),
     ],
@@ -211,6 +222,17 @@ def test_offsets_that_do_not_fit_are_reported_before_the_kernel_runs(options, me
     forward = Watched("fa4", FORWARD, fa4_forward)
     assert forward(*packed()[:3], **PACKED | options) is None
     assert message in forward.verdict.detail
+
+
+def test_unequal_numbers_of_sequences_are_a_fault_only_if_the_kernel_takes_them():
+    forward = Watched("fa4", FORWARD, fa4_forward)
+    arguments = PACKED | {"cu_seqlens_k": int32(0, 150)}
+    with pytest.raises(ValueError, match="shorter"):
+        forward(*packed()[:3], **arguments)
+    forward.function = lambda *args, **kwargs: ()
+    forward(*packed()[:3], **arguments)
+    assert forward.statuses == ["wrong"]
+    assert "q has 5 sequences, but k has 1" in forward.verdict.detail
 
 
 @pytest.mark.parametrize(

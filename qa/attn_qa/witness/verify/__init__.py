@@ -14,8 +14,9 @@ from .isolation import is_capturing, isolated, obstacle
 from .judge import Row, judge
 from .problem import Problem
 from .report import describe
+from .sample import Depth
 from .schedule import Configuration, Schedule
-from .verdict import VERIFIED, BadOffsets, Finish, Unverifiable, Verdict
+from .verdict import VERIFIED, BadCount, BadOffsets, Finish, Unverifiable, Verdict
 
 __all__ = ["Finish", "Verdict", "Verifier"]
 
@@ -59,7 +60,7 @@ class _EntryPoint:
         values = (*args, *kwargs.values())
         if hindrance := obstacle(values):
             return Verdict("unverified", hindrance)
-        if not self._schedule.grants(configuration, values):
+        if (depth := self._schedule.depth(configuration, values)) is None:
             return configuration.postpone()
         # Should anything below raise, the calls that follow are not slowed by raising again.
         configuration.postpone(Verdict("unverified", "an earlier check failed to run"))
@@ -71,8 +72,10 @@ class _EntryPoint:
                 return configuration.settle(Verdict("unverified", str(reason)))
             except BadOffsets as fault:
                 configuration.checked()
-                return Verdict("wrong", f"offsets do not fit: {fault}\narguments: {call}")
-        return lambda result: self._finish(configuration, args, kwargs, call, readings, result)
+                verdict = Verdict("wrong", f"offsets do not fit: {fault}\narguments: {call}")
+                # Rows out of range can end the process, so they are reported before the call.
+                return (lambda result: verdict) if isinstance(fault, BadCount) else verdict
+        return lambda result: self._finish(configuration, depth, args, kwargs, call, readings, result)
 
     def _read(self, call: Arguments) -> list[Problem]:
         return (
@@ -82,6 +85,7 @@ class _EntryPoint:
     def _finish(
         self,
         configuration: Configuration,
+        depth: Depth,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         call: Arguments,
@@ -93,7 +97,7 @@ class _EntryPoint:
         with isolated():
             try:
                 answers = readings[0].unpack(result)
-                rows = _closest(readings, answers, self._checks, not configuration.checks)
+                rows = _closest(readings, answers, self._checks, depth)
             except Unverifiable as reason:
                 return configuration.postpone(Verdict("unverified", str(reason)))
             finally:
@@ -116,12 +120,12 @@ class _EntryPoint:
         return Verdict("wrong", "\n".join(lines))
 
 
-def _closest(readings: list[Problem], answers: dict[str, Tensor], seed: int, first_check: bool) -> list[Row]:
+def _closest(readings: list[Problem], answers: dict[str, Tensor], seed: int, depth: Depth) -> list[Row]:
     """The rows as judged by the first reading that they fit, or else by the one that they come closest to."""
     judged, unverifiable = [], None
     for reading in readings:
         try:
-            judged.append(judge(reading, answers, seed, first_check))
+            judged.append(judge(reading, answers, seed, depth))
         except Unverifiable as reason:
             unverifiable = reason
             continue

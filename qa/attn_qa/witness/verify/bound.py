@@ -46,9 +46,10 @@ class Weights(NamedTuple):
     exact: Tensor
     plain: Tensor  # with every step rounded to the dtype
     error: Tensor  # the most that a right kernel's can be off
+    plain_error: Tensor  # what rounding its score to the dtype can do to each weight
 
     def transposed(self) -> Weights:
-        return Weights(self.exact.T, self.plain.T, self.error.T)
+        return Weights(*(x.T for x in self))
 
 
 class WeightedSum:
@@ -58,11 +59,14 @@ class WeightedSum:
         self._precision = precision
         self._sums = torch.zeros(3, rows, dim, dtype=torch.float64, device="cpu")
         self._variance = self._sums.new_zeros(rows)
+        self._largest_plain_error = self._sums.new_zeros(rows)
         self._count = 0
 
     def add(self, weights: Weights, terms: Tensor) -> None:
-        self._sums += torch.stack(weights) @ terms
-        self._variance += weights.error.square() @ norm(terms).square()
+        sizes = norm(terms)
+        self._sums += torch.stack((weights.exact, weights.plain, weights.error)) @ terms
+        self._variance += weights.error.square() @ sizes.square()
+        self._largest_plain_error = self._largest_plain_error.maximum((weights.plain_error * sizes).amax(1))
         self._count += len(terms)
 
     def expected(self, scale: float = 1.0, roundings: int = 1) -> Expected:
@@ -76,7 +80,9 @@ class WeightedSum:
         if roundings > 1:  # of the running sum: these add up like a random walk
             floor *= (2 + roundings / 4) ** 0.5
         overflows = ~plain_error.isfinite() | (exact.abs().amax(1) > precision.largest / 4)
-        return Expected(exact, 2 * plain_error.nan_to_num(0, 0) + floor, overflows)
+        # Where one term decides a row, our plain attention may be lucky where another's is not.
+        plain_error = plain_error.nan_to_num(0, 0).maximum(abs(scale) * self._largest_plain_error)
+        return Expected(exact, 2 * plain_error + floor, overflows)
 
 
 def norm(rows: Tensor) -> Tensor:

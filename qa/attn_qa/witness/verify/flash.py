@@ -10,7 +10,7 @@ from torch import Tensor
 from .arguments import Arguments
 from .layout import arange, integers, read_layout, require_at_most
 from .problem import Problem, Rotary, as_rows, lse_as_rows
-from .verdict import BadOffsets, Unverifiable
+from .verdict import BadCount, Unverifiable
 
 _READ = """
     q k v out lse dout dlse dq dk dv scale causal window_size_left window_size_right attention_chunk softcap
@@ -56,19 +56,21 @@ def _problem(convention: str, call: Arguments) -> Problem:
     appended = None
     if call["k_new"] is not None:
         appended = read_layout("k_new", as_rows(call["k_new"]), call["cu_seqlens_k_new"])
+    slots = call["kv_batch_idx"]
+    if slots is None and call["page_table"] is None and call["cu_seqlens_k"] is None:
+        slots = arange(min(count, len(k)))  # a cache may have more entries than the batch
     keys = read_layout(
         "k",
         k,
         call["cu_seqlens_k"],
         call["seqused_k"],
-        # A cache may have more entries than the batch.
-        slots=arange(count) if call["kv_batch_idx"] is None else call["kv_batch_idx"],
+        slots=slots,
         pages=call["page_table"],
         left_padding=call["leftpad_k"],
         appended=None if appended is None else appended.lengths,
     )
     if len(keys.lengths) != count:
-        raise BadOffsets(f"q has {count} sequences, but k has {len(keys.lengths)}")
+        raise BadCount(f"q has {count} sequences, but k has {len(keys.lengths)}")
     if call["cu_seqlens_q"] is not None:
         require_at_most(queries, "max_seqlen_q", call["max_seqlen_q"])
     if call["cu_seqlens_k"] is not None and backward:

@@ -45,7 +45,7 @@ class Row(NamedTuple):
         return self.error / max(self.bound, sys.float_info.min)
 
 
-def judge(problem: Problem, answers: dict[str, Tensor], seed: int, first_check: bool) -> list[Row]:
+def judge(problem: Problem, answers: dict[str, Tensor], seed: int, depth: sample.Depth) -> list[Row]:
     """The sampled rows, the worst first. Raises Unverifiable if none is wrong and some cannot be judged."""
     require_shapes(problem, answers)
     inputs = {name: x for name in _INPUTS if (x := getattr(problem, name)) is not None}
@@ -58,7 +58,7 @@ def judge(problem: Problem, answers: dict[str, Tensor], seed: int, first_check: 
         raise Unverifiable(_NOT_FINITE)
     comparison = _Comparison(problem, answers)
     lot = random.Random(seed)
-    for sequence, key_head in sample.pairs(problem, lot, first_check):
+    for sequence, key_head in sample.pairs(problem, lot, depth):
         comparison.sampled(sequence, key_head, lot)
     for name, (slot, row, head) in suspects.items():
         sequence, position = problem.layout(name, answers[name]).find(slot, row)

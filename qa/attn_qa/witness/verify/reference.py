@@ -45,15 +45,16 @@ class Reference:
         shift = self._lse_shift(queries)
         lse_error = self._lse_error(lse, shift)
         out = WeightedSum(precision, len(heads), problem.v.shape[-1])
-        sum_error = torch.zeros_like(lse)
+        sum_error, plain_error = torch.zeros_like(lse), (plain_lse - lse).abs().nan_to_num(0, 0)
         for keys, scores in map(block, reversed(starts)):
             weights = scores.weights(lse, plain_lse, lse_error)
             sum_error += weights.error.sum(1)
+            plain_error = plain_error.maximum(weights.plain_error.amax(1))
             # A score's error enters twice: in its weight, and in the sum that divides all weights.
             error = 2 * weights.error + precision.rounding_error(weights.exact)
             out.add(weights._replace(error=error), keys.v)
         # A kernel may add up its weights after rounding them.
-        lse_bound = 2 * (plain_lse - lse).abs().nan_to_num(0, 0) + sum_error + lse_error + precision.roundoff
+        lse_bound = 2 * plain_error + sum_error + lse_error + precision.roundoff
         never = torch.zeros_like(lse, dtype=torch.bool)
         return {
             "out": out.expected()._replace(overflows=never),
@@ -98,7 +99,7 @@ class Reference:
         }
 
     def _backward(
-        self, queries: Queries, keys: Keys, dout: Tensor, lse: Tensor, delta: Tensor, delta_terms: Tensor
+        self, queries: Queries, keys: Keys, dout: Tensor, lse: Tensor, delta: Tensor, delta_error: Tensor
     ) -> tuple[Weights, Weights]:
         """The weights, and the gradient of the scores before they are scaled."""
         precision, scores = self._precision, self._scores(queries, keys)
@@ -110,7 +111,7 @@ class Reference:
         plain = precision.round(weights.plain * (precision.round(dweights) - delta[:, None]))
         terms = torch.outer(norm(dout) / dout.shape[1] ** 0.5, norm(keys.v)) + dweights.abs()
         error = (weights.error + weights.exact.clamp(max=precision.underflow)) * centred.abs()
-        error += weights.exact * (terms + delta_terms[:, None]) * precision.accumulator_error
+        error += weights.exact * (terms * precision.accumulator_error + delta_error[:, None])
         if scores.tanh is not None:
             square = scores.tanh.square()
             error += 2 * TANH_ERROR * square * exact.abs()
@@ -118,16 +119,23 @@ class Reference:
         # Some kernels apply the scale before they round, and underflow that much sooner.
         error += precision.rounding_error(exact.abs(), max(1.0, 1 / (abs(self._problem.scale) or 1.0)))
         rounded = weights._replace(error=weights.error + precision.rounding_error(weights.exact))
-        return rounded, Weights(exact, plain, error)
+        return rounded, Weights(exact, plain, error, weights.plain_error * centred.abs())
 
     def _given(self, queries: Queries) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """From the output and LSE that backward is given, which may be those of a larger attention."""
         dout, out, lse = (self._take(name, queries) for name in ("dout", "out", "lse"))
         products = dout * out
-        delta, terms = products.sum(1), norm(products)
+        delta = products.sum(1)
         if self._problem.dlse is not None:
             delta = delta - self._take("dlse", queries)[:, 0]
-        return dout, lse[:, 0], delta, terms + delta.abs()
+        # A kernel may just as well use the output as it was before rounding.
+        of_output = 2 * self._precision.roundoff + self._precision.accumulator_error
+        return (
+            dout,
+            lse[:, 0],
+            delta,
+            of_output * norm(products) + self._precision.accumulator_error * delta.abs(),
+        )
 
     def _take(self, name: str, queries: Queries) -> Tensor:
         x = getattr(self._problem, name)
@@ -202,7 +210,8 @@ def sink_gradient(problem: Problem, head: int) -> Expected:
         if problem.dlse is not None:
             delta -= problem.dlse[slots, rows, head].cpu().double()
         weights = (sink - lse.T).exp().nan_to_num(0)  # a sink of -inf in a row that sees no key
-        total.add(Weights(weights, precision.round(weights), weights * precision.roundoff), -delta)
+        error = weights * precision.roundoff
+        total.add(Weights(weights, precision.round(weights), error, error), -delta)
     expected = total.expected()
     return expected._replace(
         bound=expected.bound + Precision(problem.sinks.dtype).rounding_error(norm(expected.exact))

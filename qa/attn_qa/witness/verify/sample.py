@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import random
+from enum import Enum
 
 from .problem import Problem
 
 _ROWS = 24  # of each side, in each pair of a sequence and a key head
 _MOST_PAIRS = 8
-# Beyond the pairs that are always taken, more are added until their sequences have so many rows:
-_ROWS_IN_FIRST_CHECK, _ROWS_IN_FURTHER_CHECKS = 8192, 1024
 
 
-def pairs(problem: Problem, lot: random.Random, first_check: bool) -> list[tuple[int, int]]:
+class Depth(Enum):
+    """Beyond the pairs that are always taken, more are added until their sequences have so many rows."""
+
+    BRIEF = 1024
+    THOROUGH = 8192
+
+
+def pairs(problem: Problem, lot: random.Random, depth: Depth) -> list[tuple[int, int]]:
     """Pairs of a sequence and a key head."""
     lengths_q, lengths_k = problem.queries.lengths, problem.keys.lengths
     backward, sizes, heads = problem.dout is not None, lengths_q * lengths_k, problem.k.shape[2]
@@ -26,14 +32,13 @@ def pairs(problem: Problem, lot: random.Random, first_check: bool) -> list[tuple
     )
     drawn = [(lot.choice(answered), lot.randrange(heads)) for _ in range(4 * _MOST_PAIRS)]
     chosen = dict.fromkeys([(first, 0), (last, heads - 1)])
-    if first_check:
+    if depth is Depth.THOROUGH:
         chosen[drawn.pop()] = None
         if sizes[longest] > sizes[[first, last]].max():
             chosen[longest, lot.randrange(heads)] = None
     costs = (lengths_k + lengths_q * (problem.group if backward else 0)).tolist()
-    budget = _ROWS_IN_FIRST_CHECK if first_check else _ROWS_IN_FURTHER_CHECKS
     for pair in [(last, 0), (first, heads - 1), (shortest, lot.randrange(heads)), *drawn]:
-        if len(chosen) == _MOST_PAIRS or sum(costs[sequence] for sequence, _ in chosen) >= budget:
+        if len(chosen) == _MOST_PAIRS or sum(costs[sequence] for sequence, _ in chosen) >= depth.value:
             break
         chosen[pair] = None
     return list(chosen)

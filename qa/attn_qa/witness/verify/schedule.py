@@ -9,16 +9,18 @@ from typing import Any
 
 from torch import Tensor
 
+from .sample import Depth
 from .verdict import REPEAT, Verdict
 
 CHECKS = 3  # of each configuration
-# Where lengths never repeat, each call is a new configuration. Those that differ only in lengths share:
-FIRST_CHECKS = 12
-FURTHER_CHECKS = 4
-_SHARE_OF_TIME = 0.005  # beyond those, for each entry point
+# Where lengths never repeat, each call is a new configuration. So those that differ only in lengths share
+# one thorough check for each power of two in size, and these brief ones:
+FIRST_CHECKS, FURTHER_CHECKS = 8, 2
+# Beyond those, each entry point is checked as long as that has taken little time:
+_FREE_SECONDS, _SHARE_OF_TIME = 0.2, 0.005
 _MOST_REMEMBERED = 4096
 _SCALARS = frozenset((type(None), bool, int, float))
-OVER_BUDGET = Verdict("unverified", "new lengths, too many to check")
+OVER_BUDGET = Verdict("unverified", "too many different configurations")
 
 
 class Configuration:
@@ -82,18 +84,21 @@ class Schedule:
         configuration.calls += 1
         return configuration
 
-    def grants(self, configuration: Configuration, values: tuple[Any, ...]) -> bool:
+    def depth(self, configuration: Configuration, values: tuple[Any, ...]) -> Depth | None:
+        """How closely to check a call that is due, if at all."""
         tensors = [x for x in values if isinstance(x, Tensor)]
         kind = (tensors[0].shape[-1], *map(_without_lengths, values))  # the first ends in the head dimension
-        magnitude = max(x.numel() for x in tensors).bit_length()
-        allowances: list[tuple[object, int]] = [((kind, "further"), FURTHER_CHECKS)]
-        if not configuration.checks:  # a new order of magnitude is always checked
-            allowances = [((kind, magnitude), 1), ((kind, "first"), FIRST_CHECKS)]
-        for key, allowed in allowances:
-            if self._granted[key] < allowed:
-                self._granted[key] += 1
-                return True
-        return self.seconds_spent < _SHARE_OF_TIME * (time.monotonic() - self._began)
+        if self._grant((kind, max(x.numel() for x in tensors).bit_length()), 1):
+            return Depth.THOROUGH
+        allowance = ("further", FURTHER_CHECKS) if configuration.checks else ("first", FIRST_CHECKS)
+        seconds = _FREE_SECONDS + _SHARE_OF_TIME * (time.monotonic() - self._began)
+        if self._grant((kind, allowance), allowance[1]) or self.seconds_spent < seconds:
+            return Depth.BRIEF
+        return None
+
+    def _grant(self, key: object, allowed: int) -> bool:
+        self._granted[key] += 1
+        return self._granted[key] <= allowed
 
 
 def _without_lengths(x: Any) -> object:

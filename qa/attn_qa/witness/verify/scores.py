@@ -63,7 +63,8 @@ class Scores:
         exact = logits.exp()
         plain = _minus(self.plain, plain_lse).minimum(logits.clamp(min=0)).exp()
         highest = (logits + self._error + lse_error[:, None]).minimum(logits.clamp(min=0) + 1).exp()
-        return Weights(exact, self._precision.round(plain), highest - exact)
+        plain_error = (self.exact.abs() * self._precision.roundoff).clamp(max=1) * exact
+        return Weights(exact, self._precision.round(plain), highest - exact, plain_error)
 
 
 def aligned_positions(problem: Problem, sequence: int, positions: Tensor) -> Tensor:

@@ -23,3 +23,7 @@ class Unverifiable(Exception):
 
 class BadOffsets(Exception):
     """Offsets, lengths or pages point outside their tensors."""
+
+
+class BadCount(BadOffsets):
+    """The arguments disagree on the number of sequences. Kernels can see that, and most refuse the call."""
