@@ -71,7 +71,7 @@ HARMLESS: dict[type[Record], dict[str, Rule]] = {
     Architecture: _each(_BY_EFFECT, "capability runner"),
     Environment: {
         **_each(_BY_EFFECT, "generation python variables external vary vary_except"),
-        **_each(_reordered, "exclude borrow extras overrides"),
+        **_each(_reordered, "exclude borrow extras overrides members add"),
         **_each(_fewer, "hold alongside"),
         "groups": _anything,  # They only order the canary's search.
     },

@@ -1,12 +1,13 @@
 """Compare the matrix and its locks with those of the commit that the branch started from."""
 
+import itertools
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from attn_qa import repository
-from attn_qa.envs.locks import lock_path
+from attn_qa.envs.locks import adds_to_uv_lock, lock_path, own_lock_path
 from attn_qa.errors import QaError
 from attn_qa.gate import kernel_pins
 from attn_qa.gate.losses import kept_environments, losses, successors
@@ -49,9 +50,11 @@ def _base(matrix: Matrix, revision: str, workflow: Path) -> Matrix | None:
 def _lock_losses(base: Matrix, head: Matrix, revision: str) -> Iterator[str]:
     for name in kept_environments(base, head):
         packages = kernel_pins.kernel_packages(base, name)
-        for variant, others in successors(base.environments[name], head.environments[name]):
-            old = lock_path(base.for_variant(variant), name)
-            new = [lock_path(head.for_variant(other), name) for other in others]
+        kinds = [lock_path, own_lock_path] if adds_to_uv_lock(base.environments[name]) else [lock_path]
+        variants = successors(base.environments[name], head.environments[name])
+        for path_of, (variant, others) in itertools.product(kinds, variants):
+            old = path_of(base.for_variant(variant), name)
+            new = [path_of(head.for_variant(other), name) for other in others]
             found = [_compare_locks(head, revision, old, path, packages) for path in new]
             yield from min(found, key=len, default=[])
 

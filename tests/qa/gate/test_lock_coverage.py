@@ -83,6 +83,12 @@ def test_a_projects_own_uv_lock_counts(project, old, new, is_loss):
     assert after_edit(project, "uv.lock", UV_LOCK, old, new).startswith("uv.lock: ") == is_loss
 
 
+def test_so_does_what_the_matrix_adds_to_a_uv_lock(project):
+    project.matrix["environments"]["fa4"] |= {"uv_lock": "uv.lock", "add": ["nvidia-cutlass-dsl"]}
+    write_files(project.root, {"uv.lock": UV_LOCK})
+    assert "changes from 4.9.0 to 4.4.2" in after_edit(project, "envs/fa4.txt", LOCK, "4.9.0", "4.4.2")
+
+
 def test_each_variants_lock_counts(project):
     project.matrix["environments"]["fa4"]["vary"] = {"python": ["3.11", "3.12"]}
     project.save()

@@ -98,7 +98,7 @@ def test_each_variant_and_shard_is_a_job_that_the_gate_waits_for(project):
         itertools.product(["torch-2.10.0", "torch-2.11.0"], ["1/2", "2/2"])
     )
     assert len({job["steps"][-1]["with"]["name"] for job in divided}) == 4
-    assert "ATTN_QA_SHARD" not in jobs["canary-l3"]["env"]
+    assert jobs["canary-l3"]["env"] == {"ATTN_QA_ARCHITECTURE": "h100"}
 
 
 def test_a_secret_reaches_one_step_of_the_named_suites_and_no_fork(project):

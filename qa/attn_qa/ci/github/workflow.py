@@ -120,7 +120,7 @@ def _canary_job(matrix: Matrix, job: Job) -> Mapping:
     return {
         "name": f"canary of {job.suite.name}",
         "if": "${{ github.event_name == 'schedule' }}",
-        **_on(matrix, replace(job, shard=None), _CANARY_MINUTES, [step]),
+        **_on(matrix, replace(job, variant=None, shard=None), _CANARY_MINUTES, [step]),
     }
 
 
