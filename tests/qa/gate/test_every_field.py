@@ -72,13 +72,14 @@ Architecture:
    variables: {ATTN_BACKENDS: math}, launcher: [env, A=1], architectures.spare.capability: "==1.0"}
 Environment:
   {python: "3.11", variables: {A: "1"}, external: [], exclude: [triton], borrow: [numpy], project: editable,
-   project_path: other, hold: [torch], overrides: [triton==3.0], alongside: [fa4, fa2],
+   project_path: other, hold: [torch], overrides: [triton==3.0], environments.own.alongside: [fa2],
    vary: {torch: ["2.11.0"]}, vary_except: [{torch: "2.10.0"}],
    environments.own.uv_lock: other/uv.lock, environments.own.extras: [], environments.own.members: [part],
    environments.own.dependency_groups: [], environments.own.add: [xformers],
    environments.hub.hub_kernel: null, generation: fa2}
 External:
-  {name: other, version: "2.9", index: "https://example.invalid", sdist: a.tar.gz, wheel: a.whl,
+  {name: other, version: "2.9", index: "https://example.invalid", sdist: a.tar.gz,
+   wheel: flash_attn_3-3.0.0-py3-none-any.whl,
    build_variables: {FLASH_ATTENTION_DISABLE_BACKWARD: "TRUE"}}
 HubKernel: {repository: c/d, revision: bbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbb}
 Level: {when: [label]}
