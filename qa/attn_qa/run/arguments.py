@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from attn_qa.matrix import Step
+from attn_qa.matrix import Step, Suite
 
 _OPTIONS_BEFORE_A_PATH = ("--deselect", "--ignore", "--ignore-glob", "-k", "-m")
 
@@ -14,6 +14,7 @@ _OPTIONS_BEFORE_A_PATH = ("--deselect", "--ignore", "--ignore-glob", "-k", "-m")
 class Arguments:
     tests: tuple[str, ...]
     options: tuple[str, ...]
+    for_commands: bool = False
 
     def chosen_from(self, own: Sequence[str]) -> tuple[str, ...]:
         inside = [test for test in self.tests if any(_contains(path, test) for path in own)]
@@ -24,14 +25,19 @@ class Arguments:
         return [test for test in self.tests if not Arguments((test,), ()).chosen_from(own)]
 
     def narrow(self, steps: Sequence[Step]) -> list[Step]:
-        return [
-            step.model_copy(update={"tests": chosen, "args": step.args + self.options})
-            for step in steps
-            if (chosen := self.chosen_from(step.tests or ())) or step.command
-        ]
+        """Beside pytest runs, a command gets none of pytest's options, and runs unless others are chosen."""
+        narrowed = []
+        for step in steps:
+            chosen = self.chosen_from(step.tests or ())
+            options = () if step.command and not self.for_commands else self.options
+            if chosen or (step.command and not self.tests):
+                narrowed.append(step.model_copy(update={"tests": chosen, "args": step.args + options}))
+        return narrowed
 
 
-def split_arguments(words: Sequence[str], root: Path) -> Arguments:
+def split_arguments(words: Sequence[str], suite: Suite, root: Path) -> Arguments:
+    if all(step.command for name in suite.environment for step in suite.steps_in(name)):
+        return Arguments((), tuple(words), for_commands=True)
     tests, options = [], []
     for previous, word in zip(["", *words], words, strict=False):
         file, separator, test = word.partition("::")

@@ -24,7 +24,7 @@ from attn_qa.model.result import (
 from attn_qa.report.text import printable
 from attn_qa.results import discard_result, result_path, results_folder, write_result
 from attn_qa.run import driver, durations, hardware, launch, report, witnessing
-from attn_qa.run.arguments import Arguments, split_arguments
+from attn_qa.run.arguments import split_arguments
 from attn_qa.run.commit import Checkout
 from attn_qa.run.evidence import Evidence
 from attn_qa.run.verdict import Judge
@@ -114,10 +114,7 @@ class _Run:
         self.key, self.path = key, result_path(folder, key)
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self.started = datetime.now(UTC)
-        # A command gets every argument as it is.
-        self.arguments = (
-            Arguments((), tuple(extra_args)) if suite.command else split_arguments(extra_args, matrix.root)
-        )
+        self.arguments = split_arguments(extra_args, suite, matrix.root)
         self.checkout = checkout
         self.concessions: list[Concession] = []
         if extra_args:

@@ -16,7 +16,7 @@ from attn_qa.run.outcomes import Outcomes
 _SHOWN = 5
 _LIMITS = (
     "The witness starts through PYTHONPATH, in Python 3.10 or newer. It cannot follow "
-    "`python -I`, `-E` or `-S`, a command that replaces PYTHONPATH, a container, or another machine."
+    "`python -I`, `-E` or `-S`, a shell script that replaces PYTHONPATH, a container, or another machine."
 )
 
 

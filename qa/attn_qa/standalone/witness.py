@@ -33,6 +33,7 @@ def witness(request: Request) -> tuple[report.Report, Calls, Outcomes]:
         settings = {
             "kernels": witnessing.describe_kernels(request.families, request.families),
             "command": True,
+            "python_path": str(folder / "path"),
             "verify": request.verify,
             "save_faults": request.save_faults and str(request.save_faults.absolute()),
         }

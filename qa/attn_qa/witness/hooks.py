@@ -7,7 +7,7 @@ from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from typing import Any
 
-from . import entries, ranks, tensors
+from . import children, entries, ranks, tensors
 from .events import SETTINGS
 
 Action = Callable[[Any], None]
@@ -56,6 +56,8 @@ def install() -> None:
         actions[name].append(functools.partial(_watch_module, own))
     if SETTINGS.get("command"):
         actions["_pytest.config"].append(_join_pytest)
+    if "python_path" in SETTINGS:
+        actions["subprocess"].append(children.follow)
     sys.meta_path.insert(0, _Finder(dict(actions)))
     for name in actions.keys() & sys.modules.keys():  # Another .pth file came first.
         for action in actions[name]:

@@ -59,6 +59,12 @@ def test_every_rank_of_this_machine_must_call(run):
     assert "it was not witnessed in rank 9 of 16\n" in done.stderr
 
 
+def test_a_child_with_a_python_path_of_its_own_is_followed(run):
+    child = f"subprocess.run([sys.executable, '-c', {CALL!r}], env=os.environ | dict(PYTHONPATH='src'))"
+    done = run("--expect", "fa2", "--", sys.executable, "-c", f"import os, subprocess, sys; {child}")
+    assert done.returncode == 0, done.stderr
+
+
 def test_under_pytest_only_passing_tests_count(run, tmp_path):
     tests = f"import pytest\n{CALL}\ndef test_calls(): fa.fwd()\ndef test_idle(): pass\n"
     write_files(tmp_path, {"test_it.py": tests + "@pytest.mark.xfail\ndef test_wrong(): assert fa.bwd()"})
