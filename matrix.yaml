@@ -70,6 +70,7 @@ x-kernels: &kernels
   tests: [tests/attention/kernels, tests/attention/gpu]
   args: [-n, 8]
   directions: [forward, backward]
+  verify: true
   allowed_skips: [expected refusal, not in this build]
 
 x-context-parallel: &context_parallel
@@ -80,6 +81,7 @@ x-context-parallel: &context_parallel
   context_parallel: true
   gpus: 4
   directions: [forward, backward]
+  verify: true
   concessions: [shared_gpu]
 
 suites:
