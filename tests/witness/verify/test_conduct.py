@@ -87,6 +87,27 @@ def test_the_check_is_hidden_from_dispatch_modes_and_stays_out_of_profiles():
     assert torch.ops.aten.mm not in counter.get_flop_counts().get("Global", {})
 
 
+def test_nothing_is_read_during_graph_capture_whichever_argument_comes_first(monkeypatch):
+    kernel, (q, k, v) = Watched("fa4", "m:f", flash_like.fa4_forward), tensors()
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    kernel(causal=True, q=q, k=k, v=v)
+    assert kernel.verdict == ("unverified", "graph capture")
+
+
+def test_ever_new_numbers_of_sequences_are_bounded_too(monkeypatch):
+    monkeypatch.setattr(verify.schedule, "_SHARE_OF_TIME", 0)
+    monkeypatch.setattr(verify.schedule, "_FREE_SECONDS", 0)
+    kernel, (q, k, v) = (
+        Watched("fa4", "m:f", flash_like.fa4_forward),
+        (x[0] for x in random(*[(1, 12, 1, 8)] * 3)),
+    )
+    for count in range(1, 13):
+        offsets = torch.arange(count + 1)
+        kernel(cu_seqlens_q=offsets, cu_seqlens_k=offsets, q=q, k=k, v=v)
+    assert kernel.statuses == ["verified"] * 9 + ["unverified"] * 3
+
+
 def test_transformed_tensors_are_not_read():
     kernel = operator("_scaled_dot_product_attention_math")
     torch.vmap(kernel)(*tensors())
@@ -99,9 +120,9 @@ import os, torch
 def fwd(q, k, v, softmax_scale=None):
     out, lse = torch._scaled_dot_product_flash_attention_for_cpu(*(x.transpose(1, 2) for x in (q, k, v)))
     if q.stride(1) == 96 and "MENDED" not in os.environ:
-        out[-1, -1, -1] += 1
+        out.detach()[-1, -1, -1] += 1
         lse[-1, 0, -1] += 1
-    return out.transpose(1, 2), lse
+    return out.detach().transpose(1, 2), lse if q.requires_grad else None
 """
 
 
@@ -109,7 +130,7 @@ def test_a_reproducer_fails_with_the_library_alone_and_passes_once_that_is_mende
     (tmp_path / "faulty_library.py").write_text(LIBRARY)
     function = runpy.run_path(tmp_path / "faulty_library.py")["fwd"]
     kernel = Watched("fa4", "faulty_library:fwd", function, save_to=str(tmp_path / "faults"))
-    kernel(*random((2, 30, 3, 2, 16))[0].unbind(2), softmax_scale=0.25)
+    kernel(*random((2, 30, 3, 2, 16))[0].requires_grad_().unbind(2), softmax_scale=0.25)
     (script,) = tmp_path.glob("faults/*/repeat.py")
     assert kernel.verdict.detail.endswith(f"python {script}")
     environment = os.environ | {"PYTHONPATH": str(tmp_path)}

@@ -49,24 +49,22 @@ class _EntryPoint:
         self._checks = self._saved = 0
 
     def begin(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Finish | Verdict:
-        values = args or tuple(kwargs.values())
-        if is_capturing(values):
+        if is_capturing():
             return _CAPTURING
-        if getattr(values[0], "is_nested", False):
+        if args and getattr(args[0], "is_nested", False):
             return Verdict("unverified", "nested tensors")
         configuration = self._schedule.count(args, kwargs)
         if configuration.calls < configuration.next_check:
             return configuration.verdict
-        values = (*args, *kwargs.values())
-        if hindrance := obstacle(values):
+        if hindrance := obstacle((*args, *kwargs.values())):
             return Verdict("unverified", hindrance)
-        if (depth := self._schedule.depth(configuration, values)) is None:
-            return configuration.postpone()
-        # Should anything below raise, the calls that follow are not slowed by raising again.
-        configuration.postpone(Verdict("unverified", "an earlier check failed to run"))
         with isolated():
             try:
                 call = self._signature.bind(args, kwargs)
+                if (depth := self._schedule.depth(configuration, call)) is None:
+                    return configuration.postpone()
+                # Should anything below raise, the calls that follow are not slowed by raising again.
+                configuration.postpone(Verdict("unverified", "an earlier check failed to run"))
                 readings = self._read(call)
             except Unverifiable as reason:
                 return configuration.settle(Verdict("unverified", str(reason)))

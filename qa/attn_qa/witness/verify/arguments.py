@@ -133,6 +133,8 @@ class Signature:
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         values = dict(zip(self.names(len(args), kwargs), (*args, *kwargs.values()), strict=True))
+        if not all(isinstance(values.get(name), Tensor) for name in "qkv"):
+            raise Unverifiable("a call without q, k and v")
         return Arguments(values, {self._rename(name): value for name, value in self._declared.items()})
 
     def _rename(self, name: str) -> str:

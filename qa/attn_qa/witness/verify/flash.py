@@ -10,7 +10,7 @@ from torch import Tensor
 from .arguments import Arguments
 from .layout import arange, integers, read_layout, require_at_most
 from .problem import Problem, Rotary, as_rows, lse_as_rows
-from .verdict import BadCount, Unverifiable
+from .verdict import BadCount
 
 _READ = """
     q k v out lse dout dlse dq dk dv scale causal window_size_left window_size_right attention_chunk softcap
@@ -31,8 +31,6 @@ _KNOWN = frozenset((_READ + _LEAVE_THE_ANSWER_ALONE).split())
 def read(convention: str, call: Arguments) -> list[Problem]:
     """Each meaning that the library's releases give to this call. Nearly always there is one."""
     call.require_known(_KNOWN)
-    if call["q"] is None or call["k"] is None:
-        raise Unverifiable("an unknown signature")
     problem = _problem(convention, call)
     readings = [problem]
     sides = call["window_size_left"], 0 if call["causal"] else call["window_size_right"]

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 
-def is_capturing(values: tuple[Any, ...]) -> bool:
-    return getattr(values[0], "is_cuda", False) and torch.cuda.is_current_stream_capturing()
+def is_capturing() -> bool:
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 
 def obstacle(values: tuple[Any, ...]) -> str | None:

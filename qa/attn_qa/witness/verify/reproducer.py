@@ -36,12 +36,14 @@ saved = torch.load(pathlib.Path(__file__).with_name("call.pt"), weights_only=Tru
 def restore(value):
     if not isinstance(value, dict):
         return value
-    return value["memory"].to(value["device"]).as_strided(value["shape"], value["stride"])
+    tensor = value["memory"].to(value["device"]).as_strided(value["shape"], value["stride"])
+    return tensor.requires_grad_(value["requires_grad"])
 
 
 args = [restore(value) for value in saved["args"]]
 kwargs = {{name: restore(value) for name, value in saved["kwargs"].items()}}
-result = kernel(*args, **kwargs)
+with torch.no_grad():
+    result = kernel(*args, **kwargs)
 
 wrong = 0
 for row in saved["rows"]:
@@ -100,6 +102,7 @@ def _stored(value: Any) -> Any:
             "shape": [*value.shape],
             "stride": value.stride(),
             "device": value.device.type,
+            "requires_grad": value.requires_grad,
         }
     if type(value) in (list, tuple) and all(isinstance(item, int) for item in value):
         return value

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from .arguments import Arguments
 from .sample import Depth
 from .verdict import REPEAT, Verdict
 
@@ -63,17 +64,15 @@ class Schedule:
         # Each test brings values of its own.
         if (test := os.environ.get("PYTEST_CURRENT_TEST")) != self._test:
             self._test, self._configurations, self._granted = test, {}, Counter()
-        values = (*args, *kwargs.values())
         key = (
-            getattr(values[0], "is_cuda", None),
             *kwargs,
             *[
                 x
                 if type(x) in _SCALARS
-                else (x.shape, x.stride(), x.dtype)
+                else (x.shape, x.stride(), x.dtype, x.is_cuda)
                 if isinstance(x, Tensor)
                 else type(x)
-                for x in values
+                for x in (*args, *kwargs.values())
             ],
         )
         configuration = self._configurations.get(key)
@@ -84,11 +83,11 @@ class Schedule:
         configuration.calls += 1
         return configuration
 
-    def depth(self, configuration: Configuration, values: tuple[Any, ...]) -> Depth | None:
+    def depth(self, configuration: Configuration, call: Arguments) -> Depth | None:
         """How closely to check a call that is due, if at all."""
-        tensors = [x for x in values if isinstance(x, Tensor)]
-        kind = (tensors[0].shape[-1], *map(_without_lengths, values))  # the first ends in the head dimension
-        if self._grant((kind, max(x.numel() for x in tensors).bit_length()), 1):
+        q, k = call["q"], call["k"]
+        kind = (q.shape[-1], q.is_cuda, *[(name, _without_lengths(x)) for name, x in call.given().items()])
+        if self._grant((kind, max(q.numel(), k.numel()).bit_length()), 1):
             return Depth.THOROUGH
         allowance = ("further", FURTHER_CHECKS) if configuration.checks else ("first", FIRST_CHECKS)
         seconds = _FREE_SECONDS + _SHARE_OF_TIME * (time.monotonic() - self._began)
