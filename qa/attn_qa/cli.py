@@ -13,6 +13,7 @@ COMMANDS = {
     "run": "witness the kernels that any command calls, and check their answers",
     "init": "write a matrix, environments, a noxfile and a workflow into a repository",
     "check": "check the matrix, and that every test file has a suite",
+    "floors": "write min_passed and min_calling from the counts of passing results",
     "lock": "pin each environment's packages, with hashes",
     "wheelhouse": "gather the wheels that a machine with no network needs",
     "clean": "free the venvs, built wheels and kernel caches that no matrix uses",
