@@ -16,7 +16,8 @@ class Origin:
 
 def find_origin(root: Path) -> Origin | None:
     """From the record that installers keep of a direct URL (PEP 610)."""
-    text = metadata.distribution("attn-qa").read_text("direct_url.json")
+    installed = next(iter(metadata.distributions(name="attn-qa")), None)  # None if run from a checkout.
+    text = installed and installed.read_text("direct_url.json")
     if not text:
         return None
     record = json.loads(text)

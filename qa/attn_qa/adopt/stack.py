@@ -1,36 +1,40 @@
-"""The packages that a repository declares, and the versions of them that it already uses."""
+"""The versions of packages that a project already uses."""
 
-import contextlib
 import json
 import os
-import platform
+import re
 import shutil
 import subprocess
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from packaging.requirements import InvalidRequirement, Requirement
+from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from attn_qa.envs.errors import BrokenEnvironment
-from attn_qa.envs.files import read_text
-from attn_qa.envs.inputs import read_inputs
-from attn_qa.envs.lockfile import parse_lock
-from attn_qa.envs.pyproject import Pyproject, read_pyproject, read_toml
+from attn_qa.adopt.declared import Declared, Requirements
+from attn_qa.adopt.installs import Installs
+from attn_qa.adopt.tree import Tree, reading
+from attn_qa.envs.lockfile import GIT_URL
+from attn_qa.envs.pyproject import read_toml
 from attn_qa.errors import QaError
-from attn_qa.process import say
 
-OWN_PYTHON = f"3.{sys.version_info.minor}"
-_TEST_GROUPS = ("test", "tests", "testing")
-_REQUIREMENT_FILES = (
-    *("requirements.txt", "requirements/base.txt"),
-    *(f"requirements{mark}{kind}.txt" for kind in ("test", "dev") for mark in "-_/"),
-)
+# Used only for a package of which the project names no version.
+TESTED = {
+    "torch": "2.11.0",
+    "flash-attn": "2.8.3.post2",
+    "flash-attn-3": "3.0.0",
+    "flash-attn-4": "4.0.0b43",
+    "nvidia-cutlass-dsl": "4.9.0",
+    "quack-kernels": "0.6.5",
+}
+_COMPILED = ("flash-attn", "flash-attn-3")
+INSTALLED = "the Python that has it installed"
+_LINUX = {"sys_platform": "linux", "platform_system": "Linux", "os_name": "posix"}
+_LOCKS = ("uv.lock", "poetry.lock", "pdm.lock")
 _LIST_VERSIONS = """
 import importlib.metadata as m, json
 print(json.dumps({d.metadata["Name"]: d.version for d in m.distributions() if d.metadata["Name"]}))
@@ -38,123 +42,140 @@ print(json.dumps({d.metadata["Name"]: d.version for d in m.distributions() if d.
 
 
 @dataclass(frozen=True)
-class Stack:
-    project: Pyproject
-    python: str  # The one that runs this command, or else one that the project allows.
-    needed: tuple[Requirement, ...]  # To run the tests.
-    optional: tuple[Requirement, ...]  # In other extras.
-    locked: Mapping[str, str]
-    installed: Mapping[str, str]
-    index_options: tuple[str, ...]
+class Found:
+    version: Version
+    source: str
 
-    def declared(self, name: str) -> list[Requirement]:
-        """The requirements on `name` that hold here. An extra's count only where nothing else names it."""
-        for group in (self.needed, self.optional):
-            if found := [r for r in group if r.name == name and (not r.marker or r.marker.evaluate())]:
-                return found
-        return []
+
+@dataclass(frozen=True)
+class Stack:
+    tree: Tree
+    declared: Declared
+    chosen: Requirements  # By --package.
+    installs: Sequence[Installs]
+    lock: str | None
+    locked: Mapping[str, list[dict[str, Any]]]  # A lock may hold a package several times.
+    members: list[str]  # Of the uv workspace.
+    installed: Mapping[str, str]
+    installed_first: bool
+
+    def requirements(self, name: str) -> Requirements:
+        """Those on `name` that hold on Linux, from their sources: the user's, else the most binding."""
+        if chosen := [item for item in self.chosen if item.name == name]:
+            return chosen
+        return self._declared(name)
+
+    def _declared(self, name: str) -> Requirements:
+        declared, uv = self.declared, self.declared.uv_settings
+        tables = (uv.overrides, declared.base, *declared.extras.values(), *declared.groups.values())
+        own = (
+            [item for item in table if canonicalize_name(item.name) == name and holds(item)]
+            for table in tables
+        )
+        found = next(filter(None, own), [])
+        places = [each.place for each in uv.sources.get(name, ()) if each.place and each.holds_under(_LINUX)]
+        return [_at(item, places[0]) for item in found] if places else found
+
+    def at_locked_commit(self, requirement: Requirement) -> Requirement:
+        """A branch stays where uv's, Poetry's or PDM's lock has it."""
+        for package in self.locked.get(requirement.name, ()):
+            commit = re.search(r"\b[0-9a-f]{40}\b", f"{package.get('source')} {package.get('revision')}")
+            if commit and (git := GIT_URL.match(requirement.url or "")):
+                return _at(requirement, f"git+{git['repository']}@{commit[0]}{git.string[git.end() :]}")
+        return requirement
+
+    def in_recipes(self, name: str) -> list[tuple[Requirement, str]]:
+        major = TESTED[name][0] if name.startswith("flash-attn") else ""  # One loop may serve all three.
+        return [
+            (item, each.recipe.source)
+            for each in self.installs
+            for item in each.requirements
+            if item.name == name and (pinned(item) or major).startswith(major)
+        ]
+
+    def direct(self, name: str) -> Requirement | None:
+        """The wheel, commit or path that the project names. A recipe's counts if nothing else is exact."""
+        declared = self._declared(name)
+        exact = name in self.locked or any(map(pinned, declared))
+        named = [*declared, *(item for item, _ in self.in_recipes(name) if not exact)]
+        if chosen := [item for item in self.chosen if item.name == name]:
+            # A version alone says what a commit of FA2 or FA3 builds. Anything else it replaces.
+            commits = [item for item in named if name in _COMPILED and str(item.url).startswith("git+")]
+            named = [*chosen, *commits]
+        return next((item for item in named if item.url), None)
 
     def allowed(self, name: str) -> SpecifierSet:
-        return SpecifierSet(",".join(str(requirement.specifier) for requirement in self.declared(name)))
+        constraints = [
+            item
+            for item in (*self.declared.listed.constraints, *self.declared.uv_settings.constraints)
+            if canonicalize_name(item.name) == name and holds(item)
+        ]
+        return SpecifierSet(
+            ",".join(str(item.specifier) for item in (*self.requirements(name), *constraints))
+        )
 
-    def version(self, name: str) -> Version | None:
-        """The version in use: as locked, as installed, or as pinned."""
+    def version(self, name: str) -> Found | None:
+        """The version in use: as pinned, as locked, as the project's recipes install it, or as installed."""
         allowed = self.allowed(name)
-        pinned = [each.version for each in allowed if each.operator == "==" and "*" not in each.version]
-        candidates = filter(None, [self.locked.get(name), self.installed.get(name), *pinned])
-        return next((Version(text) for text in candidates if allowed.contains(text, prereleases=True)), None)
+        locked = [Version(each["version"]) for each in self.locked.get(name, ()) if "version" in each]
+        named = [
+            Found(Version(text), source) for item, source in self.in_recipes(name) if (text := pinned(item))
+        ]
+        installed = [Found(Version(self.installed[name]), INSTALLED)] if name in self.installed else []
+        candidates = [
+            *(Found(Version(text), "your requirements") for text in _exact(allowed)),
+            *(
+                Found(each, str(self.lock))
+                for each in sorted(locked, key=lambda each: (not each.local, each))[::-1]
+            ),
+            *(installed if self.installed_first else ()),
+            *sorted(named, key=lambda each: each.version, reverse=True),
+            *installed,
+        ]
+        return next((each for each in candidates if allowed.contains(each.version, prereleases=True)), None)
 
 
-def read_stack(root: Path, python: str | None) -> Stack:
-    project = read_pyproject(root)
-    groups = _dependency_groups(root) | project.extras
-    for_tests = [name for name in _TEST_GROUPS if name in groups] or ["dev"]
-    needed = [*project.dependencies, *(item for name in for_tests for item in groups.get(name, ()))]
-    index_options: list[str] = []
-    for name in _REQUIREMENT_FILES:
-        if (root / name).is_file():
-            requirements, options = _requirements_file(root / name)
-            needed += requirements
-            index_options += options
-    optional = [item for name, group in groups.items() if name not in for_tests for item in group]
-    own = canonicalize_name(project.name or "")
-    for requirement in (*needed, *optional):
-        requirement.name = canonicalize_name(requirement.name)
-    # `project[extra]` inside the project's own test extra stands for that extra's packages.
-    extras = [canonicalize_name(extra) for item in needed if item.name == own for extra in item.extras]
-    needed += [item for extra in sorted(extras) for item in groups.get(extra, ())]
-    return Stack(
-        project,
-        _python(project, root),
-        tuple(item for item in needed if item.name != own),
-        tuple(optional),
-        _locked(root),
-        _installed(root, python),
-        tuple(dict.fromkeys(index_options)),
+def _at(requirement: Requirement, place: str) -> Requirement:
+    placed = Requirement(str(requirement))
+    placed.url, placed.specifier = place, SpecifierSet()
+    return placed
+
+
+def holds(requirement: Requirement) -> bool:
+    """On Linux, under any Python: the venvs' own is not chosen yet."""
+    pythons = (
+        {"python_version": f"3.{minor}", "python_full_version": f"3.{minor}.9"} for minor in range(10, 15)
     )
+    return not requirement.marker or any(requirement.marker.evaluate(_LINUX | each) for each in pythons)
 
 
-def _python(project: Pyproject, root: Path) -> str:
-    with _reading(f"requires-python in {root / 'pyproject.toml'}"):
-        allowed = SpecifierSet(project.requires_python)
-    if allowed.contains(platform.python_version()):
-        return OWN_PYTHON
-    # Any patch release will do: `==3.12.3` allows neither 3.12.0 nor the newest.
-    versions = [f"3.{minor}" for minor in (12, 13, 11, 14, 10)]
-    fitting = (each for each in versions if any(allowed.contains(f"{each}.{patch}") for patch in range(50)))
-    return next(fitting, OWN_PYTHON)
+def pinned(requirement: Requirement) -> str | None:
+    return next(iter(_exact(requirement.specifier)), None)
 
 
-def _dependency_groups(root: Path) -> dict[str, tuple[Requirement, ...]]:
-    path = root / "pyproject.toml"
-    groups = read_toml(path).get("dependency-groups", {}) if path.exists() else {}
-
-    def expand(name: str, within: tuple[str, ...]) -> Iterator[Requirement]:
-        if name in within:
-            raise ValueError(f"{name} includes itself")
-        for entry in by_name[name]:
-            if isinstance(entry, str):
-                yield Requirement(entry)
-            else:
-                yield from expand(canonicalize_name(entry["include-group"]), (*within, name))
-
-    with _reading(f"dependency-groups in {path}"):
-        by_name: dict[str, list[Any]] = {canonicalize_name(name): group for name, group in groups.items()}
-        return {name: tuple(expand(name, ())) for name in by_name}
+def _exact(specifier: SpecifierSet) -> list[str]:
+    return [each.version for each in specifier if each.operator == "==" and "*" not in each.version]
 
 
-def _requirements_file(path: Path) -> tuple[Sequence[Requirement], Sequence[str]]:
-    try:
-        if "--hash=" in (text := read_text(path)):
-            pins = parse_lock(text, str(path), path.parent).pins
-            return [
-                Requirement(f"{p.requirement} ; {p.marker}" if p.marker else p.requirement) for p in pins
-            ], []
-        inputs = read_inputs(path)
-    except (BrokenEnvironment, InvalidRequirement) as error:
-        say(f"Left out {path.name}; add what the tests need from it to envs/*.in. {error}")
-        return [], []
-    if inputs.unnamed:
-        say(f"Left out of {path.name}, having no package name: {', '.join(inputs.unnamed)}")
-    indexes = [option.replace("--default-index=", "--index-url ") for option in inputs.index_options]
-    return inputs.requirements, [option.replace("--index=", "--extra-index-url ") for option in indexes]
-
-
-def _locked(root: Path) -> dict[str, str]:
-    for name in ("uv.lock", "poetry.lock", "pdm.lock"):
-        if (root / name).is_file():
-            packages = read_toml(root / name).get("package", ())
-            with _reading(f"the packages in {root / name}"):
-                versioned = [each for each in packages if "version" in each]
-                return {canonicalize_name(each["name"]): str(Version(each["version"])) for each in versioned}
-    return {}
-
-
-def _installed(root: Path, python: str | None) -> dict[str, str]:
-    """The packages of `python`, or of the first of the usual Pythons that has torch."""
-    if python:
-        return _versions_in(python)
-    return next((found for found in map(_versions_in, _usual_pythons(root)) if "torch" in found), {})
+def read_stack(
+    tree: Tree, declared: Declared, chosen: Requirements, installs: Sequence[Installs], python: str | None
+) -> Stack:
+    lock = next(filter(tree.has, _LOCKS), None)
+    locked: dict[str, list[dict[str, Any]]] = {}
+    with reading(f"the packages in {lock}"):
+        document = read_toml(tree.root / lock) if lock else {}
+        members = list(document.get("manifest", {}).get("members", ()))
+        for package in document.get("package", ()):
+            Version(package.get("version", "0"))
+            locked.setdefault(canonicalize_name(package["name"]), []).append(package)
+    installed = (
+        _versions_in(python)
+        if python
+        else next((each for each in map(_versions_in, _usual_pythons(tree.root)) if "torch" in each), {})
+    )
+    return Stack(
+        tree, declared, chosen, installs, lock, locked, members, installed, installed_first=bool(python)
+    )
 
 
 def _usual_pythons(root: Path) -> Iterator[str]:
@@ -164,18 +185,12 @@ def _usual_pythons(root: Path) -> Iterator[str]:
 
 
 def _versions_in(python: str) -> dict[str, str]:
-    done = subprocess.run([python, "-I", "-c", _LIST_VERSIONS], capture_output=True, text=True, check=False)
+    command = [os.path.abspath(python) if os.sep in python else python, "-I", "-c", _LIST_VERSIONS]
+    # Not in the project, whose .python-version would steer a version manager to a Python that it may lack.
+    done = subprocess.run(command, capture_output=True, text=True, check=False, cwd=os.sep)
     if done.returncode:
         raise QaError(f"{python} cannot list its packages; name another with --python\n{done.stderr.strip()}")
-    with _reading(f"{python}'s list of its packages"):
+    with reading(f"{python}'s list of its packages"):
         versions = json.loads(done.stdout.strip().rpartition("\n")[2])
-        return {canonicalize_name(name): version for name, version in versions.items()}
-
-
-@contextlib.contextmanager
-def _reading(what: str) -> Iterator[None]:
-    """Other tools wrote these, in shapes that nothing has checked."""
-    try:
-        yield
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise QaError(f"cannot read {what}: {type(error).__name__}: {error}") from None
+        known = {str(canonicalize_name(name)): version for name, version in versions.items()}
+        return {name: str(Version(known[name])) for name in TESTED if name in known}

@@ -1,21 +1,30 @@
-"""attn-qa init: set a repository up, and overwrite nothing."""
+"""attn-qa init: set a repository up, and overwrite nothing unasked."""
 
 import argparse
 import os
+import re
+from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
+from packaging.requirements import Requirement
+
 from attn_qa import repository
-from attn_qa.adopt import environments, files
+from attn_qa.adopt import environments
+from attn_qa.adopt.modules import HUB_KERNEL
 from attn_qa.adopt.origin import Origin, find_origin
-from attn_qa.adopt.sources import read_sources
-from attn_qa.adopt.stack import Stack, read_stack
+from attn_qa.adopt.project import Choices, Project, read_project
+from attn_qa.adopt.proposal import propose
+from attn_qa.adopt.requirement_files import named_requirement
+from attn_qa.adopt.summary import summary
+from attn_qa.adopt.supply import supply
 from attn_qa.ci.github import workflow
-from attn_qa.envs.locks import lock_path
+from attn_qa.envs import BrokenEnvironment, current_lock
+from attn_qa.envs.locks import adds_to_uv_lock, own_lock_path
 from attn_qa.envs.resolve import write_lock
+from attn_qa.envs.variants import each_variant
 from attn_qa.errors import QaError
-from attn_qa.matrix import Generation, Matrix, load, loads
-from attn_qa.model.kernel import GENERATIONS
+from attn_qa.matrix import Environment, Generation, Matrix, load, loads
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -25,91 +34,115 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--generation",
         action="append",
+        default=[],
         choices=get_args(Generation),
         help="repeatable; default: those that the code imports",
     )
-    repeatable("--tests", "DIR", "a test folder, if not tests/")
+    repeatable("--tests", "DIR", "a test folder; default: pytest's testpaths")
     repeatable("--runner", "LABEL", "a label of your GPU runner in CI")
+    repeatable("--package", "REQUIREMENT", "a package, version or wheel to use, whatever the project names")
+    repeatable("--extra", "[ENVIRONMENT=]NAME", "one of the project's extras to install")
+    repeatable("--hub-kernel", "REPOSITORY[@COMMIT]", "the FlashAttention build that `kernels` loads")
     parser.add_argument(
         "--python", metavar="PATH", help="keep this Python's torch; default: the project's venv"
     )
-    parser.add_argument("--uv-lock", action="store_true", help="build the venvs from the project's uv.lock")
-    repeatable("--extra", "NAME", "an extra to take from that uv.lock")
+    parser.add_argument("--python-version", metavar="3.N", help="the venvs' Python")
+    parser.add_argument("--uv-lock", action="store_true", help="insist on uv.lock; default: use it if any")
     parser.add_argument(
         "--install", metavar="URL", help="where CI gets attn-qa; default: where this one is from"
     )
     parser.add_argument("--no-lock", action="store_true", help="use no network; run `attn-qa lock` later")
+    parser.add_argument("--force", action="store_true", help="replace the matrix, envs/ files and workflow")
 
 
 def run(args: argparse.Namespace) -> int:
     root = args.matrix.absolute().parent
+    project = read_project(root, _choices(args, root))
+    # Everything is drafted and checked before the first of our files is written.
+    contents: dict[Path, bytes] = {}
+    if args.matrix.exists() and not args.force:
+        matrix, placement = load(args.matrix), None
+        texts = {args.matrix.absolute(): ""} | _missing_inputs(project, matrix)
+    else:
+        origin = Origin(args.install) if args.install else find_origin(root)
+        proposal = propose(project, [origin.requirement] if origin else [])
+        matrix, placement = loads(proposal.matrix, args.matrix), proposal.placement
+        texts = {args.matrix.absolute(): proposal.matrix}
+        texts |= {root / "envs" / name: text for name, text in proposal.files.items()}
+        if origin and origin.wheel:
+            contents[root / origin.requirement] = origin.wheel.read_bytes()
+    texts |= workflow.files(matrix, *repository.locate(matrix))
+    contents = {path: text.encode() for path, text in texts.items()} | contents
+    for path, content in contents.items():
+        _write(path, content, force=args.force and path.name != "actionlint.yaml")
+    _register(project, matrix)
+    has_envs = (root / "envs").exists() or any(map(_has_own_lock, matrix.environments.values()))
+    if project.building.setup_cfg and has_envs:
+        with (root / "setup.cfg").open("a", encoding="utf-8") as file:
+            file.write("\n" * bool(file.tell()) + project.building.setup_cfg)
+        project.notes.decided.append(
+            "setup.cfg now names your code. Left to guess, setuptools would take envs/ for a package."
+        )
+    if not matrix.ci.install:
+        project.notes.needed.append(workflow.NO_INSTALL)
+    try:
+        _lock(project, matrix)
+    finally:
+        print(summary(project, placement, matrix, list(contents)))
+    return 0
+
+
+def _choices(args: argparse.Namespace, root: Path) -> Choices:
     if not root.is_dir():
         raise QaError(f"{root} is no folder; run init in an existing repository")
-    if args.extra and not args.uv_lock:
-        raise QaError("--extra names an extra of uv.lock; add --uv-lock")
     if args.uv_lock and not (root / "uv.lock").is_file():
         raise QaError(f"--uv-lock needs {root / 'uv.lock'}; run `uv lock` first")
     for folder in args.tests:
         if not (root / folder).exists():
             raise QaError(f"--tests {folder}: there is no {root / folder}")
-    stack = read_stack(root, args.python)
-    # Everything is drafted and checked before the first file is written.
-    if args.matrix.exists():
-        matrix, contents = load(args.matrix), {args.matrix.absolute(): b""}
-    else:
-        matrix, contents = _first_matrix(args, root, stack)
-    contents |= _other_files(matrix, stack)
-    for path, content in contents.items():
-        _create(path, content)
+    for text in args.hub_kernel:
+        if not HUB_KERNEL.fullmatch(text):
+            raise QaError(f"--hub-kernel {text}: expected a repository such as kernels-community/flash-attn3")
+    if args.python_version and not re.fullmatch(r"3\.\d+(\.\d+)?", args.python_version):
+        raise QaError(f"--python-version {args.python_version}: expected a version such as 3.12")
+    return Choices(
+        args.generation,
+        [os.path.relpath(root / folder, root) for folder in args.tests],
+        args.runner,
+        args.python,
+        args.python_version,
+        args.uv_lock,
+        args.extra,
+        list(map(_requirement, args.package)),
+        args.hub_kernel,
+        network=not args.no_lock,
+    )
+
+
+def _requirement(text: str) -> Requirement:
+    if requirement := named_requirement(text):
+        return requirement
+    raise QaError(f"--package {text}: expected NAME==VERSION, `NAME @ URL`, or a wheel's URL or path")
+
+
+def _missing_inputs(project: Project, matrix: Matrix) -> dict[Path, str]:
+    """For the environments of a matrix that the user wrote."""
+    texts, project = {}, replace(project, uses_uv_lock=False)
     for name, environment in matrix.environments.items():
-        if not (args.no_lock or environment.uv_lock or lock_path(matrix, name).exists()):
-            try:
-                write_lock(matrix, name)
-            except QaError as error:
-                raise QaError(
-                    f"{error}\nThe other files are written. Fix this, then run `attn-qa lock`."
-                ) from None
-            print(f"wrote {os.path.relpath(lock_path(matrix, name))}")
-    print("", *_advice(matrix, stack), sep="\n")
-    return 0
+        path, generation = matrix.root / "envs" / f"{name}.in", environment.generation
+        if path.exists():
+            texts[path] = ""
+        elif not environment.uv_lock:
+            supplies = {} if generation == "none" else {generation: supply(project, generation)}
+            files = environments.draft(project, name, generation, supplies, project.sources.tests).files
+            texts |= {path.with_name(each): text for each, text in files.items()}
+    return texts
 
 
-def _first_matrix(args: argparse.Namespace, root: Path, stack: Stack) -> tuple[Matrix, dict[Path, bytes]]:
-    sources = read_sources(root, [os.path.relpath(root / folder, root) for folder in args.tests])
-    declared = {GENERATIONS[item.name] for item in stack.needed if item.name in GENERATIONS}
-    found = args.generation or sources.generations or declared
-    shares = files.share_tests(sources, [generation for generation in files.KINDS if generation in found])
-    drafts = {
-        name: environments.draft(stack, name, uv_lock=args.uv_lock, extras=args.extra) for name in shares
-    }
-    origin = Origin(args.install) if args.install else find_origin(root)
-    install = [origin.requirement] if origin else []
-    text = files.matrix_text(stack, sources, shares, drafts, runner=args.runner, install=install)
-    contents = {args.matrix.absolute(): text.encode()}
-    if origin and origin.wheel:
-        contents[root / origin.requirement] = origin.wheel.read_bytes()
-    return loads(text, args.matrix), contents
-
-
-def _other_files(matrix: Matrix, stack: Stack) -> dict[Path, bytes]:
-    texts = {}
-    for name, environment in matrix.environments.items():
-        if not environment.uv_lock:
-            lines = environments.draft(stack, environment.generation, uv_lock=False, extras=[]).lines
-            texts[matrix.root / "envs" / f"{name}.in"] = "".join(f"{line}\n" for line in lines)
-    texts[matrix.root / "noxfile.py"] = f"import attn_qa\n\n{_registration(matrix)}\n"
-    texts |= workflow.files(matrix, *repository.locate(matrix))
-    return {path: text.encode() for path, text in texts.items()}
-
-
-def _registration(matrix: Matrix) -> str:
-    return f"attn_qa.register({'' if matrix.path.name == 'matrix.yaml' else repr(matrix.path.name)})"
-
-
-def _create(path: Path, content: bytes) -> None:
+def _write(path: Path, content: bytes, *, force: bool = False) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        with path.open("xb") as file:
+        with path.open("wb" if force else "xb") as file:
             file.write(content)
     except FileExistsError:
         print(f"kept {os.path.relpath(path)}")
@@ -117,25 +150,43 @@ def _create(path: Path, content: bytes) -> None:
         print(f"wrote {os.path.relpath(path)}")
 
 
-def _advice(matrix: Matrix, stack: Stack) -> list[str]:
-    advice = []
-    if b"attn_qa" not in (matrix.root / "noxfile.py").read_bytes():
-        advice.append(f"Add to your noxfile.py: `import attn_qa` and `{_registration(matrix)}`.")
-    if any(each.uv_lock for each in matrix.environments.values()) and "pytest" not in stack.locked:
-        advice.append("Your uv.lock has no pytest: run `uv add --dev pytest`.")
-    if (torch := stack.version("torch")) and torch.local:
-        advice.append(
-            f"Your torch is the build {torch}. To test that very build, name its index in envs/*.in, "
-            "or borrow it with ATTN_QA_TORCH=image."
-        )
-    owned = {path.partition("::")[0] for suite in matrix.suites.values() for path in suite.owned_tests}
-    advice += [f"Write tests in {path}." for path in sorted(owned) if not (matrix.root / path).exists()]
-    if bare := [name for name, architecture in matrix.architectures.items() if not architecture.has_runner]:
-        advice.append(
-            f"CI does not cover {', '.join(bare)} until you set `runner` and run `attn-qa workflow`."
-        )
-    if not matrix.ci.install:
-        advice.append(workflow.NO_INSTALL)
-    unlocked = any(not lock_path(matrix, name).exists() for name in matrix.environments)
-    commands = [*(["attn-qa lock"] if unlocked else []), *(f"nox -s {name}" for name in matrix.suites)]
-    return [*advice, "Have git ignore .nox/, commit the new files, and run:", *(f"  {c}" for c in commands)]
+def _register(project: Project, matrix: Matrix) -> None:
+    call = f"attn_qa.register({'' if matrix.path.name == 'matrix.yaml' else repr(matrix.path.name)})"
+    _write(noxfile := matrix.root / "noxfile.py", f"import attn_qa\n\n{call}\n".encode())
+    if b"attn_qa" not in noxfile.read_bytes():
+        project.notes.needed.append(f"Add to your noxfile.py: `import attn_qa` and `{call}`.")
+
+
+def _lock(project: Project, matrix: Matrix) -> None:
+    stale = [
+        (at_variant, name)
+        for at_variant, name in each_variant(matrix)
+        if _has_own_lock(matrix.environments[name]) and not _is_locked(at_variant, name)
+    ]
+    commands = project.notes.commands
+    if stale and (commands or not project.choices.network):  # Locking may need what those commands fetch.
+        commands.append("attn-qa lock")
+        return
+    for at_variant, name in stale:
+        try:
+            write_lock(at_variant, name)
+        except QaError as error:
+            commands.append("attn-qa lock")
+            raise QaError(
+                f"{error}\nThe other files are written. Fix this, then run `attn-qa lock`."
+            ) from None
+        print(f"wrote {os.path.relpath(own_lock_path(at_variant, name))}")
+
+
+def _has_own_lock(environment: Environment) -> bool:
+    return not environment.uv_lock or adds_to_uv_lock(environment)
+
+
+def _is_locked(matrix: Matrix, name: str) -> bool:
+    if not own_lock_path(matrix, name).exists():
+        return False
+    try:
+        current_lock(matrix, name)
+    except BrokenEnvironment:
+        return False
+    return True

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import tiny_wheels
-from ci_project import Output, commit_all
+from ci_project import Output, attn_qa, commit_all, write_files
 from packaging.requirements import Requirement
 from uv import find_uv_bin
 
@@ -103,3 +103,16 @@ def user(tmp_path_factory):
     for source in (user.repository, user.repository / "qa"):
         user.uv("build", f"--python={sys.executable}", f"--out-dir={user.folder / 'dist'}", source)
     return user
+
+
+@pytest.fixture
+def init(tmp_path, capsys, monkeypatch):
+    """Write files into the current folder, and run init there. Its output comes back unwrapped."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(files, *options, lock=False):
+        write_files(tmp_path, files)
+        done = attn_qa(capsys, "init", "--python", sys.executable, *(() if lock else ["--no-lock"]), *options)
+        return Output(done.code, " ".join(done.text.split()))
+
+    return run

@@ -3,36 +3,10 @@
 import sys
 
 import pytest
-from ci_project import attn_qa, write_files
+from ci_project import attn_qa, commit_all, write_files
+from init_project import FA4_TEST, PLAIN_TEST, asked, checked, owned, pyproject
 
 from attn_qa.matrix import load
-
-FA4_TEST = {"tests/test_a.py": "from flash_attn.cute import flash_attn_func\n"}
-
-
-def pyproject(*dependencies, rest=""):
-    return {"pyproject.toml": f'[project]\nname = "mine"\ndependencies = {list(dependencies)}\n{rest}'}
-
-
-@pytest.fixture
-def init(tmp_path, capsys, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def run(files, *options, python=sys.executable):
-        write_files(tmp_path, files)
-        return attn_qa(capsys, "init", "--no-lock", "--python", python, *options)
-
-    return run
-
-
-def asked(root, environment):
-    return (root / "envs" / f"{environment}.in").read_text().splitlines()
-
-
-def owned(root):
-    return {
-        name: list(suite.tests) for name, suite in load(root / "matrix.yaml", check_tests=True).suites.items()
-    }
 
 
 @pytest.mark.parametrize(
@@ -44,6 +18,7 @@ def owned(root):
         ("from flash_attn_3 import flash_attn_interface", "l3_fa3"),
         ("from flash_attn import cute", "l3_fa4"),
         ("import pytest; pytest.importorskip('flash_attn.cute.interface')", "l3_fa4"),
+        ("import ring_flash_attn", "l0_fa2"),
         ("import flash_attn_like  # import flash_attn", "l0_cpu"),
         ("print 'import flash_attn'", "l0_cpu"),
         pytest.param("table = " + "1+" * 50_000 + "1", "l0_cpu", id="too deep to parse"),
@@ -52,7 +27,7 @@ def owned(root):
 def test_the_generation_is_the_one_imported(init, tmp_path, source, suite):
     venv = {"venv/pyvenv.cfg": "", "venv/lib/other.py": "import flash_attn_3"}
     init({"tests/test_a.py": source, **venv}).succeeded(f"nox -s {suite}")
-    assert owned(tmp_path) == {suite: ["tests"]}
+    assert owned() == {suite: ["tests"]}
 
 
 def test_each_test_goes_to_the_generations_that_it_reaches(init, tmp_path):
@@ -65,7 +40,7 @@ def test_each_test_goes_to_the_generations_that_it_reaches(init, tmp_path):
         "tests/test_plain.py": "import mine",
     }
     init(files | FA4_TEST | pyproject("flash-attn==2.7.4", "einops>=0.8")).succeeded()
-    assert owned(tmp_path) == {
+    assert owned() == {
         "l0_cpu": ["tests/test_plain.py"],
         "l0_fa2": ["tests/test_gpu.py", "tests/test_old.py"],
         "l3_fa4": ["tests/test_a.py", "tests/test_gpu.py"],
@@ -145,6 +120,19 @@ def test_a_noxfile_of_their_own_is_told_the_matrixs_name(init):
     init({"noxfile.py": ""}, "--matrix", "gpu.yaml").succeeded("attn_qa.register('gpu.yaml')")
 
 
+def test_force_replaces_its_own_files_alone(init, tmp_path):
+    init(FA4_TEST | {"noxfile.py": "# mine\n"}).succeeded()
+    init({}, "--force", "--package", "torch==2.9.1", "--runner", "gpu").succeeded("kept noxfile.py")
+    assert asked(tmp_path, "fa4")[0] == "torch==2.9.1"
+    assert checked().architectures["sm90_up"].labels == ("gpu",)
+
+
+def test_it_says_which_of_its_files_git_ignores(init, tmp_path):
+    write_files(tmp_path, {".gitignore": "env*/\n", "tests/test_a.py": PLAIN_TEST})
+    commit_all(tmp_path)
+    init({}).succeeded("git ignores envs/cpu.in, envs/cpu.txt")
+
+
 def test_it_overwrites_nothing(init, tmp_path, capsys):
     mine = dict.fromkeys(["noxfile.py", "envs/fa4.in", ".github/actionlint.yaml"], "# mine\n")
     init(mine | FA4_TEST).succeeded("kept noxfile.py", "Add to your noxfile.py")
@@ -165,7 +153,12 @@ def test_it_overwrites_nothing(init, tmp_path, capsys):
         ({"poetry.lock": "[[package]]\nname = 'torch'\nversion = 'new'"}, [], "poetry.lock"),
         ({}, ["--python", "true"], "list of its packages"),
         ({}, ["--uv-lock"], "run `uv lock` first"),
-        ({}, ["--extra", "gpu"], "add --uv-lock"),
+        ({}, ["--extra", "gpu"], "no such extra"),
+        ({}, ["--package", "two words"], "expected NAME==VERSION"),
+        ({}, ["--hub-kernel", "someone/rope"], "expected a repository"),
+        ({}, ["--python-version", "new"], "such as 3.12"),
+        ({"pytest.ini": "testpaths"}, [], "cannot read pytest.ini"),
+        ({"requirements.txt": "two words"}, [], "is no requirement"),
         ({}, ["--tests", "missing"], "--tests missing"),
         ({}, ["--python", "missing-python"], "missing-python"),
         ({}, ["--tests", ".."], "inside the matrix's folder"),
