@@ -1,0 +1,36 @@
+"""The example matrix says what its README does."""
+
+import shutil
+from pathlib import Path
+
+from init_project import checked
+
+from attn_qa.envs.inputs import read_inputs
+from attn_qa.matrix import load
+
+EXAMPLE = Path(__file__).parents[3] / "examples" / "transformer_engine"
+
+
+def test_each_of_transformer_engines_architectures_owns_one_newer_generation():
+    matrix = load(EXAMPLE / "matrix.yaml")
+    owners = {
+        (suite.level, matrix.generation(suite), *suite.architectures, suite.context_parallel)
+        for suite in matrix.suites.values()
+    }
+    assert owners == {
+        ("L0", "fa2", "sm80_up", False),
+        ("L1", "fa2", "sm80_up", True),
+        ("L3", "fa3", "sm90", False),
+        ("L3", "fa3", "sm90", True),
+        ("L3", "fa4", "blackwell", False),
+    }
+    for name, environment in matrix.environments.items():
+        assert [flag[-1] for flag, value in environment.variables.items() if value == "1"] == [name[-1]]
+        assert "pytest" in {item.name for item in read_inputs(EXAMPLE / "envs" / f"{name}.in").requirements}
+
+
+def test_init_completes_the_example_and_keeps_it(init, tmp_path):
+    shutil.copytree(EXAMPLE, tmp_path, dirs_exist_ok=True)
+    tests = {test: "" for suite in load("matrix.yaml").suites.values() for test in suite.owned_tests}
+    init(tests).succeeded("kept matrix.yaml", "kept envs/fa4.in", "wrote noxfile.py", "attn-qa lock")
+    assert checked().hash == load(EXAMPLE / "matrix.yaml").hash
