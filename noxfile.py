@@ -24,7 +24,8 @@ MATRIX = attn_qa.register()
 # What mypy reads, by the environment that has its imports.
 WITHOUT_TORCH = "qa/attn_qa noxfile.py tools benchmarks/runner.py"
 WITH_TORCH = (
-    "attn compatibility examples/train_context_parallel.py "
+    "attn compatibility examples/train_context_parallel.py qa/attn_qa/witness/verify "
+    "benchmarks/witness_overhead.py "
     "benchmarks/preferences.py benchmarks/ring_efficiency.py benchmarks/posting.py"
 )
 
