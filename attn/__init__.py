@@ -16,9 +16,9 @@ if TYPE_CHECKING:
     from attn.errors import BackendError as BackendError
     from attn.errors import FallbackWarning as FallbackWarning
     from attn.module import DotProductAttention as DotProductAttention
-    from attn.packing import Packing as Packing
     from attn.parallel import ContextParallel as ContextParallel
-    from attn.select import Explanation as Explanation
+    from attn.selection.choice import Explanation as Explanation
+    from attn.spec.lengths import Packing as Packing
 
 _HOMES = {
     "attention": "api",
@@ -28,9 +28,9 @@ _HOMES = {
     "BackendError": "errors",
     "FallbackWarning": "errors",
     "DotProductAttention": "module",
-    "Packing": "packing",
+    "Packing": "spec.lengths",
     "ContextParallel": "parallel",
-    "Explanation": "select",
+    "Explanation": "selection.choice",
 }
 _SUBMODULES = ("compat", "integrations")
 __all__ = [*_HOMES]

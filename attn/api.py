@@ -12,14 +12,15 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 import torch
 from torch import Tensor
 
-from attn import dispatch, ops, shortcuts
-from attn.arguments import check_options, check_ranks, describe
 from attn.backends import BACKENDS
 from attn.backends.base import Status
-from attn.call import Call, Extent, gpu_of
-from attn.packing import Integers, Packing
-from attn.padding import Placement, place
-from attn.select import Explanation
+from attn.execution import kernels, shortcuts
+from attn.execution.padding import Placement, place
+from attn.selection import dispatch
+from attn.selection.choice import Explanation
+from attn.spec.call import Call, Extent, gpu_of
+from attn.spec.lengths import Integers, Packing
+from attn.spec.options import check_options, check_ranks, describe
 
 if TYPE_CHECKING:
     from attn.parallel import ContextParallel
@@ -257,9 +258,9 @@ def _attend(
         out, lse = library.attend(q, k, v, checked, offsets, needs_grad, backend)
     else:
         chosen = dispatch.backend_for(call, backend)
-        out, lse = ops.attend(chosen, q, k, v, call, offsets)
+        out, lse = kernels.attend(chosen, q, k, v, call, offsets)
         if slot is not None:
-            slot.append(ops.for_tensors_like(chosen, q, k, v, call))
+            slot.append(kernels.for_tensors_like(chosen, q, k, v, call))
     if places is not None:
         out = places[0].scatter(out, 0.0)
         lse = places[0].scatter(lse.mT, -math.inf).mT if return_lse else lse

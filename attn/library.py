@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn import dispatch, ops
-from attn.arguments import Options, describe
 from attn.backends.base import Backend
-from attn.call import Call, Extent, Offsets, gpu_of, lse_shape
+from attn.execution import kernels
+from attn.selection import dispatch
+from attn.spec.call import Call, Extent, Offsets, gpu_of, lse_shape
+from attn.spec.options import Options, describe
 
 _ARGUMENTS = (
     "Tensor q, Tensor k, Tensor v, Tensor? cu_q, Tensor? cu_kv, SymInt max_q, SymInt max_kv, "
@@ -52,7 +53,7 @@ def forward(
     nonce: Tensor | None, q: Tensor, k: Tensor, v: Tensor, *rest: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
     backend, call, offsets = _plan(q, k, v, *rest)
-    out, lse, seeds = ops.forward(backend, q, k, v, call, offsets)
+    out, lse, seeds = kernels.forward(backend, q, k, v, call, offsets)
     return out.contiguous(), lse.contiguous(), q.new_zeros(2, dtype=torch.int64) if seeds is None else seeds
 
 
@@ -66,7 +67,7 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     backend, call, offsets = _plan(q, k, v, *rest)
     saved = out, lse, seeds if call.dropout_p else None
-    dq, dk, dv = ops.backward(backend, dout, q, k, v, saved, call, offsets)
+    dq, dk, dv = kernels.backward(backend, dout, q, k, v, saved, call, offsets)
     return dq.contiguous(), dk.contiguous(), dv.contiguous()
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from attn.api import attention
-from attn.arguments import check_format, check_options
+from attn.spec.options import check_format, check_options
 
 if TYPE_CHECKING:
     from attn.parallel import ContextParallel

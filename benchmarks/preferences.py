@@ -3,18 +3,18 @@
 import argparse
 from pathlib import Path
 
-from attn import tuning
 from attn.bench import tune
 from attn.bench.records import Results
+from attn.selection import rankings
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", nargs="+", type=Path, metavar="JSON")
-    parser.add_argument("--folder", type=Path, default=tuning.SHIPPED, help="default: attn/data")
+    parser.add_argument("--folder", type=Path, default=rankings.SHIPPED, help="default: attn/data")
     args = parser.parse_args()
     try:
-        runs = [tuning.read(path, Results) for path in args.results]
+        runs = [rankings.read(path, Results) for path in args.results]
         path = args.folder / f"sm{runs[0].machine.sm}.json"
         tune.store(path, tune.preferences(runs))
     except (ValueError, OSError) as error:

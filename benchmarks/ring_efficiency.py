@@ -28,7 +28,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import attn
-from attn import ops
+from attn.execution import kernels
 from attn.parallel import merge
 from attn.parallel.peers import Message, Peers
 
@@ -158,19 +158,19 @@ def efficiency(work: Workload) -> tuple[dict[str, Any], Callable[[], object]]:
 def breakdown(call: Callable[[], object], device: torch.device) -> dict[str, Any]:
     """Where a rank's time goes: its blocks' kernel calls by themselves, and then each GPU kernel."""
     with (
-        mock.patch.object(ops, "forward", wraps=ops.forward) as forward,
-        mock.patch.object(ops, "backward", wraps=ops.backward) as backward,
+        mock.patch.object(kernels, "forward", wraps=kernels.forward) as forward,
+        mock.patch.object(kernels, "backward", wraps=kernels.backward) as backward,
     ):
         call()
 
     def blocks_alone() -> None:
-        for function, seen in ((ops.forward, forward), (ops.backward, backward)):
+        for function, seen in ((kernels.forward, forward), (kernels.backward, backward)):
             for block in seen.call_args_list:
                 function(*block.args)
 
     with torch.no_grad():
         alone = statistics.median(ms for ms, _ in time_in_turn([blocks_alone] * 4, device)[1:])
-    kernels: Counter[str] = Counter()
+    times: Counter[str] = Counter()
     if device.type == "cuda":
         with torch.profiler.profile(
             activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True
@@ -179,14 +179,14 @@ def breakdown(call: Callable[[], object], device: torch.device) -> dict[str, Any
             torch.cuda.synchronize()
         for event in profile.key_averages():
             if event.self_device_time_total:
-                kernels[event.key[:100]] += event.self_device_time_total / 1000
+                times[event.key[:100]] += event.self_device_time_total / 1000
     backend = forward.call_args.args[0]
     return {
         "backend": backend.name,
         "backend_version": backend.status.version,
         "blocks": forward.call_count,
         "blocks_alone_ms": alone,
-        "kernel_ms": dict(kernels.most_common()),
+        "kernel_ms": dict(times.most_common()),
     }
 
 

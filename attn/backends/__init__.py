@@ -1,12 +1,12 @@
 """The backends by name. Importing this package imports no kernel library."""
 
 from attn.backends.base import Backend
-from attn.backends.cudnn import Cudnn
-from attn.backends.fa2 import FlashAttention2
-from attn.backends.fa3 import FlashAttention3
-from attn.backends.fa4 import FlashAttention4
-from attn.backends.sdpa import Sdpa
-from attn.backends.unfused import Unfused
+from attn.backends.cudnn.backend import Cudnn
+from attn.backends.flash.fa2 import FlashAttention2
+from attn.backends.flash.fa3 import FlashAttention3
+from attn.backends.flash.fa4 import FlashAttention4
+from attn.backends.pytorch.sdpa import Sdpa
+from attn.backends.pytorch.unfused import Unfused
 
 BACKENDS: dict[str, Backend] = {
     backend.name: backend

@@ -12,7 +12,7 @@ from typing import ClassVar, TypeAlias
 import torch
 from torch import Tensor
 
-from attn.call import Call, Offsets
+from attn.spec.call import Call, Offsets
 
 # out, lse, and what backward needs to repeat the dropout: two int64 values on the device, or None.
 Forward: TypeAlias = tuple[Tensor, Tensor, Tensor | None]

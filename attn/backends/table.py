@@ -16,7 +16,7 @@ import torch
 
 from attn.backends import BACKENDS
 from attn.backends.base import Backend
-from attn.call import Call, Extent, Gpu
+from attn.spec.call import Call, Extent, Gpu
 
 _MARKED = re.compile(r"(<!-- features: start -->\n).*?(<!-- features: end -->)", re.DOTALL)
 _HARDWARE: dict[str, Gpu | None] = {"CPU": None} | {

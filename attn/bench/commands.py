@@ -12,11 +12,11 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from attn import tuning
 from attn.bench import imports, report, shapes
-from attn.bench import tune as rankings
+from attn.bench import tune as tuning_files
 from attn.bench.records import Results, Settings, Trial
 from attn.bench.supervisor import STEP_TIMEOUT, CannotRun, Progress, Send, Step, supervise
+from attn.selection import rankings
 
 _Command = Callable[[argparse.Namespace], int]
 
@@ -62,7 +62,7 @@ def _reporting_errors(command: _Command) -> _Command:
     def run(args: argparse.Namespace) -> int:
         try:
             return command(args)
-        except (CannotRun, tuning.BadFile, OSError) as error:
+        except (CannotRun, rankings.BadFile, OSError) as error:
             print(f"error: {error}", file=sys.stderr)
             return 2
 
@@ -72,7 +72,7 @@ def _reporting_errors(command: _Command) -> _Command:
 @_reporting_errors
 def bench(args: argparse.Namespace) -> int:
     if args.report:
-        _publish([tuning.read(path, Results) for path in args.report], args.output)
+        _publish([rankings.read(path, Results) for path in args.report], args.output)
         return 0
     if args.tune and args.device == "cpu":
         raise CannotRun("--tune ranks GPU backends, so it cannot go with --device cpu")
@@ -84,7 +84,7 @@ def bench(args: argparse.Namespace) -> int:
 
     def keep(results: Results) -> None:
         results.notes = args.note
-        rankings.store(Path(f"{stem}.json"), results)
+        tuning_files.store(Path(f"{stem}.json"), results)
 
     results = _run(
         settings, shlex.join(["attn", "bench", *options, *_common_options(args)]), args.step_timeout, keep
@@ -109,7 +109,7 @@ def tune(args: argparse.Namespace) -> int:
         ranked = ", ".join(f"{name} {microseconds:.0f} µs" for name, microseconds in times)
         print(f"{case.name}: {ranked or 'no fused backend ran'}")
     if any(case.forced_times for case in results.cases):
-        print(f"Saved in {tuning.user_file()}, for {results.machine.gpu} with the versions now installed.")
+        print(f"Saved in {rankings.user_file()}, for {results.machine.gpu} with the versions now installed.")
     for failure in results.failures:
         print(f"error: {failure}", file=sys.stderr)
     return 1 if results.failures else 0
@@ -136,8 +136,8 @@ def _run(
     if len(set(names)) < len(names):
         raise CannotRun("two different shapes have one name")
     if settings.tunes:  # fail now, and not after the measuring
-        with rankings.lock(tuning.user_file()):
-            rankings.load(tuning.user_file())
+        with tuning_files.lock(rankings.user_file()):
+            tuning_files.load(rankings.user_file())
     progress, start, announced = Progress(), time.monotonic(), set()
 
     def work(progress: Progress, send: Send) -> None:

@@ -19,7 +19,7 @@ import attn
 from attn.backends import BACKENDS
 from attn.backends.base import Backend
 from attn.bench.records import AUTOMATIC, BUNDLED_FLASH, FORCED, TORCH_DEFAULT, Trial
-from attn.call import Call, Extent, gpu_of
+from attn.spec.call import Call, Extent, gpu_of
 
 _TORCH_KERNELS = {"cudnn": SDPBackend.CUDNN_ATTENTION, BUNDLED_FLASH: SDPBackend.FLASH_ATTENTION}
 

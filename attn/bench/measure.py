@@ -8,13 +8,13 @@ import statistics
 import torch
 
 import attn
-from attn import dispatch, tuning
 from attn.backends.base import describe_error
 from attn.bench import checking, contenders, profiles, ratios, timing, tune, warming
 from attn.bench.contenders import Contender, Declined, Inputs
 from attn.bench.records import AUTOMATIC, FORCED, Case, Machine, Outcome, Settings, Trial
 from attn.bench.supervisor import CannotRun, Progress, Send, Step
-from attn.call import gpu_of
+from attn.selection import dispatch, rankings
+from attn.spec.call import gpu_of
 
 _PLANNED_WHILE_WAITING = (FORCED + "cudnn", "cudnn")
 
@@ -26,7 +26,7 @@ def measure(settings: Settings, progress: Progress, send: Send) -> None:
     torch.autograd.set_multithreading_enabled(False)
     device = torch.empty(0, device=_available(settings.device)).device
     gpu = gpu_of(device)
-    machine = Machine(gpu.name if gpu else "CPU", gpu.sm if gpu else None, tuning.installed_versions())
+    machine = Machine(gpu.name if gpu else "CPU", gpu.sm if gpu else None, rankings.installed_versions())
     send(machine)
     run = _Run(settings, progress, send, device, machine)
     if gpu and not progress.crashes:
@@ -74,12 +74,12 @@ class _Run:
     def case(self, trial: Trial) -> Case:
         inputs = Inputs(trial, self._device)
         case = Case(trial.shape.name, trial.training, trial.on_host, trial.shape.flops(trial.training))
-        case.small, case.workload = trial.small, tuning.Workload.of(inputs.call)
+        case.small, case.workload = trial.small, rankings.Workload.of(inputs.call)
         wanted = checking.expected(inputs)
         ready = self._admit(contenders.names(forced=True, others=False), case, inputs, wanted)
         if self._settings.tunes:
             self._time(ready, trial, case)
-            tune.save(tuning.user_file(), self._machine, case, self._settings.rounds)
+            tune.save(rankings.user_file(), self._machine, case, self._settings.rounds)
             dispatch.forget()
             if not trial.on_host:  # there, each backend is compared with its direct call
                 ready = {}
@@ -88,7 +88,7 @@ class _Run:
             self._time(ready, trial, case)
             explanation = attn.explain(*inputs.qkv, **inputs.options)
             # The tuning file's path says nothing to a reader of the results.
-            case.decided_by = explanation.decided_by.removesuffix(f", in {tuning.user_file()}")
+            case.decided_by = explanation.decided_by.removesuffix(f", in {rankings.user_file()}")
             case.chosen = explanation.backend
         return case
 

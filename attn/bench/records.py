@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from attn.bench.shapes import Shape
-from attn.tuning import Record, Workload
+from attn.selection.rankings import Record, Workload
 
 # A contender is attn's own choice, attn held to one backend, a backend called directly, or PyTorch's choice.
 AUTOMATIC, FORCED, TORCH_DEFAULT, BUNDLED_FLASH = "attn", "attn:", "torch", "sdpa"

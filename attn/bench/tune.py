@@ -11,9 +11,9 @@ from pathlib import Path
 import filelock
 import pydantic
 
-from attn import tuning
 from attn.bench.records import Case, Machine, Results
-from attn.tuning import Measurement, Profile, TuningFile, Workload
+from attn.selection import rankings
+from attn.selection.rankings import Measurement, Profile, TuningFile, Workload
 
 
 def store(path: Path, record: TuningFile | Results) -> None:
@@ -34,7 +34,7 @@ def lock(path: Path) -> filelock.BaseFileLock:
 
 
 def load(path: Path) -> TuningFile:
-    return tuning.read(path, TuningFile) if path.exists() else TuningFile(1, [])
+    return rankings.read(path, TuningFile) if path.exists() else TuningFile(1, [])
 
 
 def save(path: Path, machine: Machine, case: Case, rounds: int) -> None:

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from attn.backends import fa4_rules
+    from attn.backends.flash import fa4_rules
 else:
     _spec = importlib.util.spec_from_file_location(
-        "attn.backends.fa4_rules", Path(__file__).parents[1] / "backends" / "fa4_rules.py"
+        "attn.backends.flash.fa4_rules", Path(__file__).parents[1] / "backends" / "flash" / "fa4_rules.py"
     )
     fa4_rules = importlib.util.module_from_spec(_spec)
     _spec.loader.exec_module(fa4_rules)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from attn.packing import Packing
+from attn.spec.lengths import Packing
 
 _OWN_ARITHMETIC = "a mask as a matrix, which this model needs for arithmetic of its own"
 

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from attn import dispatch, switches
 from attn.backends import BACKENDS
 from attn.backends.base import Backend
-from attn.call import Call
 from attn.errors import BackendError
 from attn.parallel.peers import Peers
 from attn.parallel.sharding import gather
-from attn.select import Explanation, choose
+from attn.selection import dispatch, switches
+from attn.selection.choice import Explanation, choose
+from attn.spec.call import Call
 
 _TEXT = 600  # characters of a rank's reasons that the others are told
 _MESSAGE_BYTES = 8 * 1024

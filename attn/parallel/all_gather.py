@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from attn.backends.base import Backend, Gradients
-from attn.call import Call
 from attn.parallel.blocks import TOKENS, BlockMaker
 from attn.parallel.layout import Layout, order_of
 from attn.parallel.merge import Total
@@ -16,6 +15,7 @@ from attn.parallel.peers import Peers
 from attn.parallel.pieces import Mask, Piece
 from attn.parallel.sharding import cut, join
 from attn.parallel.strategy import Attended, BackwardPass, ForwardPass, Strategy
+from attn.spec.call import Call
 
 
 class AllGather(Strategy):

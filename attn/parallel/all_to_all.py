@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from attn.call import Call
 from attn.parallel.blocks import TOKENS
 from attn.parallel.layout import Order
 from attn.parallel.peers import Peers
 from attn.parallel.sharding import cut, join
+from attn.spec.call import Call
 
 _HEADS = -2
 

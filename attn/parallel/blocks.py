@@ -10,9 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attn.call import Call, Extent, Offsets
 from attn.parallel.layout import indices
 from attn.parallel.pieces import Piece
+from attn.spec.call import Call, Extent, Offsets
 
 TOKENS = -3  # the axis of tokens, dense or packed
 

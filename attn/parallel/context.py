@@ -9,8 +9,6 @@ import torch
 from torch import Tensor
 
 from attn.backends.base import Backend
-from attn.call import Call, Extent
-from attn.packing import Integers, Packing
 from attn.parallel import sharding
 from attn.parallel.agreement import Agreements, Need
 from attn.parallel.all_gather import AllGather
@@ -21,7 +19,9 @@ from attn.parallel.peers import Peers, peers_of
 from attn.parallel.pieces import FROM_DIAGONAL, TO_DIAGONAL, UNMASKED, Mask
 from attn.parallel.ring import Ring
 from attn.parallel.strategy import Attended, Strategy
-from attn.select import Explanation
+from attn.selection.choice import Explanation
+from attn.spec.call import Call, Extent
+from attn.spec.lengths import Integers, Packing
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

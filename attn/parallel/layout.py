@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attn.packing import Packing
+from attn.spec.lengths import Packing
 
 
 class Layout(NamedTuple):

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from attn.backends.base import describe_error
-from attn.call import lse_shape
 from attn.errors import FallbackWarning
 from attn.parallel.blocks import TOKENS, Selection
+from attn.spec.call import lse_shape
 
 # Parts wait until there are this many, and are then folded in one pass over memory. A float32 total is
 # twice the size of a part and is both read and written, so passes cost more than the parts do.

@@ -9,8 +9,8 @@ import torch
 import triton
 import triton.language as tl
 
-from attn.call import lse_shape
 from attn.parallel.merge import DEPTH, Folded, Part
+from attn.spec.call import lse_shape
 
 _ELEMENTS = 1024  # for each program; with weights to work out, twice as many are faster
 

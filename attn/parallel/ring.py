@@ -12,7 +12,6 @@ from typing import NamedTuple, TypeVar
 from torch import Tensor
 
 from attn.backends.base import Backend, Gradients
-from attn.call import Call
 from attn.parallel import lanes
 from attn.parallel.blocks import Block, BlockMaker, Cutter, Selection
 from attn.parallel.layout import Layout
@@ -21,6 +20,7 @@ from attn.parallel.peers import Peers, Pending, Route, Run
 from attn.parallel.pieces import Mask, Piece
 from attn.parallel.strategy import Attended, BackwardPass, ForwardPass, Strategy, pairs
 from attn.parallel.turns import Turn, dense_batch, fetches, pays_to_pair, turns
+from attn.spec.call import Call
 
 _Result = TypeVar("_Result")
 

@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from attn import ops
 from attn.backends.base import Backend, Forward, Gradients
-from attn.call import Call
+from attn.execution import kernels
 from attn.parallel.blocks import Block, Cutter
 from attn.parallel.layout import Layout
 from attn.parallel.merge import Total
 from attn.parallel.peers import Peers
 from attn.parallel.pieces import Mask, Piece
+from attn.spec.call import Call
 
 
 class Attended(NamedTuple):
@@ -58,7 +58,7 @@ class ForwardPass:
     def launch(self, block: Block, k: Tensor, v: Tensor) -> Callable[[], Forward]:
         """Cuts the block's inputs now, and leaves its kernel to the caller."""
         (q,) = self._queries(block.rows)
-        return partial(ops.forward, self._backend, q, k, v, block.call, block.offsets)
+        return partial(kernels.forward, self._backend, q, k, v, block.call, block.offsets)
 
     def add(self, block: Block, result: Forward) -> None:
         out, lse, seeds = result
@@ -86,7 +86,7 @@ class BackwardPass:
         """Cuts the block's inputs now, and leaves its kernel to the caller."""
         dout, q, out, lse = *self._queries(block.rows), *self._lse(block.rows)
         saved = out, lse, next(self._seeds)
-        return partial(ops.backward, self._backend, dout, q, k, v, saved, block.call, block.offsets)
+        return partial(kernels.backward, self._backend, dout, q, k, v, saved, block.call, block.offsets)
 
     def add(self, block: Block, gradients: Gradients) -> tuple[Tensor, Tensor]:
         """Keeps dq, and returns what belongs to the keys."""

@@ -11,9 +11,9 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from attn.call import Call
 from attn.parallel.peers import Route, Run
 from attn.parallel.pieces import TO_DIAGONAL, UNMASKED, Mask, Piece
+from attn.spec.call import Call
 
 # Each sequence adds messages, which the host must post (benchmarks/posting.py). The step that a pair saves
 # pays for the first few. Each further one must bring enough attention to hide the host's time.

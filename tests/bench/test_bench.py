@@ -8,12 +8,13 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
-from attn import cli, tuning
+from attn import cli
 from attn.backends import BACKENDS
 from attn.backends.base import Status
 from attn.bench import contenders, imports, measure, ratios, report, shapes, tune
 from attn.bench.records import Case, Machine, Outcome, Results, Settings, Trial
 from attn.bench.supervisor import CannotRun, Progress, Step, supervise
+from attn.selection import rankings
 
 pytestmark = pytest.mark.usefixtures("recwarn")  # puts back the handler of warnings, which measuring replaces
 SMALL = "name=small,batch=2,length=16,heads=4,kv_heads=2,dim=16,causal=true"
@@ -35,7 +36,7 @@ def test_the_command_writes_results_tables_and_a_chart_without_torch_in_its_own_
     arguments = ["bench", "--device=cpu", "--rounds=2", f"--shape={SMALL}", f"--output={tmp_path / 'run'}"]
     done = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    results = tuning.read(tmp_path / "run.json", Results)
+    results = rankings.read(tmp_path / "run.json", Results)
     assert [case.shape for case in results.cases[::2]] == ["small", "tiny-dense", "tiny-packed"]
     assert set(results.cases[1].times) == {"attn", "attn:sdpa", "sdpa", "torch"}
     assert results.imports.attention < results.imports.torch
@@ -58,7 +59,7 @@ def test_a_killed_run_keeps_its_results_and_leaves_no_process(tmp_path):
             time.sleep(0.05)
         process.kill()
         process.communicate(timeout=30)  # the pipe stays open for as long as the measuring process lives
-    results = tuning.read(tmp_path / "run.json", Results)
+    results = rankings.read(tmp_path / "run.json", Results)
     assert ([case.name for case in results.cases], results.notes) == (["small, forward"], ["kept"])
     assert results.failures == ["stopped early: killed in small, forward and backward"]
 
@@ -115,7 +116,7 @@ def test_a_hung_step_is_given_up(tmp_path, monkeypatch):
     monkeypatch.setattr(measure, "measure", hang_in_one_contender)
     monkeypatch.setattr(imports, "measure", lambda: None)
     assert cli.main(["bench", "--device=cpu", "--step-timeout=2", f"--output={tmp_path / 'run'}"]) == 1
-    assert tuning.read(tmp_path / "run.json", Results).failures == ["a: fa4: no answer in 2 s"]
+    assert rankings.read(tmp_path / "run.json", Results).failures == ["a: fa4: no answer in 2 s"]
 
 
 def hang_in_one_contender(settings, progress, send):
@@ -184,7 +185,7 @@ def test_a_ratio_is_taken_within_rounds():
 def test_tuning_saves_each_case_before_it_is_compared(tuning_file):
     progress, trial = Progress(), Trial(shapes.parse(SMALL), training=False, small=True)
     measure.measure(Settings([trial], "cpu", 9, tunes=True, compares=True), progress, lambda message: None)
-    (profile,) = tuning.read(tuning_file, tuning.TuningFile).profiles
+    (profile,) = rankings.read(tuning_file, rankings.TuningFile).profiles
     assert [each.relative_times for each in profile.measurements] == [{"sdpa": 1}]
     rounds = {name: len(each.rounds) for name, each in progress.cases[trial.name].outcomes.items()}
     assert rounds["attn"] == 9

@@ -8,7 +8,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from attn.backends import BACKENDS
-from attn.call import Gpu, Offsets, lse_shape
+from attn.spec.call import Gpu, Offsets, lse_shape
 from support.cases import CASES
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* is deprecated")

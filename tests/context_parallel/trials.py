@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 import attn
-from attn import ops
+from attn.execution import kernels
 from support import reference
 from support.cases import Case
 from support.target import BACKENDS, DEVICE
@@ -115,9 +115,9 @@ def counted_calls():
             calls[backend.name, direction] += 1
             return function(backend, *arguments)
 
-        return mock.patch.object(ops, direction, run)
+        return mock.patch.object(kernels, direction, run)
 
-    with counting("forward", ops.forward), counting("backward", ops.backward):
+    with counting("forward", kernels.forward), counting("backward", kernels.backward):
         yield calls
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from attn.backends import fa4_rules
+from attn.backends.flash import fa4_rules
 
 
 def problem(fa4, dsl, quack):

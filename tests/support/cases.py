@@ -5,7 +5,7 @@ import dataclasses
 import torch
 
 import attn
-from attn.call import Call, Extent
+from attn.spec.call import Call, Extent
 from support import reference
 
 

@@ -14,8 +14,8 @@ from pathlib import Path
 import torch
 from packaging.version import Version
 
-from attn import dispatch
 from attn.backends import BACKENDS
+from attn.selection import dispatch
 from support import reference
 
 SIGNATURES = json.loads((Path(__file__).parent / "signatures.json").read_text())

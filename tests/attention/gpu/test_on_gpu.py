@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import attn
-from attn import tuning
+from attn.selection import rankings
 from support.cases import BY_NAME, Case
 from support.refusals import expected_refusal
 from support.serving import capability
@@ -66,7 +66,9 @@ def test_automatic_choice_is_a_fused_kernel(name, monkeypatch):
     problem = BY_NAME[name].build(DEVICE)
     assert attn.explain(*problem.inputs, **problem.arguments).backend != "math"
     problem.check(problem.run())
-    monkeypatch.setattr(tuning, "ranking", lambda call: None)  # A measurement may put PyTorch's flash first.
+    monkeypatch.setattr(
+        rankings, "ranking", lambda call: None
+    )  # A measurement may put PyTorch's flash first.
     expected = set(BACKENDS) - {"math"} | {"cudnn"}
     if capability()[0] == 12 and expected_refusal("cudnn", problem.case, capability()):
         expected.add("sdpa")  # There it ranks above FA4.

@@ -7,7 +7,7 @@ import torch
 
 import attn
 from attn import library
-from attn.arguments import Options
+from attn.spec.options import Options
 from support.cases import BY_NAME, Case
 from support.target import DEVICE
 

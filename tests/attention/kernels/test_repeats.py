@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import attn
-from attn import dispatch
+from attn.selection import dispatch
 from support.cases import BY_NAME, Case
 from support.target import DEVICE
 

@@ -1,6 +1,6 @@
 import pytest
 
-from attn import dispatch
+from attn.selection import dispatch
 from support import stand_ins
 
 

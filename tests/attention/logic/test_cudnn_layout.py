@@ -7,10 +7,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from attn.backends import cudnn_graphs, cudnn_plans, cudnn_sequences, cudnn_torch
-from attn.backends.cudnn_plans import Slot
-from attn.backends.cudnn_routes import Route, route
-from attn.call import Call, Extent, Gpu, Offsets
+from attn.backends.cudnn import graphs, plans, sequences, torch_op
+from attn.backends.cudnn.plans import Slot
+from attn.backends.cudnn.routes import Route, route
+from attn.spec.call import Call, Extent, Gpu, Offsets
 
 CPU = torch.device("cpu")
 
@@ -29,9 +29,9 @@ def launch(described, q, k, offsets, takes_prefix_sums=False):
         operands[Slot.LSE].zero_()
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cudnn_plans, "execute", execute)
-        patch.setattr(cudnn_sequences, "prepare", cudnn_sequences.convert)
-        lse = cudnn_graphs.PackedGraphs(None, takes_prefix_sums).forward(q, k, k, described, offsets)[1]
+        patch.setattr(plans, "execute", execute)
+        patch.setattr(sequences, "prepare", sequences.convert)
+        lse = graphs.PackedGraphs(None, takes_prefix_sums).forward(q, k, k, described, offsets)[1]
     return *launched, lse
 
 
@@ -101,6 +101,6 @@ def test_prefix_sums_go_straight_through_only_where_they_are_taken(taken):
 def test_the_gradient_that_pytorch_sees_is_laid_out_as_q_is(order):
     q = torch.empty_permuted((2, 3, 4, 8), (*order, 3))
     dout = torch.randn(2, 3, 4, 16)[..., :8]
-    assert cudnn_torch.laid_out_like(q, dout).stride() == q.stride()
-    assert torch.equal(cudnn_torch.laid_out_like(q, dout), dout)
-    assert cudnn_torch.laid_out_like(q, q).data_ptr() == q.data_ptr()
+    assert torch_op.laid_out_like(q, dout).stride() == q.stride()
+    assert torch.equal(torch_op.laid_out_like(q, dout), dout)
+    assert torch_op.laid_out_like(q, q).data_ptr() == q.data_ptr()

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 from attn.backends import BACKENDS
-from attn.call import Gpu
+from attn.spec.call import Gpu
 from support.cases import BY_NAME
 
 HOPPER = Gpu("test", (9, 0))

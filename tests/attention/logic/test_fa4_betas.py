@@ -4,9 +4,10 @@ import dataclasses
 
 import pytest
 
-from attn import dispatch
-from attn.backends import BACKENDS, fa4_rules
-from attn.call import Gpu
+from attn.backends import BACKENDS
+from attn.backends.flash import fa4_rules
+from attn.selection import dispatch
+from attn.spec.call import Gpu
 from support import stand_ins
 from support.cases import BY_NAME
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from attn.backends import fa4_cache
+from attn.backends.flash import fa4_cache
 
 ENABLED, FOLDER = "FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "FLASH_ATTENTION_CUTE_DSL_CACHE_DIR"
 

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import attn
-from attn import dispatch
 from attn.backends import BACKENDS
-from attn.call import Gpu
+from attn.selection import dispatch
+from attn.spec.call import Gpu
 from support import stand_ins
 from support.cases import BY_NAME
 

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from attn import ops
-from attn.backends.unfused import Unfused
+from attn.backends.pytorch.unfused import Unfused
+from attn.execution import kernels
 from support.cases import Case
 
 CASE = Case("one head", (16, 16), heads=(1, 1))
@@ -32,7 +32,7 @@ def arriving(dout, like_output):
             return Kernel.apply(q), None, None
 
     q = torch.zeros(dout.shape, requires_grad=True)
-    out, _ = ops.attend(Followed(), q, q, q, CASE.call("cpu", None), None)
+    out, _ = kernels.attend(Followed(), q, q, q, CASE.call("cpu", None), None)
     assert torch.equal(*torch.autograd.grad(out, q, dout), dout)
     return given.pop()
 

@@ -10,9 +10,10 @@ import pydantic
 import pytest
 import torch
 
-from attn import cli, tuning
+from attn import cli
 from attn.bench.records import Results
 from attn.doctor.report import Report
+from attn.selection import rankings
 
 RELEASED = Path(__file__).parent / "released"
 INTERFACE = json.loads((RELEASED / "interface.json").read_text())
@@ -30,10 +31,10 @@ def assert_holds(now, then, where="top level"):
         assert now == then, where
 
 
-@pytest.mark.parametrize(("name", "kind"), [("tuning", tuning.TuningFile), ("bench", Results)])
+@pytest.mark.parametrize(("name", "kind"), [("tuning", rankings.TuningFile), ("bench", Results)])
 def test_a_stored_measurement_opens_whole(name, kind):
     path = RELEASED / f"{name}.json"
-    opened = pydantic.TypeAdapter(kind).dump_python(tuning.read(path, kind), mode="json")
+    opened = pydantic.TypeAdapter(kind).dump_python(rankings.read(path, kind), mode="json")
     assert_holds(opened, json.loads(path.read_text()))
 
 

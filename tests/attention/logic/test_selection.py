@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import attn
-from attn import dispatch, tuning
 from attn.backends import BACKENDS
-from attn.call import Gpu
-from attn.select import choose
+from attn.selection import dispatch, rankings
+from attn.selection.choice import choose
+from attn.spec.call import Gpu
 from support.cases import BY_NAME
 
 ALL = ("fa2", "fa3", "fa4", "cudnn")
@@ -35,7 +35,7 @@ def call_on(sm, case="causal", **changes):
 
 @pytest.fixture(autouse=True)
 def unmeasured(monkeypatch):
-    monkeypatch.setattr(tuning, "ranking", lambda call: None)
+    monkeypatch.setattr(rankings, "ranking", lambda call: None)
 
 
 @pytest.mark.parametrize(
@@ -87,7 +87,7 @@ def test_packed_training_with_dropout_prefers_fa2_on_blackwell(sm, monkeypatch, 
 
 
 def test_a_measured_ranking_comes_first_and_is_named(monkeypatch):
-    monkeypatch.setattr(tuning, "ranking", lambda call: tuning.Ranking(("fa4", "cudnn"), "a measurement"))
+    monkeypatch.setattr(rankings, "ranking", lambda call: rankings.Ranking(("fa4", "cudnn"), "a measurement"))
     assert str(choose(call_on(90), stack(), {})) == "fa4, by a measurement"
     assert choose(call_on(90), stack(["fa3"]), {}).backend == "fa3"
 

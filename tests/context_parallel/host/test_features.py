@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import attn
-from attn import ops
+from attn.execution import kernels
 from attn.parallel import lanes
 from attn.parallel.peers import GroupPeers, Peers
 from context_parallel.trials import STRATEGIES, check, judge, parallel, run_sharded
@@ -69,8 +69,8 @@ def order_of_events():
         return lambda: events.append(")") or wait()
 
     def noted(name, letter):
-        function = getattr(ops, name)
-        return mock.patch.object(ops, name, lambda *given: events.append(letter) or function(*given))
+        function = getattr(kernels, name)
+        return mock.patch.object(kernels, name, lambda *given: events.append(letter) or function(*given))
 
     with (
         mock.patch.object(GroupPeers, "exchange", noted_exchange),

@@ -8,9 +8,10 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import attn
-from attn import dispatch
-from attn.backends import BACKENDS, fa4_rules
-from attn.call import Gpu
+from attn.backends import BACKENDS
+from attn.backends.flash import fa4_rules
+from attn.selection import dispatch
+from attn.spec.call import Gpu
 
 os.environ.update(
     FLASH_ATTENTION_ARCH="sm_100",

@@ -1,7 +1,7 @@
 import traceback
 
 import attn
-from attn.backends import fa4_rules
+from attn.backends.flash import fa4_rules
 
 STACK = tuple(fa4_rules.TESTED.values())
 

@@ -2,7 +2,7 @@ import subprocess
 import sys
 
 import attn
-from attn.backends import fa4_rules
+from attn.backends.flash import fa4_rules
 
 STACK = tuple(fa4_rules.TESTED.values())
 

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from attn.call import Extent, Offsets
+from attn.spec.call import Extent, Offsets
 
 Integers: TypeAlias = Tensor | Sequence[int]
 _INT32_MAX = 2**31 - 1

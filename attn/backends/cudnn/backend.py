@@ -11,7 +11,6 @@ import torch
 from packaging.version import Version
 from torch import Tensor
 
-from attn.backends import cudnn_torch
 from attn.backends.base import (
     Backend,
     Forward,
@@ -20,9 +19,10 @@ from attn.backends.base import (
     distribution_version,
     tensor_core_limits,
 )
-from attn.backends.cudnn_graphs import DenseGraphs, PackedGraphs
-from attn.backends.cudnn_routes import Route, batch_bucket, has_packed_graphs, length_bucket, route
-from attn.call import Call, Offsets
+from attn.backends.cudnn import torch_op
+from attn.backends.cudnn.graphs import DenseGraphs, PackedGraphs
+from attn.backends.cudnn.routes import Route, batch_bucket, has_packed_graphs, length_bucket, route
+from attn.spec.call import Call, Offsets
 
 FRONTEND = "nvidia-cudnn-frontend"
 # Earlier releases have known faults in backward: unset workspaces, windows, and lengths off the tile size.
@@ -40,7 +40,7 @@ class _Frontend(NamedTuple):
 
 class Cudnn(Backend):
     name = "cudnn"
-    reads_gradient_like_output = True  # cudnn_torch.laid_out_like says why
+    reads_gradient_like_output = True  # torch_op.laid_out_like says why
 
     def installed_version(self) -> str | None:
         # Not torch.backends.cudnn.version(), which starts CUDA to look at each GPU.
@@ -79,7 +79,7 @@ class Cudnn(Backend):
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, offsets: Offsets | None) -> Forward:
         if (taken := route(call)) is Route.TORCH:
-            return cudnn_torch.forward(q, k, v, call)
+            return torch_op.forward(q, k, v, call)
         return self._frontend.graphs[taken].forward(q, k, v, call, offsets)
 
     def backward(
@@ -93,7 +93,7 @@ class Cudnn(Backend):
         offsets: Offsets | None,
     ) -> Gradients:
         if (taken := route(call)) is Route.TORCH:
-            return cudnn_torch.backward(dout, q, k, v, saved, call)
+            return torch_op.backward(dout, q, k, v, saved, call)
         return self._frontend.graphs[taken].backward(dout, q, k, v, saved, call, offsets)
 
     @functools.cached_property

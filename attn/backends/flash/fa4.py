@@ -13,7 +13,6 @@ import torch
 from packaging.version import Version
 from torch import Tensor
 
-from attn.backends import fa4_cache, fa4_rules
 from attn.backends.base import (
     NO_LSE,
     Backend,
@@ -25,9 +24,10 @@ from attn.backends.base import (
     distribution_version,
     tensor_core_limits,
 )
-from attn.backends.binding import PACKED_PARAMETERS, Entry, packed_arguments
-from attn.call import Call, Offsets
+from attn.backends.flash import fa4_cache, fa4_rules
+from attn.backends.flash.binding import PACKED_PARAMETERS, Entry, packed_arguments
 from attn.errors import BackendError
+from attn.spec.call import Call, Offsets
 
 _INTERFACE = "flash_attn/cute/interface.py"
 _SHARED = ("q", "k", "v", "softmax_scale", "softcap", *PACKED_PARAMETERS)

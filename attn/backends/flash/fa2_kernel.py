@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from attn.backends.base import tensor_core_limits
-from attn.call import Call
+from attn.spec.call import Call
 
 
 def limits(call: Call) -> Iterator[str]:

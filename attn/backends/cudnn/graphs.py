@@ -9,11 +9,11 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from attn.backends import cudnn_plans, cudnn_sequences
 from attn.backends.base import Forward, Gradients
-from attn.backends.cudnn_plans import KEY_SIDE, Problem, Slot
-from attn.backends.cudnn_routes import batch_bucket, length_bucket
-from attn.call import Call, Offsets, lse_shape
+from attn.backends.cudnn import plans, sequences
+from attn.backends.cudnn.plans import KEY_SIDE, Problem, Slot
+from attn.backends.cudnn.routes import batch_bucket, length_bucket
+from attn.spec.call import Call, Offsets, lse_shape
 
 _Strides: TypeAlias = tuple[int, int]  # between tokens, and between heads
 
@@ -48,7 +48,7 @@ class DenseGraphs:
         strides = [x.stride()[:3] for x in tensors]
         strides[Slot.LSE - Slot.Q] = (call.heads_q * extent.max_q, 1, extent.max_q)
         problem = _problem(call, (extent.batch, extent.max_q, extent.max_kv), strides, packed=False)
-        cudnn_plans.execute(self._frontend, problem, dict(enumerate(tensors, Slot.Q)), seeds)
+        plans.execute(self._frontend, problem, dict(enumerate(tensors, Slot.Q)), seeds)
 
 
 class PackedGraphs:
@@ -69,11 +69,11 @@ class PackedGraphs:
             q, k, v = _token_major(q), _token_major(k), _token_major(v)
             strides = _strides(q), _strides(k), _strides(v)
         problem = _packed_forward(call, strides, self._takes_prefix_sums)
-        sequences = cudnn_sequences.prepare(problem, call, offsets, tokens)
-        operands = dict(enumerate((q, k, v, out, lse), Slot.Q)) | sequences.operands
-        cudnn_plans.execute(self._frontend, problem, operands, seeds)
-        _fill(out, sequences.hidden_q, 0)
-        _fill(lse, sequences.hidden_q, -math.inf)
+        shown = sequences.prepare(problem, call, offsets, tokens)
+        operands = dict(enumerate((q, k, v, out, lse), Slot.Q)) | shown.operands
+        plans.execute(self._frontend, problem, operands, seeds)
+        _fill(out, shown.hidden_q, 0)
+        _fill(lse, shown.hidden_q, -math.inf)
         return out, lse.mT, seeds
 
     def backward(
@@ -92,14 +92,14 @@ class PackedGraphs:
         dq, dk, dv = torch.empty_like(q), torch.empty_like(k), torch.empty_like(v)
         tokens = _tokens(q, k, call)
         problem = _packed_backward(call, tokens)
-        sequences = cudnn_sequences.prepare(problem, call, offsets, tokens)
-        if sequences.hidden_q is not None:  # whole tiles are loaded, hidden rows among them
-            lse = lse.view(tokens[0], -1).masked_fill(sequences.hidden_q, 0)
-        operands = dict(enumerate((q, k, v, out, lse, dout, dq, dk, dv), Slot.Q)) | sequences.operands
-        cudnn_plans.execute(self._frontend, problem, operands, seeds)
-        _fill(dq, sequences.hidden_q, 0)
-        _fill(dk, sequences.hidden_kv, 0)
-        _fill(dv, sequences.hidden_kv, 0)
+        shown = sequences.prepare(problem, call, offsets, tokens)
+        if shown.hidden_q is not None:  # whole tiles are loaded, hidden rows among them
+            lse = lse.view(tokens[0], -1).masked_fill(shown.hidden_q, 0)
+        operands = dict(enumerate((q, k, v, out, lse, dout, dq, dk, dv), Slot.Q)) | shown.operands
+        plans.execute(self._frontend, problem, operands, seeds)
+        _fill(dq, shown.hidden_q, 0)
+        _fill(dk, shown.hidden_kv, 0)
+        _fill(dv, shown.hidden_kv, 0)
         return dq, dk, dv
 
 

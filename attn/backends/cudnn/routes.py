@@ -6,7 +6,7 @@ import enum
 import functools
 import os
 
-from attn.call import Call
+from attn.spec.call import Call
 
 _TILE = 128
 _LONGEST_STEP = 16  # queries in one step of decoding, speculative steps included

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from attn import tuning
 from attn.backends.base import Backend
-from attn.backends.cudnn_routes import is_decode_step
-from attn.call import Call
+from attn.backends.cudnn.routes import is_decode_step
 from attn.errors import BackendError
+from attn.selection import rankings
+from attn.spec.call import Call
 
 # By major capability, for calls that no measurement covers.
 _ORDERS: dict[int, tuple[str, ...]] = {
@@ -85,7 +85,7 @@ def _order(call: Call) -> tuple[tuple[str, ...], str]:
     if call.gpu is None:
         return _OTHER_ORDER, f"the default order for {call.device.type}"
     default = _ORDERS.get(call.gpu.capability[0], _OTHER_ORDER)
-    ranking = tuning.ranking(call)
+    ranking = rankings.ranking(call)
     if ranking is None and is_decode_step(call):  # cuDNN would run it without its decode kernel
         default = tuple(sorted(default, key=lambda name: (name == "math", name == "cudnn")))
     if ranking is None:

@@ -10,11 +10,11 @@ import torch
 from packaging.version import Version
 from torch import Tensor
 
-from attn.backends import fa2_kernel
 from attn.backends.base import NOT_IN_BUILD, Backend, Forward, Gradients, Unusable, distribution_version
-from attn.backends.binding import PACKED_PARAMETERS, Entry, packed_arguments, signed_window
-from attn.backends.fa2_build import Build
-from attn.call import Call, Offsets
+from attn.backends.flash import fa2_kernel
+from attn.backends.flash.binding import PACKED_PARAMETERS, Entry, packed_arguments, signed_window
+from attn.backends.flash.fa2_build import Build
+from attn.spec.call import Call, Offsets
 
 OLDEST, NEWEST = Version("2.6.0"), Version("2.8.3")
 _FORWARD = ("q", "k", "v", "dropout_p", "softmax_scale", "softcap")

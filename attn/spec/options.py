@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from attn.backends import BACKENDS
-from attn.call import Call, Extent
+from attn.spec.call import Call, Extent
 
 FORMATS = ("bshd", "sbhd", "bhsd", "thd")
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from attn.backends import fa2_kernel
 from attn.backends.base import Backend, Forward, Gradients, Launch
-from attn.backends.binding import signed_window
-from attn.backends.tiles import Tile, TiledKernel
-from attn.call import Call, Offsets
+from attn.backends.flash import fa2_kernel
+from attn.backends.flash.binding import signed_window
+from attn.backends.pytorch.tiles import Tile, TiledKernel
+from attn.spec.call import Call, Offsets
 
 aten = torch.ops.aten
 _flash_forward = aten._flash_attention_forward.default.op

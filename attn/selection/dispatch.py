@@ -6,12 +6,13 @@ import functools
 import logging
 import warnings
 
-from attn import shortcuts, switches
 from attn.backends import BACKENDS
 from attn.backends.base import Backend
-from attn.call import Call
 from attn.errors import FallbackWarning
-from attn.select import Explanation, choose
+from attn.execution import shortcuts
+from attn.selection import switches
+from attn.selection.choice import Explanation, choose
+from attn.spec.call import Call
 
 logger = logging.getLogger("attn")
 _said: set[object] = set()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from attn.backends.base import NO_LSE, Forward, Gradients
-from attn.call import Call
+from attn.spec.call import Call
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, call: Call) -> Forward:

@@ -10,9 +10,9 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from attn import switches
-from attn.call import Offsets
-from attn.packing import Packing
+from attn.selection import switches
+from attn.spec.call import Offsets
+from attn.spec.lengths import Packing
 
 Shortcut: TypeAlias = Callable[[Tensor, Tensor, Tensor, Offsets | None], tuple[Tensor, Tensor]]
 _logger = logging.getLogger("attn")

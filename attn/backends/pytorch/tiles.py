@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from attn.backends.base import Forward, Gradients
-from attn.call import Call, Offsets, lse_shape
+from attn.spec.call import Call, Offsets, lse_shape
 
 ROWS = 512
 

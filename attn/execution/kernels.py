@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from attn.backends.base import Backend, Forward, Gradients
-from attn.call import Call, Offsets, lse_shape
+from attn.spec.call import Call, Offsets, lse_shape
 
 
 def forward(

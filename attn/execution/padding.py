@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attn.call import Offsets
-from attn.packing import Packing, Side, offsets_of
+from attn.spec.call import Offsets
+from attn.spec.lengths import Packing, Side, offsets_of
 
 
 class Places(NamedTuple):

@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, TypeVar
 
 if TYPE_CHECKING:
-    from attn.call import Call
+    from attn.spec.call import Call
 
-SHIPPED = Path(__file__).parent / "data"
+SHIPPED = Path(__file__).parents[1] / "data"
 _GENERATIONS = ("fa2", "fa3", "fa4")
 _HELPERS = ("nvidia-cudnn-frontend", "nvidia-cutlass-dsl", "quack-kernels")
 _KIND = attrgetter("layout", "mask", "dim_qk", "dim_v", "grouped", "training")
@@ -64,7 +64,7 @@ class Workload(Record):
     @staticmethod
     def of(call: Call) -> Workload | None:
         """None for a call with a feature that no measurement has."""
-        from attn.backends.cudnn_routes import is_decode_step  # late, as it imports torch
+        from attn.backends.cudnn.routes import is_decode_step  # late, as it imports torch
 
         extent = call.extent
         rows = extent.batch * call.heads_q * extent.max_q

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from attn.backends.base import Backend, Forward, Gradients
-from attn.backends.tiles import Tile, TiledKernel
-from attn.call import Call, Offsets
+from attn.backends.pytorch.tiles import Tile, TiledKernel
+from attn.spec.call import Call, Offsets
 
 # SplitMix64's increment and multipliers, as signed integers.
 _GOLDEN, _MIX_1, _MIX_2 = (n - 2**64 for n in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))

@@ -14,8 +14,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attn.backends.cudnn_plans import KEY_SIDE, STARTS, Problem, Slot, current_stream
-from attn.call import Call, Offsets
+from attn.backends.cudnn.plans import KEY_SIDE, STARTS, Problem, Slot, current_stream
+from attn.spec.call import Call, Offsets
 
 _LAID_OUT = (Slot.Q, Slot.K, Slot.V, Slot.OUT, Slot.LSE)
 

@@ -11,8 +11,8 @@ from typing import Any
 from torch import Tensor
 
 from attn.backends.base import NO_LSE, Unusable
-from attn.call import Call, Offsets
 from attn.errors import BackendError
+from attn.spec.call import Call, Offsets
 
 PACKED_PARAMETERS = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
 

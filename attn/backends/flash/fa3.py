@@ -19,8 +19,8 @@ from attn.backends.base import (
     distribution_version,
     tensor_core_limits,
 )
-from attn.backends.binding import PACKED_PARAMETERS, Entry, packed_arguments, signed_window
-from attn.call import Call, Offsets
+from attn.backends.flash.binding import PACKED_PARAMETERS, Entry, packed_arguments, signed_window
+from attn.spec.call import Call, Offsets
 
 _FORWARD = ("q", "k", "v", "softmax_scale", "softcap", *PACKED_PARAMETERS)
 _BACKWARD = (*_FORWARD, "dout", "out", "softmax_lse", "dq", "dk", "dv", "deterministic")

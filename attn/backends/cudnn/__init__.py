@@ -1,0 +1,1 @@
+"""cuDNN, through PyTorch and through nvidia-cudnn-frontend."""

@@ -1,0 +1,1 @@
+"""What PyTorch alone can run: its fused kernels, and plain products."""

@@ -1,0 +1,1 @@
+"""What a call is: its options, tensors and lengths. Nothing here knows a backend."""
