@@ -1,28 +1,38 @@
-"""The torch.library boundary. A custom op costs tens of microseconds, so only compiled code crosses it.
+"""The operators that compiled and exported programs call. Importing this module registers them.
 
-The backend is chosen inside the ops, when they run: a graph with dynamic shapes stays valid for all of
-them. Both directions choose from the same description, and so choose alike.
+A custom operator costs tens of microseconds, so eager calls go around it. The backend is chosen inside,
+when the graph runs: a graph with dynamic shapes stays valid for all of them.
 """
 
 from __future__ import annotations
 
+import typing
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from attn.backends.base import Backend
 from attn.execution import kernels
 from attn.selection import dispatch
-from attn.spec.call import Call, Extent, Offsets, gpu_of, lse_shape
-from attn.spec.options import Options, describe
+from attn.spec.call import Extent, Offsets, lse_shape
+from attn.spec.operands import Operands
+from attn.spec.options import Options
 
-_ARGUMENTS = (
-    "Tensor q, Tensor k, Tensor v, Tensor? cu_q, Tensor? cu_kv, SymInt max_q, SymInt max_kv, "
-    "SymInt? left, SymInt? right, float? scale, float dropout_p, float softcap, SymInt? num_splits, "
-    "bool deterministic, bool needs_grad, str? backend"
+_SCHEMA_TYPES = {int | None: "SymInt?", float | None: "float?", float: "float", bool: "bool"}
+_OPTIONS = [f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in typing.get_type_hints(Options).items()]
+# Exported programs hold the schemas of 0.1.0, so whatever came later stands at the end, with a default.
+_FIRST_OPTIONS = 7
+_REQUIRED = [
+    *("Tensor q", "Tensor k", "Tensor v", "Tensor? cu_q", "Tensor? cu_kv", "SymInt max_q", "SymInt max_kv"),
+    *(*_OPTIONS[:_FIRST_OPTIONS], "bool needs_grad", "str? backend"),
+]
+_LATER = {f"Tensor? {name}": None for name in Operands._fields[3:]} | dict(
+    zip(_OPTIONS[_FIRST_OPTIONS:], Options()[_FIRST_OPTIONS:], strict=True)
 )
-_TENSORS = 5
+_ARGUMENTS = ", ".join([*_REQUIRED, *(f"{argument}={default}" for argument, default in _LATER.items())])
+_NAMES = tuple(argument.split()[1] for argument in (*_REQUIRED, *_LATER))
+_TENSORS = (*Operands._fields, "cu_q", "cu_kv")
+_DEFAULTS = tuple(_LATER.values())
 
 
 def attend(
@@ -33,13 +43,15 @@ def attend(
     offsets: Offsets | None,
     needs_grad: bool,
     backend: str | None,
+    **optional: Tensor,
 ) -> tuple[Tensor, Tensor]:
     sequences: tuple[Any, ...] = (None, None, 0, 0)
     if offsets is not None:
         sequences = (offsets.cu_q, offsets.cu_kv, offsets.extent.max_q, offsets.extent.max_kv)
     # The compiler merges calls with equal inputs, but never two empty tensors: each keeps its own dropout.
     nonce = torch.empty(0, device=q.device) if options.dropout_p else None
-    out, lse, _ = forward(nonce, q, k, v, *sequences, *options, needs_grad, backend)
+    later = (*Operands(q, k, v, **optional)[3:], *options[_FIRST_OPTIONS:])
+    out, lse, _ = forward(nonce, q, k, v, *sequences, *options[:_FIRST_OPTIONS], needs_grad, backend, *later)
     return out, lse.detach()
 
 
@@ -49,12 +61,10 @@ def attend(
     schema=f"(Tensor? nonce, {_ARGUMENTS}) -> (Tensor, Tensor, Tensor)",
     tags=(torch.Tag.nondeterministic_seeded,),
 )
-def forward(
-    nonce: Tensor | None, q: Tensor, k: Tensor, v: Tensor, *rest: Any
-) -> tuple[Tensor, Tensor, Tensor]:
-    backend, call, offsets = _plan(q, k, v, *rest)
-    out, lse, seeds = kernels.forward(backend, q, k, v, call, offsets)
-    return out.contiguous(), lse.contiguous(), q.new_zeros(2, dtype=torch.int64) if seeds is None else seeds
+def forward(nonce: Tensor | None, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    plan, operands, offsets = _plan(_by_name(arguments))
+    out, lse, seeds = kernels.forward(dispatch.announce(plan), operands, plan.call, offsets)
+    return out.contiguous(), lse.contiguous(), out.new_zeros(2, dtype=torch.int64) if seeds is None else seeds
 
 
 @torch.library.custom_op(
@@ -62,13 +72,11 @@ def forward(
     mutates_args=(),
     schema=f"(Tensor dout, Tensor out, Tensor lse, Tensor seeds, {_ARGUMENTS}) -> (Tensor, Tensor, Tensor)",
 )
-def backward(
-    dout: Tensor, out: Tensor, lse: Tensor, seeds: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any
-) -> tuple[Tensor, Tensor, Tensor]:
-    backend, call, offsets = _plan(q, k, v, *rest)
-    saved = out, lse, seeds if call.dropout_p else None
-    dq, dk, dv = kernels.backward(backend, dout, q, k, v, saved, call, offsets)
-    return dq.contiguous(), dk.contiguous(), dv.contiguous()
+def backward(dout: Tensor, out: Tensor, lse: Tensor, seeds: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    plan, operands, offsets = _plan(_by_name(arguments))
+    saved = out, lse, seeds if plan.call.dropout_p else None
+    gradients = kernels.backward(dispatch.announce(plan), dout, operands, saved, plan.call, offsets)
+    return tuple(gradient.contiguous() for gradient in gradients)
 
 
 @forward.register_fake
@@ -85,40 +93,38 @@ def _(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*output, *inputs[1 : 1 + _TENSORS])
-    ctx.scalars = inputs[1 + _TENSORS :]
+    given = _by_name(inputs[1:])
+    ctx.save_for_backward(*output, *(given.pop(name) for name in _TENSORS))
+    ctx.scalars = given
     ctx.mark_non_differentiable(*output[1:])
 
 
 def _differentiate(ctx: Any, dout: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-    return None, *backward(dout, *ctx.saved_tensors, *ctx.scalars), None, None, *(None for _ in ctx.scalars)
+    out, lse, seeds, *tensors = ctx.saved_tensors
+    given = ctx.scalars | dict(zip(_TENSORS, tensors, strict=True))
+    gradients = backward(dout, out, lse, seeds, *(given[name] for name in _NAMES))
+    return None, *gradients, *(None for _ in ctx.needs_input_grad[4:])
 
 
 forward.register_autograd(_differentiate, setup_context=_save)
 
 
-def _plan(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    cu_q: Tensor | None,
-    cu_kv: Tensor | None,
-    max_q: int,
-    max_kv: int,
-    *rest: Any,
-) -> tuple[Backend, Call, Offsets | None]:
-    *options, needs_grad, forced = rest
-    call = describe(
-        Options(*options), (q.shape, k.shape, v.shape), (q.dtype,) * 3, (q.device,) * 3, needs_grad
-    )
+def _by_name(arguments: tuple[Any, ...]) -> dict[str, Any]:
+    """The dispatcher leaves out trailing arguments that have their defaults."""
+    return dict(zip(_NAMES, (*arguments, *_DEFAULTS[len(arguments) - len(_REQUIRED) :]), strict=True))
+
+
+def _plan(given: dict[str, Any]) -> tuple[dispatch.Plan, Operands, Offsets | None]:
+    operands = Operands(*(given[name] for name in Operands._fields))
+    options = Options(*(given[name] for name in Options._fields))
+    q, k, cu_q, cu_kv = operands.q, operands.k, given["cu_q"], given["cu_kv"]
     if cu_q is None or cu_kv is None:
         offsets = None
     elif q.is_cpu:  # already on the host
         offsets = Offsets.from_host(cu_q.tolist(), cu_kv.tolist(), q.device)
     else:
-        extent = Extent.unread(len(cu_q) - 1, min(max_q, len(q)), min(max_kv, len(k)))
+        extent = Extent.unread(len(cu_q) - 1, min(given["max_q"], len(q)), min(given["max_kv"], len(k)))
         offsets = Offsets(cu_q, cu_kv, None, None, extent)
-    extent = call.extent if offsets is None else offsets.extent
-    deterministic = call.deterministic or torch.are_deterministic_algorithms_enabled()
-    call = call._replace(gpu=gpu_of(q.device), deterministic=deterministic).fit(extent, call.left, call.right)
-    return dispatch.backend_for(call, forced), call, offsets
+    covered = offsets and offsets.extent
+    plan = dispatch.plan_for(operands, options, covered, True, given["backend"], given["needs_grad"])
+    return plan, operands, offsets

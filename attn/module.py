@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from attn.api import attention
-from attn.spec.options import check_format, check_options
+from attn.api import attention, check_settings
+from attn.spec.operands import FORMATS
+from attn.spec.options import check_choice, check_options
 
 if TYPE_CHECKING:
     from attn.parallel import ContextParallel
@@ -35,10 +37,9 @@ class DotProductAttention(torch.nn.Module):
         cp: ContextParallel | None = None,
     ) -> None:
         super().__init__()
-        check_format(qkv_format)
-        check_options(
-            causal, window_size, softmax_scale, dropout_p, softcap, None, deterministic, "head_major", backend
-        )
+        check_choice("qkv_format", qkv_format, FORMATS)
+        check_options(causal, window_size, softmax_scale, dropout_p, softcap, deterministic=deterministic)
+        check_settings("head_major", backend)
         self.qkv_format = qkv_format
         self.causal = causal
         self.window_size = None if window_size is None else tuple(window_size)
@@ -61,14 +62,7 @@ class DotProductAttention(torch.nn.Module):
         return ", ".join(f"{name}={value!r}" for name, value in self._settings().items() if value)
 
     def _settings(self) -> dict[str, Any]:
-        return {
-            "qkv_format": self.qkv_format,
-            "causal": self.causal,
-            "window_size": self.window_size,
-            "softmax_scale": self.softmax_scale,
-            "dropout_p": self.dropout_p,
-            "softcap": self.softcap,
-            "deterministic": self.deterministic,
-            "backend": self.backend,
-            "cp": self.cp,
-        }
+        return {name: getattr(self, name) for name in _KEPT}
+
+
+_KEPT = tuple(inspect.signature(DotProductAttention).parameters)

@@ -20,6 +20,9 @@ Gradients: TypeAlias = tuple[Tensor, Tensor, Tensor]
 Launch: TypeAlias = Callable[[Tensor, Tensor, Tensor, Offsets | None], Forward]
 NOT_IN_BUILD = "not in this build"
 NO_LSE = torch.empty(0, device="cpu")
+# Features are the fields of `Options` and the optional tensors of `Operands`, by name.
+BASIC_FEATURES = frozenset({"left", "right", "scale", "deterministic"})
+_LACKING = {"dropout_p": "has no dropout", "softcap": "has no softcap"}
 
 
 @dataclass(frozen=True)
@@ -46,10 +49,12 @@ class Backend(ABC):
     """
 
     name: ClassVar[str]
+    # Whatever is not listed is refused. An optional tensor that is listed arrives as a keyword argument.
+    # The default is all that attn 0.1.0 had, which a backend written for it declines in `limits`.
+    features: ClassVar[frozenset[str]] = BASIC_FEATURES | {"dropout_p", "softcap", "num_splits"}
     # On a GPU, inputs arrive with a dense last axis, and with pointers and strides on 16-byte boundaries.
     needs_aligned: ClassVar[bool] = True
-    # Where it `differentiates_itself`, the output's gradient arrives with the output's strides.
-    reads_gradient_like_output: ClassVar[bool] = False
+    reads_gradient_like_output: ClassVar[bool] = False  # not consulted: `backward` gets any strides
 
     @abstractmethod
     def installed_version(self) -> str | None:
@@ -60,7 +65,7 @@ class Backend(ABC):
 
     @abstractmethod
     def limits(self, call: Call) -> Iterator[str]:
-        """Why no installation of this library could serve `call`. Needs neither the library nor a GPU."""
+        """Why no installation of this library could serve `call`, listed features apart. Needs no GPU."""
 
     def installed_limits(self, call: Call) -> Iterator[str]:
         """Why the version or build that is loaded cannot serve a `call` that is within `limits`."""
@@ -82,11 +87,11 @@ class Backend(ABC):
     ) -> Gradients: ...
 
     def bound(self, call: Call) -> Launch:
-        """`forward` for one call, with whatever can be worked out ahead of its tensors."""
+        """`forward` for one call, as a function of its tensors."""
         return lambda q, k, v, offsets: self.forward(q, k, v, call, offsets)
 
     def differentiates_itself(self, call: Call) -> bool:
-        """Whether autograd can follow `forward` unaided, which spares a small call much of its host time."""
+        """Not consulted: gradients always come from `backward`."""
         return False
 
     def describe_stack(self, version: str) -> str:
@@ -108,9 +113,14 @@ class Backend(ABC):
             return Status(False, version, f"{stack} is installed but broken: {describe_error(error)}", error)
         return Status(True, version)
 
+    def general_refusals(self, call: Call) -> list[str]:
+        """Those that hold for every installation: the features that it does not list, and its limits."""
+        unlisted = (name for name in call.features if name not in self.features)
+        return [*self.limits(call), *(_LACKING.get(name, f"takes no {name}") for name in unlisted)]
+
     def refusals(self, call: Call) -> list[str]:
         """Why this backend will not run `call`. The library is imported only if it might."""
-        if reasons := list(self.limits(call)):
+        if reasons := self.general_refusals(call):
             return reasons
         if self.status.reason is not None:
             return [self.status.reason]

@@ -63,7 +63,7 @@ def _cell(backend: Backend, call: Call) -> str:
     served = [
         name
         for name, gpu in _HARDWARE.items()
-        if not any(backend.limits(call._replace(gpu=gpu, device=torch.device("cuda" if gpu else "cpu"))))
+        if not backend.general_refusals(call._replace(gpu=gpu, device=torch.device("cuda" if gpu else "cpu")))
     ]
     if served == list(_HARDWARE):
         return "all"

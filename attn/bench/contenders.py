@@ -16,6 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import attn
+from attn import torch_private
 from attn.backends import BACKENDS
 from attn.backends.base import Backend
 from attn.bench.records import AUTOMATIC, BUNDLED_FLASH, FORCED, TORCH_DEFAULT, Trial
@@ -130,13 +131,13 @@ class Inputs:
         cu = self.cu if call.extent.packed else None
         arguments = (cu, cu, call.extent.max_q, call.extent.max_kv, 0.0, call.causal, False)
         window = {"window_size_left": call.left, "window_size_right": call.right} if call.windowed else {}
-        op = torch.ops.aten._flash_attention_forward.default
+        op = torch_private.flash_forward
         return lambda q, k, v: op(q, k, v, *arguments, **window)
 
 
 def _require_service(backend: Backend, call: Call) -> None:
     """A broken install is a failure: left out quietly, it would flatter every ratio."""
-    if reasons := list(backend.limits(call)):
+    if reasons := backend.general_refusals(call):
         raise Declined("; ".join(reasons))
     if not backend.status.usable:
         raise attn.BackendError(backend.status.reason)

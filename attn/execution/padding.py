@@ -6,6 +6,7 @@ padded rows unwritten. Gathering the real tokens first gives every backend tight
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from attn.spec.call import Offsets
 from attn.spec.lengths import Packing, Side, offsets_of
+from attn.spec.operands import Operands
 
 
 class Places(NamedTuple):
@@ -37,9 +39,21 @@ class Places(NamedTuple):
         return x.reshape(*self.shape, *x.shape[1:])
 
 
+class Padding(NamedTuple):
+    q: Places
+    kv: Places
+
+    def remove(self, operands: Operands) -> Operands:
+        q, k, v = self.q.gather(operands.q), self.kv.gather(operands.k), self.kv.gather(operands.v)
+        return Operands(q, k, v, *operands[3:])
+
+    def restore(self, out: Tensor, lse: Tensor, needs_lse: bool) -> tuple[Tensor, Tensor]:
+        return self.q.scatter(out, 0.0), self.q.scatter(lse.mT, -math.inf).mT if needs_lse else lse
+
+
 class Placement(NamedTuple):
     offsets: Offsets | None  # None when the input is dense and all of it is real
-    places: tuple[Places, Places] | None  # None when the tensors can go to a kernel as they are
+    padding: Padding | None  # None when the tensors can go to a kernel as they are
 
 
 def place(packing: Packing, q: Tensor, k: Tensor) -> Placement:
@@ -65,7 +79,7 @@ def _place_packed(packing: Packing, tokens_q: int, tokens_kv: int) -> Placement:
     if query.starts is None and key.starts is None:
         return Placement(offsets, None)
     return Placement(
-        offsets, (_places(query, query.starts, (tokens_q,)), _places(key, key.starts, (tokens_kv,)))
+        offsets, Padding(_places(query, query.starts, (tokens_q,)), _places(key, key.starts, (tokens_kv,)))
     )
 
 
@@ -73,7 +87,7 @@ def _place_dense(packing: Packing, q: Tensor, k: Tensor) -> Placement:
     (query, places_q), (key, places_kv) = _dense_side(packing.q, q, "q"), _dense_side(packing.kv, k, "k")
     if places_q.where is None and places_kv.where is None:
         return Placement(None, None)
-    return Placement(offsets_of(query, key, q.shape[1], k.shape[1]), (places_q, places_kv))
+    return Placement(offsets_of(query, key, q.shape[1], k.shape[1]), Padding(places_q, places_kv))
 
 
 def _forget(side: Side) -> Side:

@@ -133,6 +133,8 @@ class ContextParallel:
 
     def _describe(self, call: Call, packing: Packing | None, packed: bool) -> tuple[Mask, Call]:
         """The mask that the outer ranks share, and the whole call on the heads that each of them has."""
+        if unlisted := [name for name in call.features if name not in self._scheme.features]:
+            raise ValueError(f"context parallelism by {self._strategy} takes no {', '.join(unlisted)}")
         batch, tokens = call.extent.batch, call.extent.max_q
         if tokens != call.extent.max_kv:
             raise ValueError(

@@ -5,11 +5,11 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from torch import Tensor
 
-from attn.backends.base import Backend, Forward, Gradients
+from attn.backends.base import BASIC_FEATURES, Backend, Forward, Gradients
 from attn.execution import kernels
 from attn.parallel.blocks import Block, Cutter
 from attn.parallel.layout import Layout
@@ -17,6 +17,7 @@ from attn.parallel.merge import Total
 from attn.parallel.peers import Peers
 from attn.parallel.pieces import Mask, Piece
 from attn.spec.call import Call
+from attn.spec.operands import Operands
 
 
 class Attended(NamedTuple):
@@ -27,6 +28,9 @@ class Attended(NamedTuple):
 
 class Strategy(ABC):
     """One rank's schedule for one call. It holds none of the call's tensors, so every layer reuses it."""
+
+    # Whatever is not listed is refused, as for a backend.
+    features: ClassVar[frozenset[str]] = BASIC_FEATURES | {"dropout_p", "softcap", "num_splits"}
 
     @abstractmethod
     def __init__(self, mask: Mask, call: Call, rank: int) -> None: ...
@@ -58,7 +62,7 @@ class ForwardPass:
     def launch(self, block: Block, k: Tensor, v: Tensor) -> Callable[[], Forward]:
         """Cuts the block's inputs now, and leaves its kernel to the caller."""
         (q,) = self._queries(block.rows)
-        return partial(kernels.forward, self._backend, q, k, v, block.call, block.offsets)
+        return partial(kernels.forward, self._backend, Operands(q, k, v), block.call, block.offsets)
 
     def add(self, block: Block, result: Forward) -> None:
         out, lse, seeds = result
@@ -86,7 +90,9 @@ class BackwardPass:
         """Cuts the block's inputs now, and leaves its kernel to the caller."""
         dout, q, out, lse = *self._queries(block.rows), *self._lse(block.rows)
         saved = out, lse, next(self._seeds)
-        return partial(kernels.backward, self._backend, dout, q, k, v, saved, block.call, block.offsets)
+        return partial(
+            kernels.backward, self._backend, dout, Operands(q, k, v), saved, block.call, block.offsets
+        )
 
     def add(self, block: Block, gradients: Gradients) -> tuple[Tensor, Tensor]:
         """Keeps dq, and returns what belongs to the keys."""

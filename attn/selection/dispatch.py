@@ -1,36 +1,82 @@
-"""Selection as a running program meets it: cached, logged, and loud about slow fallbacks."""
+"""Selection as a running program meets it: one cached plan for a call, logged, and loud about fallbacks."""
 
 from __future__ import annotations
 
 import functools
 import logging
 import warnings
+from typing import NamedTuple
+
+import torch
 
 from attn.backends import BACKENDS
 from attn.backends.base import Backend
-from attn.errors import FallbackWarning
-from attn.execution import shortcuts
+from attn.errors import FallbackWarning, caller_level
 from attn.selection import switches
 from attn.selection.choice import Explanation, choose
-from attn.spec.call import Call
+from attn.spec.call import Call, Extent, describe
+from attn.spec.operands import Metadata, Operands
+from attn.spec.options import Options
 
 logger = logging.getLogger("attn")
 _said: set[object] = set()
 
 
-def backend_for(call: Call, forced: str | None = None) -> Backend:
-    """The backend that runs `call`, or BackendError with every refusal."""
-    backend, choice = _cached_choice(call, forced, switches.snapshot())
-    if not backend.status.usable:  # it failed at its first call, after it was chosen
-        forget()
-        return backend_for(call, forced)
-    if logger.isEnabledFor(logging.INFO) and (
-        _is_new((backend.name, choice.decided_by)) or logger.isEnabledFor(logging.DEBUG)
-    ):
-        logger.info("Selected backend = %s (%s)", backend.name, backend.status.version)
-        logger.info("Decided by %s", choice.decided_by)
-        logger.debug("Rejected: %s", choice.rejected)
+class Plan(NamedTuple):
+    """All that is decided about a call before its values are looked at. Backward reuses forward's."""
+
+    call: Call
+    backend: Backend | None
+    choice: Explanation
+    fallbacks: tuple[tuple[object, str], ...]  # what to warn of, each under a key by which it is said once
+
+
+def plan_for(
+    operands: Operands,
+    options: Options,
+    extent: Extent | None,
+    needs_lse: bool,
+    forced: str | None,
+    needs_grad: bool | None = None,
+) -> Plan:
+    """Without `extent`, the tensors are dense and hold no padding. Says nothing until `announce`."""
+    plan = _cached_plan(
+        operands.metadata,
+        tuple(operands.optional),
+        operands.needs_grad if needs_grad is None else needs_grad,
+        torch.are_deterministic_algorithms_enabled(),
+        options,
+        extent,
+        needs_lse,
+        forced,
+        switches.snapshot(),
+    )
+    if plan.backend is None or plan.backend.status.usable:
+        return plan
+    forget()  # it failed at a launch, after it was chosen
+    return plan_for(operands, options, extent, needs_lse, forced, needs_grad)
+
+
+def announce(plan: Plan) -> Backend:
+    """The backend that is about to run, or BackendError with every refusal."""
+    backend = plan.backend or plan.choice.require(BACKENDS)
+    for key, message in plan.fallbacks:
+        if key not in _said:
+            warnings.warn(message, FallbackWarning, stacklevel=caller_level())
+            _said.add(key)  # only now: where a filter makes the warning an error, every call must raise it
+    if logger.isEnabledFor(logging.INFO):
+        choice = plan.choice
+        if (backend.name, choice.decided_by) not in _said or logger.isEnabledFor(logging.DEBUG):
+            _said.add((backend.name, choice.decided_by))
+            logger.info("Selected backend = %s (%s)", backend.name, backend.status.version)
+            logger.info("Decided by %s", choice.decided_by)
+            logger.debug("Rejected: %s", choice.rejected)
     return backend
+
+
+def backend_for(call: Call, forced: str | None = None) -> Backend:
+    """Choose and announce, for a caller that keeps the answer itself."""
+    return announce(_plan(call, forced, switches.snapshot()))
 
 
 def explanation(call: Call, forced: str | None = None) -> Explanation:
@@ -39,48 +85,47 @@ def explanation(call: Call, forced: str | None = None) -> Explanation:
 
 
 def forget() -> None:
-    """Drop cached choices, and the memory of what was logged and warned of."""
-    _cached_choice.cache_clear()
-    shortcuts.forget()
+    """Drop the plans, and the memory of what was logged and warned of."""
+    _cached_plan.cache_clear()
     _said.clear()
 
 
 @functools.lru_cache(maxsize=4096)
-def _cached_choice(
-    call: Call, forced: str | None, snapshot: switches.Snapshot
-) -> tuple[Backend, Explanation]:
+def _cached_plan(
+    metadata: tuple[Metadata, Metadata, Metadata],
+    optional: tuple[str, ...],
+    needs_grad: bool,
+    always_deterministic: bool,
+    options: Options,
+    extent: Extent | None,
+    needs_lse: bool,
+    forced: str | None,
+    snapshot: switches.Snapshot,
+) -> Plan:
+    call = describe(metadata, options, needs_grad, always_deterministic)
+    call = call._replace(needs_lse=needs_grad or needs_lse, optional=optional)
+    return _plan(call.fit(extent or call.extent, call.left, call.right), forced, snapshot)
+
+
+def _plan(call: Call, forced: str | None, snapshot: switches.Snapshot) -> Plan:
     disabled, log_level = switches.Switches.parse(snapshot, BACKENDS)
     if log_level is not None:
         logger.setLevel(log_level)
         if not logger.hasHandlers():
             logger.addHandler(logging.StreamHandler())
     choice = choose(call, BACKENDS, disabled, forced)
-    backend = choice.require(BACKENDS)
-    if forced is None and call.gpu is not None:
-        _warn_of_fallback(choice, call)
-    return backend, choice
+    fallbacks = _fallbacks(choice, call) if forced is None and call.gpu is not None else []
+    return Plan(call, None if choice.backend is None else BACKENDS[choice.backend], choice, tuple(fallbacks))
 
 
-def _warn_of_fallback(choice: Explanation, call: Call) -> None:
+def _fallbacks(choice: Explanation, call: Call) -> list[tuple[object, str]]:
+    found: list[tuple[object, str]] = []
     for name, reasons in choice.rejected.items():
         status = vars(BACKENDS[name]).get("status")
-        broken = status is not None and status.version is not None and status.reason in reasons
-        if broken:
-            _warn_once(name, f"{name} cannot be used: {reasons[0]}")
+        if status is not None and status.version is not None and status.reason in reasons:
+            found.append((name, f"{name} cannot be used: {reasons[0]}"))
     if choice.backend == "math":
-        _warn_once(
-            frozenset(reason for reasons in choice.rejected.values() for reason in reasons),
-            f"no fused kernel serves this call on {call.device}, so it runs unfused and slowly: {choice}",
-        )
-
-
-def _warn_once(key: object, message: str) -> None:
-    if key not in _said:
-        warnings.warn(message, FallbackWarning, stacklevel=7)
-        _said.add(key)  # only now: where a filter makes the warning an error, every call must raise it
-
-
-def _is_new(key: object) -> bool:
-    new = key not in _said
-    _said.add(key)
-    return new
+        key = frozenset(reason for reasons in choice.rejected.values() for reason in reasons)
+        slow = f"no fused kernel serves this call on {call.device}, so it runs unfused and slowly: {choice}"
+        found.append((key, slow))
+    return found

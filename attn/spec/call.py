@@ -10,6 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from attn.spec.operands import Metadata, check_agreement
+from attn.spec.options import Options
+
 
 class Gpu(NamedTuple):
     name: str
@@ -39,6 +42,10 @@ class Extent(NamedTuple):
     has_empty: bool  # some sequence may have no queries or no keys
     known: bool  # the lengths were read on the host
     square: bool = False  # every sequence is known to have as many queries as keys
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.batch and self.max_q and self.max_kv)
 
     @staticmethod
     def dense(batch: int, length_q: int, length_kv: int) -> Extent:
@@ -88,6 +95,7 @@ class Call(NamedTuple):
 
     Query i of a sequence sees keys from i + shift - left to i + shift + right, where shift is the
     number of keys minus the number of queries. None leaves a side open; causal means right == 0.
+    Every field of `Options` is here under its name.
     """
 
     device: torch.device
@@ -107,6 +115,13 @@ class Call(NamedTuple):
     deterministic: bool = False
     needs_grad: bool = False
     needs_lse: bool = True  # if not, a backend may skip it and return NO_LSE
+    optional: tuple[str, ...] = ()  # the optional tensors of `Operands` that come with it
+
+    @property
+    def features(self) -> list[str]:
+        """What it asks for beyond plain attention: the options that are set, and the optional tensors."""
+        defaults = Options._field_defaults
+        return [*(name for name in defaults if getattr(self, name) != defaults[name]), *self.optional]
 
     def fit(self, extent: Extent, left: int | None, right: int | None) -> Call:
         """This call over other lengths and another window, less any side of it that hides nothing."""
@@ -134,6 +149,24 @@ class Call(NamedTuple):
     def lse_dtype(self) -> torch.dtype:
         """Backward recomputes probabilities from the LSE, so float64 calls keep it in float64."""
         return torch.promote_types(self.dtype, torch.float32)
+
+
+def describe(
+    metadata: tuple[Metadata, Metadata, Metadata],
+    options: Options,
+    needs_grad: bool,
+    always_deterministic: bool,
+) -> Call:
+    """The call as if it were dense, with its window not yet fitted to its lengths."""
+    check_agreement(metadata)
+    (q, dtype, device), (k, *_), (v, *_) = metadata
+    options = options._replace(
+        scale=q[-1] ** -0.5 if options.scale is None else options.scale,
+        deterministic=options.deterministic or always_deterministic,
+    )
+    extent = Extent.dense(q[0] if len(q) == 4 else 1, q[-3], k[-3])
+    sizes = (q[-2], k[-2], q[-1], v[-1])
+    return Call(device, gpu_of(device), dtype, extent, *sizes, needs_grad=needs_grad, **options._asdict())
 
 
 def lse_shape(q: Tensor) -> tuple[int, ...]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -39,7 +39,7 @@ class Packing:
     `starts_*` (B,), beside `seqlens_*`, places packed sequences with padding between them.
     """
 
-    __slots__ = ("device", "kv", "offsets", "q", "tight")
+    __slots__ = ("device", "kv", "offsets", "q")
 
     def __init__(
         self,
@@ -92,10 +92,6 @@ class Packing:
                     f"but {laid_out.argument} holds a sequence of {laid_out.longest} tokens"
                 )
         self.offsets: Offsets | None = None if query.host_cu is None else offsets_of(query, key, 0, 0)
-        # All that a call's checks depend on, if the lengths are known and no padding lies between sequences.
-        self.tight: tuple[object, ...] | None = None
-        if self.offsets and query.host_cu and key.host_cu and query.starts is None and key.starts is None:
-            self.tight = (self.device, self.offsets.extent, query.host_cu[-1], key.host_cu[-1])
 
     def packed_sides(self) -> tuple[Side, Side]:
         """Both sides of packed input, where a side that was left out is laid out like the other."""
@@ -109,6 +105,28 @@ class Packing:
         sides = (side for side in (self.q, self.kv) if side is not None)
         described = ", ".join(f"{side.argument}: {len(side.cu) - 1} sequences" for side in sides)
         return f"<Packing on {self.device}, {described}>"
+
+
+class RawLengths(NamedTuple):
+    """The arguments of `attention` that describe sequences, as the caller gave them."""
+
+    cu_seqlens_q: Integers | None = None
+    cu_seqlens_kv: Integers | None = None
+    seqlens_q: Integers | None = None
+    seqlens_kv: Integers | None = None
+    max_seqlen_q: int | None = None
+    max_seqlen_kv: int | None = None
+
+    @property
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in zip(self._fields, self, strict=True) if value is not None}
+
+
+Lengths: TypeAlias = Packing | RawLengths
+
+
+def as_packing(lengths: Lengths, device: torch.device) -> Packing:
+    return lengths if isinstance(lengths, Packing) else Packing(**lengths.given, device=device)
 
 
 def offsets_of(query: Side, key: Side, room_q: int, room_kv: int) -> Offsets:

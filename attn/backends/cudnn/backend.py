@@ -11,7 +11,9 @@ import torch
 from packaging.version import Version
 from torch import Tensor
 
+from attn import torch_private
 from attn.backends.base import (
+    BASIC_FEATURES,
     Backend,
     Forward,
     Gradients,
@@ -40,20 +42,15 @@ class _Frontend(NamedTuple):
 
 class Cudnn(Backend):
     name = "cudnn"
-    reads_gradient_like_output = True  # torch_op.laid_out_like says why
+    features = BASIC_FEATURES | {"dropout_p"}
 
     def installed_version(self) -> str | None:
-        # Not torch.backends.cudnn.version(), which starts CUDA to look at each GPU.
         if torch.version.cuda is None or not torch.backends.cudnn.is_available():
             return None
-        return ".".join(map(str, torch._C._cudnn.getRuntimeVersion()))
+        return ".".join(map(str, torch_private.cudnn_version()))
 
     def limits(self, call: Call) -> Iterator[str]:
         yield from tensor_core_limits(call)
-        if call.softcap:
-            yield "has no softcap"
-        if call.num_splits is not None:
-            yield "takes no num_splits"
         if call.dropout_p and (call.causal or call.windowed) and not call.extent.square:
             yield "masks with dropout only if each sequence is known to have as many queries as keys"
         if call.gpu is None:
@@ -72,10 +69,6 @@ class Cudnn(Backend):
             yield f"needs cuDNN {OLDEST} or later, got {self.status.version}"
         elif route(call) is not Route.TORCH and self._frontend.problem is not None:
             yield f"serves this call only through {FRONTEND}, {self._frontend.problem}"
-
-    def differentiates_itself(self, call: Call) -> bool:
-        """Not under hooks such as offloading's, which may give saved tensors back with other strides."""
-        return route(call) is Route.TORCH and not torch._C._autograd._top_saved_tensors_default_hooks(True)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, offsets: Offsets | None) -> Forward:
         if (taken := route(call)) is Route.TORCH:

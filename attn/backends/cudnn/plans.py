@@ -12,6 +12,7 @@ from torch import Tensor
 
 from attn.backends.base import describe_error
 from attn.errors import BackendError
+from attn.torch_private import current_stream
 
 
 class Slot(enum.IntEnum):
@@ -96,11 +97,6 @@ def execute(frontend: Any, problem: Problem, operands: dict[int, Tensor], seeds:
     workspace = torch.empty(workspace_bytes, dtype=torch.uint8, device=problem.device)
     frontend.set_stream(handle, current_stream(problem.device))
     graph.execute(operands, workspace, handle)
-
-
-def current_stream(device: torch.device) -> int:
-    """As a number: making a torch.cuda.Stream takes microseconds."""
-    return torch._C._cuda_getCurrentRawStream(device.index)
 
 
 def describe(frontend: Any, problem: Problem, **target: Any) -> Any:

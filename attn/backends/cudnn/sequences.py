@@ -14,8 +14,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attn.backends.cudnn.plans import KEY_SIDE, STARTS, Problem, Slot, current_stream
+from attn.backends.cudnn.plans import KEY_SIDE, STARTS, Problem, Slot
 from attn.spec.call import Call, Offsets
+from attn.torch_private import current_stream
 
 _LAID_OUT = (Slot.Q, Slot.K, Slot.V, Slot.OUT, Slot.LSE)
 

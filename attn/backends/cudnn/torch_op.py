@@ -7,12 +7,13 @@ import functools
 import torch
 from torch import Tensor
 
+from attn import torch_private
 from attn.backends.base import NO_LSE, Forward, Gradients
 from attn.spec.call import Call
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, call: Call) -> Forward:
-    result = torch._scaled_dot_product_cudnn_attention(
+    result = torch_private.cudnn_forward(
         q.transpose(1, 2),
         k.transpose(1, 2),
         v.transpose(1, 2),
@@ -29,7 +30,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, call: Call) -> Forward:
 def backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, saved: Forward, call: Call) -> Gradients:
     out, lse, seeds = saved
     seed, offset = _no_seeds(call.device) if seeds is None else seeds.unbind()
-    dq, dk, dv = torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default(
+    dq, dk, dv = torch_private.cudnn_backward(
         laid_out_like(q, dout).transpose(1, 2),
         q.transpose(1, 2),
         k.transpose(1, 2),

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
+from attn import torch_private
 from attn.backends.base import NO_LSE, Unusable
 from attn.errors import BackendError
 from attn.spec.call import Call, Offsets
@@ -32,7 +33,7 @@ class Entry:
         if function is None:
             raise Unusable(f"unsupported release: it has no {self.name}")
         # Go beneath the library's custom op: attn has its own, and each costs tens of microseconds.
-        function = getattr(function, "_init_fn", function)
+        function = torch_private.beneath_custom_op(function)
         self.parameters = inspect.signature(function).parameters
         self._causal = "is_causal" if "is_causal" in self.parameters else "causal"
         self._window_is_pair = "window_size" in self.parameters

@@ -10,7 +10,15 @@ import torch
 from packaging.version import Version
 from torch import Tensor
 
-from attn.backends.base import NOT_IN_BUILD, Backend, Forward, Gradients, Unusable, distribution_version
+from attn.backends.base import (
+    BASIC_FEATURES,
+    NOT_IN_BUILD,
+    Backend,
+    Forward,
+    Gradients,
+    Unusable,
+    distribution_version,
+)
 from attn.backends.flash import fa2_kernel
 from attn.backends.flash.binding import PACKED_PARAMETERS, Entry, packed_arguments, signed_window
 from attn.backends.flash.fa2_build import Build
@@ -24,6 +32,7 @@ _UNUSED = {"alibi_slopes": None, "return_softmax": False, "block_table": None}
 
 class FlashAttention2(Backend):
     name = "fa2"
+    features = BASIC_FEATURES | {"dropout_p", "softcap"}
 
     def installed_version(self) -> str | None:
         return distribution_version("flash-attn")
@@ -51,8 +60,6 @@ class FlashAttention2(Backend):
         yield from fa2_kernel.limits(call)
         if call.softcap and call.dropout_p:
             yield "cannot combine softcap with dropout"
-        if call.num_splits is not None:
-            yield "takes no num_splits"
 
     def installed_limits(self, call: Call) -> Iterator[str]:
         step = 32 if call.dim_qk <= 128 else 64

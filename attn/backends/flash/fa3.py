@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from attn.backends.base import (
+    BASIC_FEATURES,
     NOT_IN_BUILD,
     Backend,
     Forward,
@@ -47,6 +48,7 @@ _KERNEL_DIMS = (64, 96, 128, 192, 256)
 
 class FlashAttention3(Backend):
     name = "fa3"
+    features = BASIC_FEATURES | {"softcap", "num_splits"}
 
     def installed_version(self) -> str | None:
         return distribution_version("flash-attn-3") or distribution_version("flashattn-hopper")
@@ -83,8 +85,6 @@ class FlashAttention3(Backend):
                     f"has no kernel for key and value dimensions {call.dim_qk} and {call.dim_v}; on SM90 it "
                     "takes (192, 128), and (64, 256) or (64, 512) without backward"
                 )
-        if call.dropout_p:
-            yield "has no dropout"
         if call.deterministic and call.needs_grad and call.dim_qk > 192:
             yield "has no deterministic backward above head dimension 192"
         if call.num_splits is not None and call.num_splits > 256:

@@ -14,6 +14,7 @@ from packaging.version import Version
 from torch import Tensor
 
 from attn.backends.base import (
+    BASIC_FEATURES,
     NO_LSE,
     Backend,
     Forward,
@@ -37,6 +38,7 @@ _REFUSALS = (AssertionError, ValueError, NotImplementedError)
 
 class FlashAttention4(Backend):
     name = "fa4"
+    features = BASIC_FEATURES | {"softcap", "num_splits"}
     _has_run = False
 
     def installed_version(self) -> str | None:
@@ -62,8 +64,6 @@ class FlashAttention4(Backend):
 
     def limits(self, call: Call) -> Iterator[str]:
         yield from tensor_core_limits(call)
-        if call.dropout_p:
-            yield "has no dropout"
         if call.gpu is None:
             return
         major, dims = call.gpu.capability[0], (call.dim_qk, call.dim_v)

@@ -11,40 +11,28 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from attn.backends.base import Backend, Forward, Gradients, Launch
+from attn import torch_private
+from attn.backends.base import BASIC_FEATURES, Backend, Forward, Gradients
 from attn.backends.flash import fa2_kernel
 from attn.backends.flash.binding import signed_window
 from attn.backends.pytorch.tiles import Tile, TiledKernel
 from attn.spec.call import Call, Offsets
 
-aten = torch.ops.aten
-_flash_forward = aten._flash_attention_forward.default.op
-
 
 class Sdpa(Backend):
     name = "sdpa"
+    features = BASIC_FEATURES | {"dropout_p"}
 
     def installed_version(self) -> str:
         return str(torch.__version__)
 
     def limits(self, call: Call) -> Iterator[str]:
-        if call.softcap:
-            yield "has no softcap"
-        if call.num_splits is not None:
-            yield "takes no num_splits"
         if call.scale <= 0:
             yield f"needs a positive softmax_scale, got {call.scale}"
         if call.gpu is None:
             yield from _cpu_limits(call)
         elif not _suits_flash(call):
             yield from _efficient_limits(call)
-
-    def bound(self, call: Call) -> Launch:
-        kernel = _kernel(call)
-        return kernel.launch if isinstance(kernel, _GpuFlash) else super().bound(call)
-
-    def differentiates_itself(self, call: Call) -> bool:
-        return isinstance(_kernel(call), _GpuFlash)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, offsets: Offsets | None) -> Forward:
         return _kernel(call).forward(q, k, v, call, offsets)
@@ -98,7 +86,6 @@ def _efficient_limits(call: Call) -> Iterator[str]:
 
 class _GpuFlash:
     def __init__(self, call: Call) -> None:
-        self._call = call
         extent = call.extent
         longest = fa2_kernel.packed_bounds(call) if extent.packed else (extent.max_q, extent.max_kv)
         self._arguments = (*longest, call.dropout_p, call.causal)
@@ -108,20 +95,16 @@ class _GpuFlash:
         if call.windowed:
             self._keywords["window_size_left"], self._keywords["window_size_right"] = signed_window(call)
 
-    def launch(self, q: Tensor, k: Tensor, v: Tensor, offsets: Offsets | None) -> Forward:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, offsets: Offsets | None) -> Forward:
         cu_q, cu_kv = (None, None) if offsets is None else offsets[:2]
-        out, lse, rng_state, _, _ = _flash_forward(
+        out, lse, rng_state, _, _ = torch_private.flash_forward(
             q, k, v, cu_q, cu_kv, *self._arguments, False, **self._keywords
         )
-        call = self._call
         return (
             out,
             fa2_kernel.lse_from_kernel(lse, call),
             rng_state.view(torch.int64) if call.dropout_p else None,
         )
-
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, offsets: Offsets | None) -> Forward:
-        return self.launch(q, k, v, offsets)
 
     def backward(
         self,
@@ -137,7 +120,7 @@ class _GpuFlash:
         rng_state = q.new_empty(2, dtype=torch.uint64) if seeds is None else seeds.view(torch.uint64)
         lse = fa2_kernel.lse_for_kernel(lse, call)
         cu = (None, None) if offsets is None else offsets[:2]
-        dq, dk, dv = aten._flash_attention_backward.default(
+        dq, dk, dv = torch_private.flash_backward(
             dout, q, k, v, out, lse, *cu, *self._arguments, rng_state, rng_state, **self._keywords
         )
         return dq, dk, dv
@@ -147,7 +130,7 @@ class _CpuFlash(TiledKernel):
     fused = True
 
     def forward_tile(self, q: Tensor, k: Tensor, v: Tensor, tile: Tile, call: Call) -> tuple[Tensor, Tensor]:
-        out, lse = aten._scaled_dot_product_flash_attention_for_cpu.default(
+        out, lse = torch_private.cpu_flash_forward(
             *map(_dense_rows, (q, k, v)), 0.0, tile.causal, attn_mask=_bias(tile, call), scale=call.scale
         )
         return out, lse
@@ -156,7 +139,7 @@ class _CpuFlash(TiledKernel):
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, tile: Tile, call: Call
     ) -> Gradients:
         tensors = map(_dense_rows, (dout, q, k, v, out))
-        dq, dk, dv = aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
+        dq, dk, dv = torch_private.cpu_flash_backward(
             *tensors, lse, 0.0, tile.causal, attn_mask=_bias(tile, call), scale=call.scale
         )
         return dq, dk, dv
@@ -168,7 +151,7 @@ class _Efficient(TiledKernel):
     fused = True
 
     def forward_tile(self, q: Tensor, k: Tensor, v: Tensor, tile: Tile, call: Call) -> tuple[Tensor, Tensor]:
-        out, lse, *_ = aten._efficient_attention_forward.default(
+        out, lse, *_ = torch_private.efficient_forward(
             *self._inputs(q, k, v, tile, call),
             None,
             None,
@@ -185,7 +168,7 @@ class _Efficient(TiledKernel):
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, tile: Tile, call: Call
     ) -> Gradients:
         rows, no_seed = q.shape[2], torch.zeros((), dtype=torch.int64, device="cpu")
-        dq, dk, dv, _ = aten._efficient_attention_backward.default(
+        dq, dk, dv, _ = torch_private.efficient_backward(
             dout.transpose(1, 2).contiguous(),
             *self._inputs(q, k, v, tile, call),
             out.transpose(1, 2).contiguous(),

@@ -9,7 +9,7 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor
 
-from attn.backends.base import Backend, Forward, Gradients
+from attn.backends.base import BASIC_FEATURES, Backend, Forward, Gradients
 from attn.backends.pytorch.tiles import Tile, TiledKernel
 from attn.spec.call import Call, Offsets
 
@@ -19,14 +19,14 @@ _GOLDEN, _MIX_1, _MIX_2 = (n - 2**64 for n in (0x9E3779B97F4A7C15, 0xBF58476D1CE
 
 class Unfused(Backend):
     name = "math"
+    features = BASIC_FEATURES | {"dropout_p", "softcap"}
     needs_aligned = False
 
     def installed_version(self) -> str:
         return str(torch.__version__)
 
     def limits(self, call: Call) -> Iterator[str]:
-        if call.num_splits is not None:
-            yield "takes no num_splits"
+        return iter(())
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, offsets: Offsets | None) -> Forward:
         seeds = torch.randint(2**62, (2,), device=q.device) if call.dropout_p else None

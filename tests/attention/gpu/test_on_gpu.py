@@ -66,9 +66,8 @@ def test_automatic_choice_is_a_fused_kernel(name, monkeypatch):
     problem = BY_NAME[name].build(DEVICE)
     assert attn.explain(*problem.inputs, **problem.arguments).backend != "math"
     problem.check(problem.run())
-    monkeypatch.setattr(
-        rankings, "ranking", lambda call: None
-    )  # A measurement may put PyTorch's flash first.
+    # A measurement may put PyTorch's flash first.
+    monkeypatch.setattr(rankings, "ranking", lambda call: None)
     expected = set(BACKENDS) - {"math"} | {"cudnn"}
     if capability()[0] == 12 and expected_refusal("cudnn", problem.case, capability()):
         expected.add("sdpa")  # There it ranks above FA4.

@@ -7,7 +7,6 @@ import torch
 
 import attn
 from attn import library
-from attn.spec.options import Options
 from support.cases import BY_NAME, Case
 from support.target import DEVICE
 
@@ -67,7 +66,7 @@ def test_two_compiled_calls_draw_their_own_dropout(backend, build):
 def test_opcheck(backend, build, name):
     problem = build(dataclasses.replace(BY_NAME[name], lengths_q=(200, 200)))
     cu = torch.tensor([0, 200, 400], dtype=torch.int32, device=DEVICE) if problem.q.dim() == 3 else None
-    rest = (cu, cu, 200, 200, *Options(None, 0, None, 0.0, 0.0, None, False), True, backend)
+    rest = (cu, cu, 200, 200, None, 0, None, 0.0, 0.0, None, False, True, backend)
     torch.library.opcheck(library.forward, (None, *problem.inputs, *rest))
     inputs = [x.detach() for x in problem.inputs]
     torch.library.opcheck(

@@ -1,4 +1,4 @@
-"""A repeated call takes a shortcut, which must notice whatever has changed."""
+"""A repeated call reuses a plan, and must notice whatever has changed."""
 
 import pytest
 import torch
@@ -45,5 +45,5 @@ def test_another_packing_with_the_same_longest_and_total(backend, build):
 def test_it_is_chosen_for_once(backend, build, monkeypatch):
     problem = build(BY_NAME["causal"])
     problem.run(backend=backend)
-    monkeypatch.setattr(dispatch, "backend_for", None)
+    monkeypatch.setattr(dispatch, "choose", None)
     problem.check(problem.run(backend=backend))

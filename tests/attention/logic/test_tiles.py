@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from attn.backends import BACKENDS
-from attn.execution import kernels
+from attn.execution import eager
 from attn.spec.call import Extent, Offsets
+from attn.spec.operands import Operands
 from support import reference
 from support.cases import BY_NAME, Case
 
@@ -20,7 +21,7 @@ def test_math_needs_no_host_offsets(name):
     extent = Extent.unread(len(cu_q) - 1, len(problem.q), len(problem.k))
     call = case.call("cpu", None)._replace(extent=extent)
     offsets = Offsets(cu_q, cu_kv, None, None, extent)
-    problem.check(problem.result(*kernels.attend(BACKENDS["math"], *problem.inputs, call, offsets)))
+    problem.check(problem.result(*eager.run(BACKENDS["math"], Operands(*problem.inputs), call, offsets)))
 
 
 @pytest.mark.parametrize("scale", [0.0, -0.5])

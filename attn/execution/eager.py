@@ -1,0 +1,59 @@
+"""An eager call: arrange its lengths, find its plan, and run that under autograd."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attn.backends.base import Backend
+from attn.execution import kernels
+from attn.execution.arrangement import arrange
+from attn.selection import dispatch
+from attn.spec.call import Call, Offsets
+from attn.spec.lengths import Lengths
+from attn.spec.operands import Operands
+from attn.spec.options import Options
+
+
+def attend(
+    operands: Operands, options: Options, lengths: Lengths | None, needs_lse: bool, forced: str | None
+) -> tuple[Tensor, Tensor]:
+    if lengths is None:
+        plan = dispatch.plan_for(operands, options, None, needs_lse, forced)
+        return run(dispatch.announce(plan), operands, plan.call, None)
+    plan, operands, offsets, padding = arrange(operands, options, lengths, needs_lse, forced)
+    backend = dispatch.announce(plan)
+    if padding is None:
+        return run(backend, operands, plan.call, offsets)
+    return padding.restore(*run(backend, padding.remove(operands), plan.call, offsets), needs_lse)
+
+
+def run(backend: Backend, operands: Operands, call: Call, offsets: Offsets | None) -> tuple[Tensor, Tensor]:
+    """The output and the LSE."""
+    if call.needs_grad:
+        return _Attention.apply(backend, call, offsets, *operands)  # type: ignore[no-any-return]
+    return kernels.forward(backend, operands, call, offsets)[:2]
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, backend: Backend, call: Call, offsets: Offsets | None, *tensors: Any
+    ) -> tuple[Tensor, Tensor]:
+        out, lse, seeds = kernels.forward(backend, Operands(*tensors), call, offsets)
+        ctx.plan = backend, call, offsets
+        ctx.save_for_backward(out, lse, seeds, *tensors)
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(lse)
+        return out, lse
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
+        backend, call, offsets = ctx.plan
+        out, lse, seeds, *tensors = ctx.saved_tensors
+        dout = torch.zeros_like(out) if dout is None else dout
+        gradients = kernels.backward(backend, dout, Operands(*tensors), (out, lse, seeds), call, offsets)
+        return None, None, None, *gradients, *(None for _ in tensors[3:])

@@ -1,0 +1,35 @@
+"""Every private name of PyTorch that attn uses, so that a new release is checked in one place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_aten = torch.ops.aten
+# The public function hides the LSE, and has no backward that takes one.
+flash_forward = _aten._flash_attention_forward.default
+flash_backward = _aten._flash_attention_backward.default
+efficient_forward = _aten._efficient_attention_forward.default
+efficient_backward = _aten._efficient_attention_backward.default
+cpu_flash_forward = torch._scaled_dot_product_flash_attention_for_cpu
+cpu_flash_backward = _aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+cudnn_forward = torch._scaled_dot_product_cudnn_attention
+cudnn_backward = _aten._scaled_dot_product_cudnn_attention_backward.default
+
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+
+
+def current_stream(device: torch.device) -> int:
+    """As a number: making a torch.cuda.Stream takes microseconds."""
+    return torch._C._cuda_getCurrentRawStream(device.index) if device.type == "cuda" else 0
+
+
+def cudnn_version() -> tuple[int, int, int]:
+    """torch.backends.cudnn.version() would start CUDA to look at each GPU."""
+    return torch._C._cudnn.getRuntimeVersion()
+
+
+def beneath_custom_op(function: Callable[..., Any]) -> Callable[..., Any]:
+    return getattr(function, "_init_fn", function)
