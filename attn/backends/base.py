@@ -7,7 +7,7 @@ import importlib.metadata
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import ClassVar, TypeAlias
+from typing import ClassVar, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -33,6 +33,31 @@ class Status:
     version: str | None
     reason: str | None = None
     cause: BaseException | None = field(default=None, compare=False, repr=False)
+
+
+class Capacity(NamedTuple):
+    """The most that one launch takes. A larger call is split above the backend.
+
+    The defaults are CUDA's limit on a grid's second and third axes, and the range of a 32-bit index.
+    """
+
+    sequences: int = 65535
+    heads: int = 65535
+    elements: int = 2**31 - 1  # of a tensor, or of a buffer that the kernel keeps in its shape
+    span: int | None = None  # from a tensor's first element to its last; a wider one is copied
+
+    def holds(self, call: Call, sequences: int, tokens: tuple[int, int], heads: tuple[int, int]) -> bool:
+        """`tokens` and `heads` are those of the queries, and of the keys."""
+        if call.needs_grad:  # backward sums in whole tiles of each sequence, for every query head
+            rows = (max(tokens) + _TILE_ROWS * sequences) * heads[0]
+        else:
+            rows = max(tokens[0] * heads[0], tokens[1] * heads[1])
+        width = -(-max(call.dim_qk, call.dim_v) // _TILE_WIDTH) * _TILE_WIDTH
+        return sequences <= self.sequences and heads[0] <= self.heads and rows * width <= self.elements
+
+
+_TILE_ROWS, _TILE_WIDTH = 128, 64
+_GPU_CAPACITY = Capacity()
 
 
 class Unusable(Exception):
@@ -70,6 +95,10 @@ class Backend(ABC):
     def installed_limits(self, call: Call) -> Iterator[str]:
         """Why the version or build that is loaded cannot serve a `call` that is within `limits`."""
         return iter(())
+
+    def capacity(self, call: Call) -> Capacity | None:
+        """None if it takes any size."""
+        return None if call.gpu is None else _GPU_CAPACITY
 
     @abstractmethod
     def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, offsets: Offsets | None) -> Forward: ...
@@ -116,7 +145,11 @@ class Backend(ABC):
     def general_refusals(self, call: Call) -> list[str]:
         """Those that hold for every installation: the features that it does not list, and its limits."""
         unlisted = (name for name in call.features if name not in self.features)
-        return [*self.limits(call), *(_LACKING.get(name, f"takes no {name}") for name in unlisted)]
+        reasons = [*self.limits(call), *(_LACKING.get(name, f"takes no {name}") for name in unlisted)]
+        capacity, extent = self.capacity(call), call.extent
+        if capacity and extent.known and not capacity.holds(call, 1, (extent.max_q, extent.max_kv), (1, 1)):
+            reasons.append(f"cannot index one head of {max(extent.max_q, extent.max_kv)} tokens")
+        return reasons
 
     def refusals(self, call: Call) -> list[str]:
         """Why this backend will not run `call`. The library is imported only if it might."""

@@ -8,23 +8,25 @@ import math
 import torch
 from torch import Tensor
 
-from attn.backends.base import Backend, Forward, Gradients
+from attn.backends.base import NO_LSE, Backend, Capacity, Forward, Gradients
+from attn.execution.splitting import must_split, split
 from attn.spec.call import Call, Offsets, lse_shape
 from attn.spec.operands import Operands
 
 
 def forward(backend: Backend, operands: Operands, call: Call, offsets: Offsets | None) -> Forward:
-    """On whichever of the process's GPUs holds the tensors."""
-    q, k, v = operands[:3]
+    """On whichever of the process's GPUs holds the tensors. A call that is split has seeds for each part."""
     if call.extent.is_empty:
-        lse = q.new_full(lse_shape(q), -math.inf, dtype=call.lse_dtype)
-        return q.new_zeros(*q.shape[:-1], call.dim_v), lse, None
-    if call.gpu is not None:
-        if call.device.index != torch.cuda.current_device():
-            with torch.cuda.device(call.device):
-                return forward(backend, operands, call, offsets)
-        if backend.needs_aligned:
-            q, k, v = _aligned(q), _aligned(k), _aligned(v)
+        return *_unseen(operands.q, call), None
+    if call.gpu is not None and call.device.index != torch.cuda.current_device():
+        with torch.cuda.device(call.device):
+            return forward(backend, operands, call, offsets)
+    capacity = backend.capacity(call)
+    if capacity is not None and must_split(capacity, operands, call):
+        return _forward_in_parts(backend, capacity, operands, call, offsets)
+    q, k, v = operands[:3]
+    if call.gpu is not None and backend.needs_aligned:
+        q, k, v = _laid_out(q, capacity), _laid_out(k, capacity), _laid_out(v, capacity)
     return backend.forward(q, k, v, call, offsets, **operands.optional)
 
 
@@ -36,16 +38,64 @@ def backward(
     out, lse, seeds = saved
     if call.extent.is_empty:
         return torch.zeros_like(q), torch.zeros_like(k), torch.zeros_like(v)
+    capacity = backend.capacity(call)
+    if capacity is not None and must_split(capacity, operands, call):
+        return _backward_in_parts(backend, capacity, dout, operands, saved, call, offsets)
     if call.gpu is not None and backend.needs_aligned:
-        dout, q, k, v, out = map(_aligned, (dout, q, k, v, out))
-    saved = out, lse.contiguous(), seeds
-    return backend.backward(dout, q, k, v, saved, call, offsets, **operands.optional)
+        dout, q, k, v, out = (_laid_out(x, capacity) for x in (dout, q, k, v, out))
+    lse, optional = lse.contiguous(), operands.optional
+    return backend.backward(dout, q, k, v, (out, lse, seeds), call, offsets, **optional)
 
 
-def _aligned(x: Tensor) -> Tensor:
-    if _strides_suit(x.stride()) and not x.data_ptr() & 15:
-        return x
-    return x.clone(memory_format=torch.contiguous_format)
+def _unseen(q: Tensor, call: Call) -> tuple[Tensor, Tensor]:
+    """The output and LSE of queries that see no key."""
+    return q.new_zeros(*q.shape[:-1], call.dim_v), q.new_full(lse_shape(q), -math.inf, dtype=call.lse_dtype)
+
+
+def _forward_in_parts(
+    backend: Backend, capacity: Capacity, operands: Operands, call: Call, offsets: Offsets | None
+) -> Forward:
+    out, lse = _unseen(operands.q, call)
+    seeds = []
+    for part in split(capacity, call, offsets):
+        its_out, its_lse, its_seeds = forward(backend, part.of_operands(operands), part.call, part.offsets)
+        part.of_queries(out).copy_(its_out)
+        if call.needs_lse:
+            part.of_lse(lse).copy_(its_lse)
+        if call.dropout_p:
+            seeds.append(out.new_zeros(2, dtype=torch.int64) if its_seeds is None else its_seeds)
+        del its_out  # gigabytes, which the next part needs
+    return out, lse if call.needs_lse else NO_LSE, torch.stack(seeds) if seeds else None
+
+
+def _backward_in_parts(
+    backend: Backend,
+    capacity: Capacity,
+    dout: Tensor,
+    operands: Operands,
+    saved: Forward,
+    call: Call,
+    offsets: Offsets | None,
+) -> Gradients:
+    out, lse, seeds = saved
+    dq, dk, dv = map(torch.zeros_like, operands[:3])
+    for index, part in enumerate(split(capacity, call, offsets)):
+        its_saved = part.of_queries(out), part.of_lse(lse), None if seeds is None else seeds[index]
+        gradients = backward(
+            backend, part.of_queries(dout), part.of_operands(operands), its_saved, part.call, part.offsets
+        )
+        part.of_queries(dq).copy_(gradients[0])
+        part.of_keys(dk).add_(gradients[1])  # parts of one group of heads share their keys
+        part.of_keys(dv).add_(gradients[2])
+        del gradients
+    return dq, dk, dv
+
+
+def _laid_out(x: Tensor, capacity: Capacity | None) -> Tensor:
+    suits = _strides_suit(x.stride()) and not x.data_ptr() & 15
+    if suits and capacity is not None and capacity.span is not None and not x.is_contiguous():
+        suits = sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True)) < capacity.span
+    return x if suits else x.clone(memory_format=torch.contiguous_format)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -15,6 +15,7 @@ from attn import torch_private
 from attn.backends.base import (
     BASIC_FEATURES,
     Backend,
+    Capacity,
     Forward,
     Gradients,
     describe_error,
@@ -31,7 +32,8 @@ FRONTEND = "nvidia-cudnn-frontend"
 OLDEST = Version("9.18.1")
 OLDEST_FRONTEND = Version("1.28")
 _PREFIX_SUMS_FROM = Version("9.24")
-_GRID_LIMIT = 65535
+# Its packed graphs round the batch up, and that must still fit the grid.
+_CAPACITY = Capacity(sequences=2**15, span=2**31 - 1)
 _WORKSPACE_LIMIT = 2**31
 
 
@@ -59,8 +61,6 @@ class Cudnn(Backend):
         packed = route(call) is Route.PACKED
         if packed and not has_packed_graphs(call):
             yield f"needs its packed graph for these lengths, and so SM90 to SM11x, got SM{call.gpu.sm}"
-        if max(batch_bucket(call.extent.batch) if packed else call.extent.batch, call.heads_q) > _GRID_LIMIT:
-            yield f"cannot launch {call.extent.batch} sequences of {call.heads_q} heads"
         if call.deterministic and call.needs_grad:
             yield from _deterministic_limits(call, call.gpu.capability[0], packed)
 
@@ -69,6 +69,9 @@ class Cudnn(Backend):
             yield f"needs cuDNN {OLDEST} or later, got {self.status.version}"
         elif route(call) is not Route.TORCH and self._frontend.problem is not None:
             yield f"serves this call only through {FRONTEND}, {self._frontend.problem}"
+
+    def capacity(self, call: Call) -> Capacity:
+        return _CAPACITY
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, offsets: Offsets | None) -> Forward:
         if (taken := route(call)) is Route.TORCH:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from attn import torch_private
-from attn.backends.base import BASIC_FEATURES, Backend, Forward, Gradients
+from attn.backends.base import BASIC_FEATURES, Backend, Capacity, Forward, Gradients
 from attn.backends.flash import fa2_kernel
 from attn.backends.flash.binding import signed_window
 from attn.backends.pytorch.tiles import Tile, TiledKernel
@@ -33,6 +33,13 @@ class Sdpa(Backend):
             yield from _cpu_limits(call)
         elif not _suits_flash(call):
             yield from _efficient_limits(call)
+
+    def capacity(self, call: Call) -> Capacity | None:
+        if call.gpu is None or isinstance(_kernel(call), _GpuFlash):
+            return super().capacity(call)
+        # The efficient kernel has 32-bit strides, and is given a copy of the keys for every query head.
+        copies = 1 if call.needs_grad else call.heads_q // call.heads_kv
+        return Capacity(elements=(2**31 - 1) // copies, span=2**31 - 1)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, offsets: Offsets | None) -> Forward:
         return _kernel(call).forward(q, k, v, call, offsets)

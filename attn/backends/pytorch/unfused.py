@@ -28,6 +28,9 @@ class Unfused(Backend):
     def limits(self, call: Call) -> Iterator[str]:
         return iter(())
 
+    def capacity(self, call: Call) -> None:
+        return None
+
     def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, offsets: Offsets | None) -> Forward:
         seeds = torch.randint(2**62, (2,), device=q.device) if call.dropout_p else None
         with _without_autocast(call.device):
