@@ -61,6 +61,7 @@ def attention(  # type: ignore[misc]
     deterministic: bool = False,
     return_lse: bool = False,
     lse_layout: str = "head_major",
+    lse_grad: bool = False,
     backend: str | None = None,
     cp: ContextParallel | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
@@ -72,10 +73,14 @@ def attention(  # type: ignore[misc]
     for each side, or a `Packing`; lengths with a dense format mean right padding.
 
     Returns the output in `qkv_format`, and with `return_lse` the float32 log-sum-exp of each query's
-    scores, (batch, heads, length) or (heads, tokens), which carries no gradient.
+    scores, (batch, heads, length) or (heads, tokens), which carries a gradient only with `lse_grad`.
     """
     operands = _operands(q, k, v, qkv_format)
-    options = check_options(causal, window_size, softmax_scale, dropout_p, softcap, num_splits, deterministic)
+    options = check_options(
+        causal, window_size, softmax_scale, dropout_p, softcap, num_splits, deterministic, lse_grad
+    )
+    if options.lse_grad and not return_lse:
+        raise ValueError("lse_grad=True needs return_lse=True")
     check_settings(lse_layout, backend)
     raw = (cu_seqlens_q, cu_seqlens_kv, seqlens_q, seqlens_kv, max_seqlen_q, max_seqlen_kv)
     lengths = _lengths(qkv_format, packing, *raw)

@@ -52,7 +52,7 @@ def attend(
     nonce = torch.empty(0, device=q.device) if options.dropout_p else None
     later = (*Operands(q, k, v, **optional)[3:], *options[_FIRST_OPTIONS:])
     out, lse, _ = forward(nonce, q, k, v, *sequences, *options[:_FIRST_OPTIONS], needs_grad, backend, *later)
-    return out, lse.detach()
+    return out, lse if options.lse_grad else lse.detach()
 
 
 @torch.library.custom_op(
@@ -70,12 +70,14 @@ def forward(nonce: Tensor | None, *arguments: Any) -> tuple[Tensor, Tensor, Tens
 @torch.library.custom_op(
     "attn::backward",
     mutates_args=(),
-    schema=f"(Tensor dout, Tensor out, Tensor lse, Tensor seeds, {_ARGUMENTS}) -> (Tensor, Tensor, Tensor)",
+    schema=f"(Tensor dout, Tensor out, Tensor lse, Tensor seeds, {_ARGUMENTS}, Tensor? dlse=None)"
+    " -> (Tensor, Tensor, Tensor)",
 )
 def backward(dout: Tensor, out: Tensor, lse: Tensor, seeds: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    plan, operands, offsets = _plan(_by_name(arguments))
+    plan, operands, offsets = _plan(_by_name(arguments[: len(_NAMES)]))
+    dlse = arguments[-1] if len(arguments) > len(_NAMES) else None
     saved = out, lse, seeds if plan.call.dropout_p else None
-    gradients = kernels.backward(dispatch.announce(plan), dout, operands, saved, plan.call, offsets)
+    gradients = kernels.backward(dispatch.announce(plan), dout, operands, saved, plan.call, offsets, dlse)
     return tuple(gradient.contiguous() for gradient in gradients)
 
 
@@ -96,13 +98,15 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tenso
     given = _by_name(inputs[1:])
     ctx.save_for_backward(*output, *(given.pop(name) for name in _TENSORS))
     ctx.scalars = given
-    ctx.mark_non_differentiable(*output[1:])
+    ctx.mark_non_differentiable(*output[2 if given["lse_grad"] else 1 :])
 
 
-def _differentiate(ctx: Any, dout: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+def _differentiate(ctx: Any, dout: Tensor, dlse: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     out, lse, seeds, *tensors = ctx.saved_tensors
     given = ctx.scalars | dict(zip(_TENSORS, tensors, strict=True))
-    gradients = backward(dout, out, lse, seeds, *(given[name] for name in _NAMES))
+    gradients = backward(
+        dout, out, lse, seeds, *(given[name] for name in _NAMES), dlse if given["lse_grad"] else None
+    )
     return None, *gradients, *(None for _ in ctx.needs_input_grad[4:])
 
 

@@ -22,6 +22,7 @@ NOT_IN_BUILD = "not in this build"
 NO_LSE = torch.empty(0, device="cpu")
 # Features are the fields of `Options` and the optional tensors of `Operands`, by name.
 BASIC_FEATURES = frozenset({"left", "right", "scale", "deterministic"})
+_SERVED_ABOVE = frozenset({"lse_grad"})  # for every backend, by `attn.execution`
 _LACKING = {"dropout_p": "has no dropout", "softcap": "has no softcap"}
 
 
@@ -115,6 +116,10 @@ class Backend(ABC):
         offsets: Offsets | None,
     ) -> Gradients: ...
 
+    def takes_dlse(self, call: Call) -> bool:
+        """Whether `backward` takes the LSE's gradient as `dlse=`. If not, that costs a second backward."""
+        return False
+
     def bound(self, call: Call) -> Launch:
         """`forward` for one call, as a function of its tensors."""
         return lambda q, k, v, offsets: self.forward(q, k, v, call, offsets)
@@ -144,7 +149,7 @@ class Backend(ABC):
 
     def general_refusals(self, call: Call) -> list[str]:
         """Those that hold for every installation: the features that it does not list, and its limits."""
-        unlisted = (name for name in call.features if name not in self.features)
+        unlisted = (name for name in call.features if name not in self.features | _SERVED_ABOVE)
         reasons = [*self.limits(call), *(_LACKING.get(name, f"takes no {name}") for name in unlisted)]
         capacity, extent = self.capacity(call), call.extent
         if capacity and extent.known and not capacity.holds(call, 1, (extent.max_q, extent.max_kv), (1, 1)):

@@ -46,7 +46,8 @@ class _Attention(torch.autograd.Function):
         ctx.plan = backend, call, offsets
         ctx.save_for_backward(out, lse, seeds, *tensors)
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(lse)
+        if not call.lse_grad:
+            ctx.mark_non_differentiable(lse)
         return out, lse
 
     @staticmethod
@@ -55,5 +56,7 @@ class _Attention(torch.autograd.Function):
         backend, call, offsets = ctx.plan
         out, lse, seeds, *tensors = ctx.saved_tensors
         dout = torch.zeros_like(out) if dout is None else dout
-        gradients = kernels.backward(backend, dout, Operands(*tensors), (out, lse, seeds), call, offsets)
+        gradients = kernels.backward(
+            backend, dout, Operands(*tensors), (out, lse, seeds), call, offsets, dlse
+        )
         return None, None, None, *gradients, *(None for _ in tensors[3:])

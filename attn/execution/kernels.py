@@ -31,7 +31,13 @@ def forward(backend: Backend, operands: Operands, call: Call, offsets: Offsets |
 
 
 def backward(
-    backend: Backend, dout: Tensor, operands: Operands, saved: Forward, call: Call, offsets: Offsets | None
+    backend: Backend,
+    dout: Tensor,
+    operands: Operands,
+    saved: Forward,
+    call: Call,
+    offsets: Offsets | None,
+    dlse: Tensor | None = None,
 ) -> Gradients:
     """Autograd has already made the tensors' GPU the current one."""
     q, k, v = operands[:3]
@@ -40,11 +46,23 @@ def backward(
         return torch.zeros_like(q), torch.zeros_like(k), torch.zeros_like(v)
     capacity = backend.capacity(call)
     if capacity is not None and must_split(capacity, operands, call):
-        return _backward_in_parts(backend, capacity, dout, operands, saved, call, offsets)
+        return _backward_in_parts(backend, capacity, dout, operands, saved, call, offsets, dlse)
     if call.gpu is not None and backend.needs_aligned:
         dout, q, k, v, out = (_laid_out(x, capacity) for x in (dout, q, k, v, out))
     lse, optional = lse.contiguous(), operands.optional
-    return backend.backward(dout, q, k, v, (out, lse, seeds), call, offsets, **optional)
+    if dlse is not None:
+        dlse = dlse.masked_fill(lse == -math.inf, 0).contiguous()  # a query without keys may be given NaN
+        if backend.takes_dlse(call):
+            optional, dlse = optional | {"dlse": dlse}, None
+    dq, dk, dv = backend.backward(dout, q, k, v, (out, lse, seeds), call, offsets, **optional)
+    if dlse is None:
+        return dq, dk, dv
+    # A kernel takes each score's gradient to be P * (dout . v - dout . out). With no values, and with
+    # dout . out = -dlse, that is P * dlse: exactly what the LSE passes on.
+    dout, out = out.new_zeros(out.shape), out.new_zeros(out.shape)
+    dout[..., 0], out[..., 0] = dlse.mT, -1
+    more = backend.backward(dout, q, k, v.new_zeros(v.shape), (out, lse, seeds), call, offsets, **optional)
+    return dq.add_(more[0]), dk.add_(more[1]), dv
 
 
 def _unseen(q: Tensor, call: Call) -> tuple[Tensor, Tensor]:
@@ -76,13 +94,20 @@ def _backward_in_parts(
     saved: Forward,
     call: Call,
     offsets: Offsets | None,
+    dlse: Tensor | None,
 ) -> Gradients:
     out, lse, seeds = saved
     dq, dk, dv = map(torch.zeros_like, operands[:3])
     for index, part in enumerate(split(capacity, call, offsets)):
         its_saved = part.of_queries(out), part.of_lse(lse), None if seeds is None else seeds[index]
         gradients = backward(
-            backend, part.of_queries(dout), part.of_operands(operands), its_saved, part.call, part.offsets
+            backend,
+            part.of_queries(dout),
+            part.of_operands(operands),
+            its_saved,
+            part.call,
+            part.offsets,
+            None if dlse is None else part.of_lse(dlse),
         )
         part.of_queries(dq).copy_(gradients[0])
         part.of_keys(dk).add_(gradients[1])  # parts of one group of heads share their keys

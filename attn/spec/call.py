@@ -116,6 +116,7 @@ class Call(NamedTuple):
     needs_grad: bool = False
     needs_lse: bool = True  # if not, a backend may skip it and return NO_LSE
     optional: tuple[str, ...] = ()  # the optional tensors of `Operands` that come with it
+    lse_grad: bool = False
 
     @property
     def features(self) -> list[str]:

@@ -25,6 +25,7 @@ class Options(NamedTuple):
     softcap: float = 0.0
     num_splits: int | None = None
     deterministic: bool = False
+    lse_grad: bool = False
 
 
 def check_options(
@@ -35,6 +36,7 @@ def check_options(
     softcap: float | None = None,
     num_splits: int | None = None,
     deterministic: bool = False,
+    lse_grad: bool = False,
 ) -> Options:
     """Runs on every call and is never cached, since 5.0 == 5: no earlier call can change its answer."""
     left, right = (None, None) if window_size is None else _window(window_size)
@@ -51,7 +53,8 @@ def check_options(
     if num_splits is not None and not (is_integer(num_splits) and num_splits >= 1):
         raise ValueError(f"num_splits must be None or an int of at least 1, got {num_splits!r}")
     deterministic = deterministic is not False and _flag("deterministic", deterministic)
-    return Options(left, right, scale, dropout_p, softcap, num_splits, deterministic)
+    lse_grad = lse_grad is not False and _flag("lse_grad", lse_grad)
+    return Options(left, right, scale, dropout_p, softcap, num_splits, deterministic, lse_grad)
 
 
 def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:

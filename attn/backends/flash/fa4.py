@@ -90,6 +90,12 @@ class FlashAttention4(Backend):
                 if self._release < Version(f"4.0.0b{beta}"):
                     yield f"before 4.0.0b{beta}, on SM{call.gpu.sm} it {fault}"
 
+    def takes_dlse(self, call: Call) -> bool:
+        # Blackwell's kernel for head dimension 256 asserts on it before b39.
+        return "dlse" in self._backward.parameters and (
+            call.dim_v < 256 or self._release >= Version("4.0.0b39")
+        )
+
     def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, offsets: Offsets | None) -> Forward:
         arguments = _arguments(self._forward, call, offsets)
         if call.num_splits is not None:
@@ -107,8 +113,9 @@ class FlashAttention4(Backend):
         saved: Forward,
         call: Call,
         offsets: Offsets | None,
+        **optional: Tensor,
     ) -> Gradients:
-        arguments = _arguments(self._backward, call, offsets)
+        arguments = _arguments(self._backward, call, offsets) | optional
         arguments.update(
             q=q, k=k, v=v, dout=dout, out=saved[0], lse=saved[1], deterministic=call.deterministic
         )
