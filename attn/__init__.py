@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from attn import compat as compat
     from attn import integrations as integrations
+    from attn import library as library
     from attn.api import attention as attention
     from attn.api import explain as explain
     from attn.api import status as status
@@ -32,7 +33,7 @@ _HOMES = {
     "ContextParallel": "parallel",
     "Explanation": "selection.choice",
 }
-_SUBMODULES = ("compat", "integrations")
+_SUBMODULES = ("compat", "integrations", "library")
 __all__ = [*_HOMES]
 
 

@@ -6,15 +6,18 @@ when the graph runs: a graph with dynamic shapes stays valid for all of them.
 
 from __future__ import annotations
 
+import functools
 import typing
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from attn.backends import BACKENDS
+from attn.errors import BackendError
 from attn.execution import kernels
 from attn.selection import dispatch
-from attn.spec.call import Extent, Offsets, lse_shape
+from attn.spec.call import Call, Extent, Offsets, lse_shape
 from attn.spec.operands import Operands
 from attn.spec.options import Options
 
@@ -33,6 +36,8 @@ _ARGUMENTS = ", ".join([*_REQUIRED, *(f"{argument}={default}" for argument, defa
 _NAMES = tuple(argument.split()[1] for argument in (*_REQUIRED, *_LATER))
 _TENSORS = (*Operands._fields, "cu_q", "cu_kv")
 _DEFAULTS = tuple(_LATER.values())
+# Forward's third result is a dropout's seed and offset. The offset's top byte names the backend that ran.
+_OFFSET_BITS = 56
 
 
 def attend(
@@ -63,8 +68,19 @@ def attend(
 )
 def forward(nonce: Tensor | None, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     plan, operands, offsets = _plan(_by_name(arguments))
-    out, lse, seeds = kernels.forward(dispatch.announce(plan), operands, plan.call, offsets)
-    return out.contiguous(), lse.contiguous(), out.new_zeros(2, dtype=torch.int64) if seeds is None else seeds
+    backend = dispatch.announce(plan)
+    out, lse, seeds = kernels.forward(backend, operands, plan.call, offsets)
+    if seeds is not None and seeds.dim() > 1:
+        raise BackendError("this call is too large for one launch, so its dropout needs an eager call")
+    ran = _backends_that_ran(plan.call)
+    ran.pop(backend.name, None)
+    ran[backend.name] = None
+    stamp = list(BACKENDS).index(backend.name) << _OFFSET_BITS
+    if seeds is None:
+        seeds = out.new_full((2,), stamp, dtype=torch.int64)
+    else:
+        seeds = torch.cat([seeds[:1], seeds[1:] + stamp])
+    return out.contiguous(), lse.contiguous(), seeds
 
 
 @torch.library.custom_op(
@@ -76,8 +92,9 @@ def forward(nonce: Tensor | None, *arguments: Any) -> tuple[Tensor, Tensor, Tens
 def backward(dout: Tensor, out: Tensor, lse: Tensor, seeds: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     plan, operands, offsets = _plan(_by_name(arguments[: len(_NAMES)]))
     dlse = arguments[-1] if len(arguments) > len(_NAMES) else None
-    saved = out, lse, seeds if plan.call.dropout_p else None
-    gradients = kernels.backward(dispatch.announce(plan), dout, operands, saved, plan.call, offsets, dlse)
+    backend, call = BACKENDS[_backend_of_forward(plan.call, seeds)], plan.call
+    saved = out, lse, torch.cat([seeds[:1], seeds[1:] % 2**_OFFSET_BITS]) if call.dropout_p else None
+    gradients = kernels.backward(backend, dout, operands, saved, call, offsets, dlse)
     return tuple(gradient.contiguous() for gradient in gradients)
 
 
@@ -111,6 +128,20 @@ def _differentiate(ctx: Any, dout: Tensor, dlse: Tensor, _: Tensor) -> tuple[Ten
 
 
 forward.register_autograd(_differentiate, setup_context=_save)
+
+
+@functools.lru_cache(maxsize=4096)
+def _backends_that_ran(call: Call) -> dict[str, None]:
+    """The latest comes last."""
+    return {}
+
+
+def _backend_of_forward(call: Call, seeds: Tensor) -> str:
+    """Reading the stamp waits for the GPU, so that is left for when a change of switches leaves a doubt."""
+    ran = list(_backends_that_ran(call))
+    if len(ran) == 1 or (ran and call.gpu is not None and torch.cuda.is_current_stream_capturing()):
+        return ran[-1]
+    return list(BACKENDS)[int(seeds[1]) >> _OFFSET_BITS]
 
 
 def _by_name(arguments: tuple[Any, ...]) -> dict[str, Any]:

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from attn.spec.call import Call, Offsets
 
-# out, lse, and what backward needs to repeat the dropout: two int64 values on the device, or None.
+# out, lse, and what backward needs to repeat the dropout: None, or an int64 seed and an offset
+# below 2**56, as one tensor on the device.
 Forward: TypeAlias = tuple[Tensor, Tensor, Tensor | None]
 Gradients: TypeAlias = tuple[Tensor, Tensor, Tensor]
 Launch: TypeAlias = Callable[[Tensor, Tensor, Tensor, Offsets | None], Forward]

@@ -13,6 +13,8 @@ from torch import Tensor
 from attn.spec.operands import Metadata, check_agreement
 from attn.spec.options import Options
 
+_LONGEST = 2**30  # kernels add a window to a position in 32 bits
+
 
 class Gpu(NamedTuple):
     name: str
@@ -126,10 +128,12 @@ class Call(NamedTuple):
 
     def fit(self, extent: Extent, left: int | None, right: int | None) -> Call:
         """This call over other lengths and another window, less any side of it that hides nothing."""
+        # The mask decides a kernel's tiles, so with one split it must not depend on the rest of the batch.
+        max_q, max_kv = (_LONGEST, _LONGEST) if self.num_splits == 1 else (extent.max_q, extent.max_kv)
         return self._replace(
             extent=extent,
-            left=None if left is None or left >= extent.max_kv - 1 else left,
-            right=None if right is None or right >= extent.max_q - 1 else right,
+            left=None if left is None or left >= max_kv - 1 else left,
+            right=None if right is None or right >= max_q - 1 else right,
         )
 
     @property

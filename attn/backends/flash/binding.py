@@ -8,14 +8,17 @@ from collections.abc import Iterable, Mapping
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from attn import torch_private
-from attn.backends.base import NO_LSE, Unusable
+from attn.backends.base import NO_LSE, Backend, Status, Unusable, describe_error
 from attn.errors import BackendError
 from attn.spec.call import Call, Offsets
 
 PACKED_PARAMETERS = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
+# How CUDA says that an extension was built for another GPU, or by a toolkit newer than the driver.
+_WRONG_BUILD = ("no kernel image", "invalid device function", "unsupported toolchain")
 
 
 class Entry:
@@ -60,6 +63,22 @@ class Entry:
         return result, NO_LSE
 
 
+def launch(backend: Backend, entry: Entry, arguments: dict[str, Any]) -> Any:
+    """An extension that imports may still hold nothing for this GPU. Later calls then pass it over."""
+    try:
+        return entry.run(**arguments)
+    except RuntimeError as error:
+        if not any(words in str(error) for words in _WRONG_BUILD):
+            raise
+        version = backend.status.version or ""
+        reason = (
+            f"{backend.describe_stack(version)} was not built for this GPU and driver, so rebuild it: "
+            f"{describe_error(error).splitlines()[0]}"
+        )
+        backend.status = Status(False, version, reason, error)
+        raise BackendError(f"{backend.name}: {reason}") from error
+
+
 def signed_window(call: Call) -> tuple[int, int]:
     """The window with -1 for an open side, as FA2 and FA3 take it."""
     return -1 if call.left is None else call.left, -1 if call.right is None else call.right
@@ -74,3 +93,26 @@ def packed_arguments(offsets: Offsets | None) -> dict[str, Any]:
         "max_seqlen_q": offsets.extent.max_q,
         "max_seqlen_k": offsets.extent.max_kv,
     }
+
+
+def declare_lengths(arguments: dict[str, Any], least_q: int, least_kv: int = 0) -> None:
+    """Have a forward believe in sequences at least this long, since it picks its tiles by the longest.
+
+    Only packed input comes with declared lengths, so a dense side that is shorter is packed.
+    """
+    for side, names, least in (("k", "kv", least_kv), ("q", "q", least_q)):
+        x, bound = arguments[side], f"max_seqlen_{side}"
+        if x.dim() == 3:
+            arguments[bound] = max(arguments[bound], least)
+        elif x.shape[1] < least or (side == "q" and arguments["k"].dim() == 3):
+            rows = torch.arange(len(x) + 1, dtype=torch.int32, device=x.device)
+            arguments.update({name: arguments[name].flatten(0, 1) for name in names})
+            arguments.update({f"cu_seqlens_{side}": rows * x.shape[1], bound: max(x.shape[1], least)})
+
+
+def shaped_like(q: Tensor, out: Tensor, lse: Tensor, call: Call) -> tuple[Tensor, Tensor]:
+    """A forward's results in the caller's layout, after `declare_lengths`."""
+    if out.dim() == q.dim():
+        return out, lse
+    rows = q.shape[:2]
+    return out.unflatten(0, rows), lse.unflatten(1, rows).transpose(0, 1) if call.needs_lse else NO_LSE

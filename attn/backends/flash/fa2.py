@@ -20,7 +20,7 @@ from attn.backends.base import (
     distribution_version,
 )
 from attn.backends.flash import fa2_kernel
-from attn.backends.flash.binding import PACKED_PARAMETERS, Entry, packed_arguments, signed_window
+from attn.backends.flash.binding import PACKED_PARAMETERS, Entry, launch, packed_arguments, signed_window
 from attn.backends.flash.fa2_build import Build
 from attn.spec.call import Call, Offsets
 
@@ -80,7 +80,7 @@ class FlashAttention2(Backend):
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, offsets: Offsets | None) -> Forward:
         entry = self._forward[offsets is not None]
-        result = entry.items(entry.run(q=q, k=k, v=v, **_arguments(entry, call, offsets)), call)
+        result = entry.items(launch(self, entry, dict(_arguments(entry, call, offsets), q=q, k=k, v=v)), call)
         lse = result[5] if len(result) == 8 else result[1]  # before 2.7 it also returned its padded inputs
         return result[0], fa2_kernel.lse_from_kernel(lse, call), result[-1] if call.dropout_p else None
 

@@ -20,7 +20,15 @@ from attn.backends.base import (
     distribution_version,
     tensor_core_limits,
 )
-from attn.backends.flash.binding import PACKED_PARAMETERS, Entry, packed_arguments, signed_window
+from attn.backends.flash.binding import (
+    PACKED_PARAMETERS,
+    Entry,
+    declare_lengths,
+    launch,
+    packed_arguments,
+    shaped_like,
+    signed_window,
+)
 from attn.spec.call import Call, Offsets
 
 _FORWARD = ("q", "k", "v", "softmax_scale", "softcap", *PACKED_PARAMETERS)
@@ -116,11 +124,13 @@ class FlashAttention3(Backend):
             yield "this release takes no num_splits"
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, offsets: Offsets | None) -> Forward:
-        arguments = _arguments(self._forward, call, offsets)
+        arguments = dict(_arguments(self._forward, call, offsets), q=q, k=k, v=v)
         if call.num_splits is not None:
             arguments["num_splits"] = call.num_splits
-        result = self._forward.items(self._forward.run(q=q, k=k, v=v, **arguments), call)
-        return result[0], result[1], None
+        if call.num_splits == 1:  # it drops a side of the mask that hides nothing, and then takes other tiles
+            declare_lengths(arguments, *(0 if side is None else side + 2 for side in (call.right, call.left)))
+        out, lse, *_ = self._forward.items(launch(self, self._forward, arguments), call)
+        return *shaped_like(q, out, lse, call), None
 
     def backward(
         self,

@@ -26,7 +26,13 @@ from attn.backends.base import (
     tensor_core_limits,
 )
 from attn.backends.flash import fa4_cache, fa4_rules
-from attn.backends.flash.binding import PACKED_PARAMETERS, Entry, packed_arguments
+from attn.backends.flash.binding import (
+    PACKED_PARAMETERS,
+    Entry,
+    declare_lengths,
+    packed_arguments,
+    shaped_like,
+)
 from attn.errors import BackendError
 from attn.spec.call import Call, Offsets
 
@@ -34,6 +40,7 @@ _INTERFACE = "flash_attn/cute/interface.py"
 _SHARED = ("q", "k", "v", "softmax_scale", "softcap", *PACKED_PARAMETERS)
 # How FA4 refuses one configuration, as against a stack that can compile nothing.
 _REFUSALS = (AssertionError, ValueError, NotImplementedError)
+_BLACKWELL_QUERY_TILES = 256  # the rows of two
 
 
 class FlashAttention4(Backend):
@@ -85,10 +92,10 @@ class FlashAttention4(Backend):
     def installed_limits(self, call: Call) -> Iterator[str]:
         if call.num_splits is not None and "num_splits" not in self._forward.parameters:
             yield "this release takes no num_splits"
-        if call.gpu is not None and call.gpu.capability[0] in (10, 11):
+        if _is_blackwell(call):
             for beta, fault in _blackwell_faults(call):
                 if self._release < Version(f"4.0.0b{beta}"):
-                    yield f"before 4.0.0b{beta}, on SM{call.gpu.sm} it {fault}"
+                    yield f"before 4.0.0b{beta}, on Blackwell it {fault}"
 
     def takes_dlse(self, call: Call) -> bool:
         # Blackwell's kernel for head dimension 256 asserts on it before b39.
@@ -101,8 +108,11 @@ class FlashAttention4(Backend):
         if call.num_splits is not None:
             arguments["num_splits"] = call.num_splits
         arguments.update(q=q, k=k, v=v, return_lse=call.needs_lse)
-        result = self._forward.items(self._run(self._forward, arguments), call)
-        return result[0], result[1] if call.needs_lse else NO_LSE, None
+        if call.num_splits == 1 and _is_blackwell(call):
+            # Few queries get other kernels, and so does dense input: always show it long packed sequences.
+            declare_lengths(arguments, max(call.extent.max_q, _BLACKWELL_QUERY_TILES) + 1)
+        out, lse, *_ = self._forward.items(self._run(self._forward, arguments), call)
+        return *shaped_like(q, out, lse if call.needs_lse else NO_LSE, call), None
 
     def backward(
         self,
@@ -150,6 +160,10 @@ def _backward_limits(call: Call, major: int) -> Iterator[str]:
         yield "has no deterministic backward on SM12x"
     if major == 12 and call.softcap:
         yield "has no backward with softcap on SM12x"
+
+
+def _is_blackwell(call: Call) -> bool:
+    return call.gpu is not None and call.gpu.capability[0] in (10, 11)
 
 
 def _blackwell_faults(call: Call) -> Iterator[tuple[int, str]]:

@@ -32,7 +32,7 @@ class Unfused(Backend):
         return None
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, offsets: Offsets | None) -> Forward:
-        seeds = torch.randint(2**62, (2,), device=q.device) if call.dropout_p else None
+        seeds = torch.randint(2**56, (2,), device=q.device) if call.dropout_p else None
         with _without_autocast(call.device):
             out, lse, _ = _Products(seeds).forward(q, k, v, call, offsets)
         return out, lse, seeds
