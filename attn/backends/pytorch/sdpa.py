@@ -15,8 +15,10 @@ from attn import torch_private
 from attn.backends.base import BASIC_FEATURES, Backend, Capacity, Forward, Gradients
 from attn.backends.flash import fa2_kernel
 from attn.backends.flash.binding import signed_window
-from attn.backends.pytorch.tiles import Tile, TiledKernel
+from attn.backends.pytorch.tiles import ROWS, Tile, TiledKernel
 from attn.spec.call import Call, Offsets
+
+_MASK_ENTRIES = 2**24
 
 
 class Sdpa(Backend):
@@ -74,6 +76,8 @@ def _cpu_limits(call: Call) -> Iterator[str]:
         yield f"needs a CPU or a CUDA device, got {call.device.type}"
     if call.dropout_p:
         yield "has no dropout on a CPU"
+    if call.extent.packed and not call.extent.known:
+        yield "takes no unread offsets on a CPU"
     if call.dim_v != call.dim_qk:
         yield f"needs equal key and value dimensions on a CPU, got {call.dim_qk} and {call.dim_v}"
 
@@ -134,28 +138,39 @@ class _GpuFlash:
 
 
 class _CpuFlash(TiledKernel):
+    """Takes a mask with any strides, so a masked block runs with its last row first."""
+
     fused = True
 
     def forward_tile(self, q: Tensor, k: Tensor, v: Tensor, tile: Tile, call: Call) -> tuple[Tensor, Tensor]:
-        out, lse = torch_private.cpu_flash_forward(
-            *map(_dense_rows, (q, k, v)), 0.0, tile.causal, attn_mask=_bias(tile, call), scale=call.scale
-        )
-        return out, lse
+        q, k, v = _dense_rows(q), _dense_rows(k), _dense_rows(v)
+        if tile.diagonals is None:
+            return torch_private.cpu_flash_forward(q, k, v, 0.0, tile.causal, scale=call.scale)
+        bias = tile.last_row_first(_bias(tile.diagonals, call))
+        out, lse = torch_private.cpu_flash_forward(q.flip(2), k, v, attn_mask=bias, scale=call.scale)
+        return out.flip(2), lse.flip(2)
 
     def backward_tile(
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, tile: Tile, call: Call
     ) -> Gradients:
-        tensors = map(_dense_rows, (dout, q, k, v, out))
+        bias = None
+        if tile.diagonals is not None:
+            bias = tile.last_row_first(_bias(tile.diagonals, call))
+            dout, q, out, lse = (x.flip(2) for x in (dout, q, out, lse))
         dq, dk, dv = torch_private.cpu_flash_backward(
-            *tensors, lse, 0.0, tile.causal, attn_mask=_bias(tile, call), scale=call.scale
+            *map(_dense_rows, (dout, q, k, v, out)), lse, 0.0, tile.causal, attn_mask=bias, scale=call.scale
         )
-        return dq, dk, dv
+        return dq if bias is None else dq.flip(2), dk, dv
 
 
 class _Efficient(TiledKernel):
     """Takes (batch, length, heads, dim), as many key heads as query heads, and an LSE padded to 32 rows."""
 
     fused = True
+
+    def rows_at_once(self, keys: int) -> int:
+        """Its mask must be stored in full."""
+        return max(32, min(ROWS, _MASK_ENTRIES // keys))
 
     def forward_tile(self, q: Tensor, k: Tensor, v: Tensor, tile: Tile, call: Call) -> tuple[Tensor, Tensor]:
         out, lse, *_ = torch_private.efficient_forward(
@@ -193,20 +208,21 @@ class _Efficient(TiledKernel):
         group = call.heads_q // call.heads_kv
         if group > 1:
             k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
-        bias = _bias(tile, call)
+        bias = tile.mask()
         if bias is not None:
+            bias = _bias(bias, call)
             keys = bias.shape[-1]
             bias = pad(bias, (0, -keys % 16))[:, :keys].expand(*q.shape[:2], -1, -1)  # rows must be aligned
         return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), bias
 
 
-def _bias(tile: Tile, call: Call) -> Tensor | None:
-    if tile.visible is None:
-        return None
-    return torch.zeros_like(tile.visible, dtype=call.dtype).masked_fill_(~tile.visible, -math.inf)
+def _bias(visible: Tensor, call: Call) -> Tensor:
+    return torch.zeros_like(visible, dtype=call.dtype).masked_fill_(~visible, -math.inf)
 
 
 def _dense_rows(x: Tensor) -> Tensor:
     """The CPU kernel hands its inputs to BLAS, which needs rows that are dense and do not overlap."""
-    dense = x.stride(-1) == 1 and x.stride(-2) >= x.shape[-1]
-    return x if dense else x.clone(memory_format=torch.contiguous_format)
+    strides = x.stride()
+    return (
+        x if strides[3] == 1 and strides[2] >= x.shape[3] else x.clone(memory_format=torch.contiguous_format)
+    )

@@ -24,8 +24,21 @@ ROWS = 512
 class Tile(NamedTuple):
     rows: slice
     keys: slice
-    visible: Tensor | None = None  # (rows, keys)
     causal: bool = False  # square, and masked above the diagonal by the kernel itself
+    # A window is the same along each diagonal. This holds what each sees, from the bottom left corner's on.
+    diagonals: Tensor | None = None
+    visible: Tensor | None = None  # (rows, keys), for a mask that is no window
+
+    def mask(self) -> Tensor | None:
+        """(rows, keys), true where a query sees a key."""
+        return self.visible if self.diagonals is None else self.last_row_first(self.diagonals).flip(0)
+
+    def last_row_first(self, diagonals: Tensor) -> Tensor:
+        """In that order a window is a view of its diagonals, and takes no memory."""
+        return diagonals.unfold(0, self.keys.stop - self.keys.start, 1)
+
+
+_WHOLE = {causal: Tile(slice(None), slice(None), causal) for causal in (False, True)}
 
 
 class TiledKernel(ABC):
@@ -33,6 +46,9 @@ class TiledKernel(ABC):
 
     # A fused kernel takes unmasked and square causal sequences whole.
     fused: ClassVar[bool]
+
+    def rows_at_once(self, keys: int) -> int:
+        return ROWS
 
     @abstractmethod
     def forward_tile(
@@ -46,7 +62,7 @@ class TiledKernel(ABC):
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, offsets: Offsets | None) -> Forward:
         if whole := self._whole(call):
-            out, lse = self.forward_tile(_heads_first(q), _heads_first(k), _heads_first(v), whole, call)
+            out, lse = self.forward_tile(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), whole, call)
             return out.transpose(1, 2), lse, None
         out = q.new_zeros(*q.shape[:-1], call.dim_v)
         lse = q.new_full(lse_shape(q), -math.inf, dtype=call.lse_dtype)
@@ -90,9 +106,15 @@ class TiledKernel(ABC):
         return dq, dk.to(call.dtype), dv.to(call.dtype)
 
     def _whole(self, call: Call) -> Tile | None:
-        if call.extent.packed or not self.fused or call.windowed or (call.causal and call.extent.surplus_q):
+        """The one block that covers all of a dense call, if there is one."""
+        extent = call.extent
+        if extent.packed or not self.fused or call.left is not None:
             return None
-        return Tile(slice(None), slice(None), None, call.causal)
+        if call.right is None or (call.right == 0 and extent.square):
+            return _WHOLE[call.right == 0]
+        if call.has_blind_rows or extent.max_q > self.rows_at_once(extent.max_kv):
+            return None
+        return next(self._sequence_tiles(call, range(extent.max_q), range(extent.max_kv)))
 
     def _tiles(self, call: Call, offsets: Offsets | None, tokens_q: int, tokens_kv: int) -> Iterator[Tile]:
         if offsets is None:
@@ -111,19 +133,19 @@ class TiledKernel(ABC):
         shift = keys.stop - rows.stop  # from a query to the key on its diagonal
         first = rows.start if call.right is None else max(rows.start, keys.start - shift - call.right)
         if self.fused and not call.windowed and (not call.causal or rows.stop - first == len(keys)):
-            yield Tile(slice(first, rows.stop), slice(keys.start, keys.stop), None, call.causal)
+            yield Tile(slice(first, rows.stop), slice(keys.start, keys.stop), call.causal)
             return
-        for start in range(first, rows.stop, ROWS):
-            stop = min(start + ROWS, rows.stop)
+        reach = len(keys) if call.left is None or call.right is None else call.left + call.right + 1
+        step = self.rows_at_once(min(reach, len(keys)))
+        for start in range(first, rows.stop, step):
+            stop = min(start + step, rows.stop)
             low = keys.start if call.left is None else max(keys.start, start + shift - call.left)
             high = keys.stop if call.right is None else min(keys.stop, stop + shift + call.right)
-            visible = None
+            diagonals = None
             if call.windowed or call.causal:
-                diagonal = torch.arange(start + shift, stop + shift, device=call.device)
-                visible = _within_window(
-                    call, torch.arange(low, high, device=call.device) - diagonal[:, None]
-                )
-            yield Tile(slice(start, stop), slice(low, high), visible)
+                distances = torch.arange(low - (stop - 1 + shift), high - (start + shift), device=call.device)
+                diagonals = _within_window(call, distances)
+            yield Tile(slice(start, stop), slice(low, high), diagonals=diagonals)
 
 
 def _unread_tiles(call: Call, offsets: Offsets, tokens_q: int, tokens_kv: int) -> Iterator[Tile]:
@@ -135,7 +157,7 @@ def _unread_tiles(call: Call, offsets: Offsets, tokens_q: int, tokens_kv: int) -
         low, high = offsets.cu_kv[sequence, None], offsets.cu_kv[sequence + 1, None]
         diagonal = rows[:, None] + high - offsets.cu_q[sequence + 1, None]
         visible = (keys >= low) & (keys < high) & _within_window(call, keys - diagonal)
-        yield Tile(slice(start, start + len(rows)), slice(0, tokens_kv), visible)
+        yield Tile(slice(start, start + len(rows)), slice(0, tokens_kv), visible=visible)
 
 
 def _within_window(call: Call, distance: Tensor) -> Tensor:
@@ -147,7 +169,7 @@ def _within_window(call: Call, distance: Tensor) -> Tensor:
     return visible
 
 
-def _heads_first(x: Tensor, tokens: slice = slice(None)) -> Tensor:
+def _heads_first(x: Tensor, tokens: slice) -> Tensor:
     return (x[None] if x.dim() == 3 else x)[:, tokens].transpose(1, 2)
 
 

@@ -110,4 +110,5 @@ def _scores(q: Tensor, k: Tensor, call: Call) -> Tensor:
 
 
 def _masked(scores: Tensor, tile: Tile) -> Tensor:
-    return scores if tile.visible is None else scores.masked_fill(~tile.visible, -math.inf)
+    mask = tile.mask()
+    return scores if mask is None else scores.masked_fill(~mask, -math.inf)
