@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
+import math
+import numbers
+import operator
 from typing import Any, TypeAlias
 
-from torch import SymInt, Tensor
+import torch
+from torch import SymFloat, SymInt, Tensor
+from torch.nn.functional import pad
 
 from attn.api import attention
+from attn.errors import TrailingTokens
+from attn.spec.lengths import may_read
 
 Result: TypeAlias = Tensor | tuple[Tensor, Tensor, None]
 
@@ -25,8 +32,8 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Result:
     """With `return_attn_probs`, returns (out, lse, None): the probabilities are never materialised."""
-    shared = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
-    return _run(q, k, v, *shared, return_attn_probs)
+    options = _options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
+    return _result(*_attend(q, k, v, return_attn_probs, options))
 
 
 def flash_attn_varlen_func(
@@ -47,29 +54,28 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
 ) -> Result:
-    """The same for packed sequences."""
+    """The same for packed sequences. Tokens after the last sequence get zeros, and zero gradients."""
     if block_table is not None:
         raise NotImplementedError("block_table: attn has no paged key-value cache")
-    return _run(
-        *(q, k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic),
-        return_attn_probs,
-        qkv_format="thd",
-        cu_seqlens_q=cu_seqlens_q,
-        cu_seqlens_kv=cu_seqlens_k,
-        max_seqlen_q=_bound(max_seqlen_q),
-        max_seqlen_kv=_bound(max_seqlen_k),
-    )
+    options = _options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
+    options.update(qkv_format="thd", cu_seqlens_q=cu_seqlens_q, cu_seqlens_kv=cu_seqlens_k)
+    options.update(max_seqlen_q=_bound(max_seqlen_q), max_seqlen_kv=_bound(max_seqlen_k))
+    if not may_read(q.device):  # there may be trailing tokens, whose rows no kernel writes
+        real_q, real_kv = _real_tokens(q, cu_seqlens_q), _real_tokens(k, cu_seqlens_k)
+        q, k, v = q.where(real_q, 0), k.where(real_kv, 0), v.where(real_kv, 0)
+        out, lse = _attend(q, k, v, return_attn_probs, options)
+        return _result(out.where(real_q, 0), None if lse is None else lse.where(real_q.view(-1), -math.inf))
+    try:
+        return _result(*_attend(q, k, v, return_attn_probs, options))
+    except TrailingTokens:
+        queries, keys = int(cu_seqlens_q[-1]), int(cu_seqlens_k[-1])
+    out, lse = _attend(q[:queries], k[:keys], v[:keys], return_attn_probs, options)
+    trailing = len(q) - queries
+    lse = None if lse is None else pad(lse, (0, trailing), value=-math.inf)
+    return _result(pad(out, (0, 0, 0, 0, 0, trailing)), lse)
 
 
-def _bound(max_seqlen: int | Tensor) -> int | None:
-    """FA2 lets a tensor or NumPy scalar pass as an int. We find the longest length ourselves."""
-    return max_seqlen if isinstance(max_seqlen, (int, SymInt)) else None
-
-
-def _run(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
+def _options(
     dropout_p: float,
     softmax_scale: float | None,
     causal: bool,
@@ -77,22 +83,50 @@ def _run(
     softcap: float,
     alibi_slopes: Tensor | None,
     deterministic: bool,
-    return_attn_probs: bool,
-    **sequences: Any,
-) -> Result:
+) -> dict[str, Any]:
     if alibi_slopes is not None:
         raise NotImplementedError("alibi_slopes: attn has no ALiBi")
-    out, lse = attention(
-        q,
-        k,
-        v,
-        dropout_p=dropout_p,
-        softmax_scale=softmax_scale,
-        causal=causal,
-        window_size=window_size,
-        softcap=softcap,
-        deterministic=deterministic,
-        return_lse=True,
-        **sequences,
-    )
-    return (out, lse, None) if return_attn_probs else out
+    return {
+        "dropout_p": _scalar(dropout_p),
+        "softmax_scale": _scalar(softmax_scale),
+        "causal": _scalar(causal),
+        "window_size": None if window_size is None else [_side(side) for side in window_size],
+        "softcap": _scalar(softcap),
+        "deterministic": _scalar(deterministic),
+    }
+
+
+def _scalar(value: Any) -> Any:
+    """FA2 lets a tensor or a NumPy scalar pass for a number."""
+    if value is None or isinstance(value, (int, float, SymInt, SymFloat)):
+        return value
+    return value.item() if hasattr(value, "item") else value
+
+
+def _side(side: Any) -> Any:
+    """To FA2, any negative side is open."""
+    side = _scalar(side)
+    return -1 if isinstance(side, int) and side < 0 else side
+
+
+def _bound(max_seqlen: Any) -> int | None:
+    """A tensor would cost a read of its own, so the longest length is then found from the offsets."""
+    if isinstance(max_seqlen, (int, SymInt)):
+        return max_seqlen  # type: ignore[return-value]
+    return operator.index(max_seqlen) if isinstance(max_seqlen, numbers.Integral) else None
+
+
+def _real_tokens(x: Tensor, cu_seqlens: Tensor) -> Tensor:
+    return (torch.arange(len(x), device=x.device) < cu_seqlens[-1]).view(-1, 1, 1)
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, needs_lse: bool, options: dict[str, Any]
+) -> tuple[Tensor, Tensor | None]:
+    if needs_lse:
+        return attention(q, k, v, return_lse=True, **options)
+    return attention(q, k, v, **options), None
+
+
+def _result(out: Tensor, lse: Tensor | None) -> Result:
+    return out if lse is None else (out, lse, None)

@@ -7,6 +7,10 @@ class BackendError(RuntimeError):
     """The backend asked for, or every backend, cannot serve a call."""
 
 
+class TrailingTokens(ValueError):
+    """A packed tensor has tokens after its last sequence."""
+
+
 class FallbackWarning(UserWarning):
     """A call runs on a slower kernel than the installed packages suggest."""
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from attn.errors import TrailingTokens
 from attn.spec.call import Offsets
 from attn.spec.lengths import Packing, Side, offsets_of
 from attn.spec.operands import Operands
@@ -100,7 +101,7 @@ def _check_tokens(side: Side, tokens: int, tensor: str) -> None:
         return
     if side.host_starts is None:
         if side.host_cu[-1] != tokens:
-            raise ValueError(
+            raise (TrailingTokens if side.host_cu[-1] < tokens else ValueError)(
                 f"{side.argument} describes {side.host_cu[-1]} tokens, but {tensor} has {tokens}; "
                 "for padding between or after sequences, use attn.Packing with starts"
             )

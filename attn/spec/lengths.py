@@ -71,10 +71,12 @@ class Packing:
         self.device: torch.device = torch.empty(0, device=device).device  # gives "cuda" its index
 
         names = [side for side in bounds if f"seqlens_{side}" in given or f"cu_seqlens_{side}" in given]
-        if _may_read(given, self.device):
+        if may_read(self.device):
             values = _read(given)
             sides = {side: _checked_side(side, values, self.device) for side in names}
         else:
+            if not torch.compiler.is_compiling():
+                _check_capturable(given, self.device)
             sides = {side: _unread_side(side, given, bounds[side], self.device) for side in names}
         self.q: Side | None = sides.get("q")
         self.kv: Side | None = sides.get("kv")
@@ -166,17 +168,19 @@ def _check_forms(given: dict[str, Integers], bounds: dict[str, int | None]) -> N
             raise ValueError(f"{name} must have one dimension, got shape {tuple(value.shape)}")
 
 
-def _may_read(given: dict[str, Integers], device: torch.device) -> bool:
+def may_read(device: torch.device) -> bool:
+    """Whether values may be brought to the host now: not while compiling, or capturing a CUDA graph."""
     if torch.compiler.is_compiling():
         return False
-    if device.type != "cuda" or not torch.cuda.is_current_stream_capturing():
-        return True
+    return device.type != "cuda" or not torch.cuda.is_current_stream_capturing()
+
+
+def _check_capturable(given: dict[str, Integers], device: torch.device) -> None:
     for name, value in given.items():
         if not isinstance(value, Tensor) or value.device != device:
             raise ValueError(
                 f"{name} must be a tensor on {device} during CUDA graph capture, or in an earlier Packing"
             )
-    return False
 
 
 def _read(given: dict[str, Integers]) -> dict[str, list[int]]:
