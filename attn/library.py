@@ -15,9 +15,11 @@ from torch import Tensor
 
 from attn.backends import BACKENDS
 from attn.errors import BackendError
-from attn.execution import kernels
+from attn.execution import eager, kernels
+from attn.execution.arrangement import over_cache
 from attn.selection import dispatch
 from attn.spec.call import Call, Extent, Offsets, lse_shape
+from attn.spec.lengths import RawLengths, unread_cache
 from attn.spec.operands import Operands
 from attn.spec.options import Options
 
@@ -48,9 +50,10 @@ def attend(
     offsets: Offsets | None,
     needs_grad: bool,
     backend: str | None,
+    max_used_kv: int | None = None,
     **optional: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    sequences: tuple[Any, ...] = (None, None, 0, 0)
+    sequences: tuple[Any, ...] = (None, None, 0, k.shape[-3] if max_used_kv is None else max_used_kv)
     if offsets is not None:
         sequences = (offsets.cu_q, offsets.cu_kv, offsets.extent.max_q, offsets.extent.max_kv)
     # The compiler merges calls with equal inputs, but never two empty tensors: each keeps its own dropout.
@@ -67,7 +70,11 @@ def attend(
     tags=(torch.Tag.nondeterministic_seeded,),
 )
 def forward(nonce: Tensor | None, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    plan, operands, offsets = _plan(_by_name(arguments))
+    given = _by_name(arguments)
+    if given["used_kv"] is not None:
+        out, lse = _read_cache(given)
+        return out.contiguous(), lse.contiguous(), out.new_empty(2, dtype=torch.int64)  # it has no backward
+    plan, operands, offsets = _plan(given)
     backend = dispatch.announce(plan)
     out, lse, seeds = kernels.forward(backend, operands, plan.call, offsets)
     if seeds is not None and seeds.dim() > 1:
@@ -149,9 +156,24 @@ def _by_name(arguments: tuple[Any, ...]) -> dict[str, Any]:
     return dict(zip(_NAMES, (*arguments, *_DEFAULTS[len(arguments) - len(_REQUIRED) :]), strict=True))
 
 
+def _records(given: dict[str, Any]) -> tuple[Operands, Options]:
+    return Operands(*map(given.get, Operands._fields)), Options(*map(given.get, Options._fields))  # type: ignore[arg-type]
+
+
+def _read_cache(given: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    (operands, options), forced, longest = _records(given), given["backend"], given["max_kv"]
+    in_place = over_cache(
+        operands, longest, lambda operands, extent: dispatch.plan_for(operands, options, extent, True, forced)
+    )
+    if in_place is not None:
+        return eager.run(dispatch.announce(in_place.plan), operands, in_place.plan.call, None)
+    used = given["used_kv"]
+    lengths = RawLengths(seqlens_kv=used) if used.is_cpu else unread_cache(used, longest)
+    return eager.attend(operands._replace(used_kv=None), options, lengths, True, forced)
+
+
 def _plan(given: dict[str, Any]) -> tuple[dispatch.Plan, Operands, Offsets | None]:
-    operands = Operands(*(given[name] for name in Operands._fields))
-    options = Options(*(given[name] for name in Options._fields))
+    operands, options = _records(given)
     q, k, cu_q, cu_kv = operands.q, operands.k, given["cu_q"], given["cu_kv"]
     if cu_q is None or cu_kv is None:
         offsets = None

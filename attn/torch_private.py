@@ -33,3 +33,8 @@ def cudnn_version() -> tuple[int, int, int]:
 
 def beneath_custom_op(function: Callable[..., Any]) -> Callable[..., Any]:
     return getattr(function, "_init_fn", function)
+
+
+def version(x: torch.Tensor) -> int | None:
+    """Rises with each write that autograd sees. A tensor made under inference_mode has none."""
+    return None if x.is_inference() else x._version

@@ -69,7 +69,8 @@ class Unusable(Exception):
 class Backend(ABC):
     """One kernel library behind one convention.
 
-    Tensors are (batch, length, heads, dim), or (tokens, heads, dim) with `offsets`, and hold no padding.
+    Tensors are (batch, length, heads, dim), or (tokens, heads, dim) with `offsets`, and hold no padding
+    but a cache's unused keys, which come with `used_kv` and may be NaN.
     No tensor is empty, though single sequences may be. The LSE is (batch, heads, length) or (heads, tokens)
     in `call.lse_dtype`; a query that sees no key has zeros for output and gradient, and an LSE of -inf.
     `backward` may be given the output and LSE of a larger attention of which this call is one block.
@@ -116,6 +117,10 @@ class Backend(ABC):
         call: Call,
         offsets: Offsets | None,
     ) -> Gradients: ...
+
+    def prefers_live_offsets(self, call: Call) -> bool:
+        """Whether it does better with offsets that stay on the device than with a read of them in each call."""
+        return False
 
     def takes_dlse(self, call: Call) -> bool:
         """Whether `backward` takes the LSE's gradient as `dlse=`. If not, that costs a second backward."""

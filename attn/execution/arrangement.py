@@ -1,35 +1,132 @@
-"""Decide how a call with lengths reaches a kernel. Runs none."""
+"""Decide how a call with lengths reaches a kernel, and check the lengths. Runs no kernel.
+
+Where a backend can, it reads a cache in place, or takes the caller's own offsets. Otherwise the lengths are
+read on the host and any padding is taken out, which suits every backend.
+"""
 
 from __future__ import annotations
 
+import functools
 import warnings
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
 
+import torch
+from torch import Tensor
+
+from attn import torch_private
 from attn.errors import caller_level
 from attn.execution.padding import Padding, place
 from attn.selection import dispatch
-from attn.spec.call import Call, Offsets
-from attn.spec.lengths import Lengths, Packing, as_packing
+from attn.spec.call import Call, Extent, Offsets
+from attn.spec.lengths import Lengths, Packing, RawLengths, as_packing, check_fit, may_read
 from attn.spec.operands import Operands
 from attn.spec.options import Options
+
+Planner: TypeAlias = Callable[[Operands, Extent | None], dispatch.Plan]
 
 
 class Arrangement(NamedTuple):
     plan: dispatch.Plan
     operands: Operands
-    offsets: Offsets | None
-    padding: Padding | None  # to be taken out before the kernel, and put back after it
+    offsets: Offsets | None = None
+    padding: Padding | None = None  # to be taken out before the kernel, and put back after it
 
 
 def arrange(
     operands: Operands, options: Options, lengths: Lengths, needs_lse: bool, forced: str | None
 ) -> Arrangement:
-    packing = as_packing(lengths, operands.q.device)
-    offsets, padding = place(packing, operands.q, operands.k)
-    plan = dispatch.plan_for(operands, options, offsets and offsets.extent, needs_lse, forced)
+    def plan(operands: Operands, extent: Extent | None) -> dispatch.Plan:
+        return dispatch.plan_for(operands, options, extent, needs_lse, forced)
+
+    q, k = operands.q, operands.k
+    is_cache = may_be_cache(operands, options) and q.shape[1] < k.shape[1]
+    if isinstance(lengths, RawLengths) and q.is_cuda:
+        live = _live_cache(operands, lengths, plan) if is_cache else _live_offsets(operands, lengths, plan)
+        if live is not None:
+            _check_once(lengths, q, k)
+            return live
+    packing = as_packing(lengths, q.device)
+    check_fit(packing, q, k)
+    if is_cache and (used := cache_lengths(packing, q, k)) is not None:
+        assert packing.kv is not None
+        if in_place := over_cache(operands._replace(used_kv=used), packing.kv.longest, plan):
+            return in_place
+    offsets, padding = place(packing, q, k)
+    chosen = plan(operands, offsets and offsets.extent)
     if padding is not None:
-        _warn_of_one_padded_side(packing, operands, plan.call)
-    return Arrangement(plan, operands, offsets, padding)
+        _warn_of_one_padded_side(packing, operands, chosen.call)
+    return Arrangement(chosen, operands, offsets, padding)
+
+
+def may_be_cache(operands: Operands, options: Options) -> bool:
+    return operands.q.dim() == 4 and not (options.dropout_p or operands.needs_grad)
+
+
+def cache_lengths(packing: Packing, q: Tensor, k: Tensor) -> Tensor | None:
+    """The keys' lengths, if the keys alone are padded."""
+    if packing.kv is None or packing.kv.fills(k.shape) or not (packing.q is None or packing.q.fills(q.shape)):
+        return None
+    return packing.kv.lengths
+
+
+def over_cache(operands: Operands, longest: int | None, plan: Planner) -> Arrangement | None:
+    """None if no backend reads it in place."""
+    batch, queries, room = *operands.q.shape[:2], operands.k.shape[1]
+    chosen = plan(operands, Extent.of_cache(batch, queries, room if longest is None else min(longest, room)))
+    return None if chosen.backend is None else Arrangement(chosen, operands)
+
+
+def _live_cache(operands: Operands, raw: RawLengths, plan: Planner) -> Arrangement | None:
+    used, bound = raw.seqlens_kv, raw.max_seqlen_kv
+    if not _is_live(used, operands.q, (torch.int32, torch.int64)) or not (bound is None or _is_bound(bound)):
+        return None
+    assert isinstance(used, Tensor)
+    if len(used) != len(operands.q) or raw.given.keys() - {"seqlens_kv", "max_seqlen_kv"}:
+        return None
+    return over_cache(operands._replace(used_kv=used.int()), bound, plan)
+
+
+def _live_offsets(operands: Operands, raw: RawLengths, plan: Planner) -> Arrangement | None:
+    """Offsets as FlashAttention takes them: int32 prefix sums on the GPU, with their bounds."""
+    q, k = operands.q, operands.k
+    cu_q, cu_kv, seqlens_q, seqlens_kv, max_q, max_kv = raw
+    if cu_kv is None:
+        cu_kv, max_kv = cu_q, max_q if max_kv is None else max_kv
+    if q.dim() != 3 or seqlens_q is not None or seqlens_kv is not None or not may_read(q.device):
+        return None
+    if not all(_is_live(cu, q, (torch.int32,)) for cu in (cu_q, cu_kv)) or not all(
+        map(_is_bound, (max_q, max_kv))
+    ):
+        return None
+    assert isinstance(cu_q, Tensor) and isinstance(cu_kv, Tensor) and max_q is not None and max_kv is not None  # noqa: PT018
+    extent = Extent.within(cu_q.shape[0] - 1, min(max_q, q.shape[0]), min(max_kv, k.shape[0]), cu_q is cu_kv)
+    chosen = plan(operands, extent)
+    if chosen.backend is None or not chosen.backend.prefers_live_offsets(chosen.call):
+        return None
+    return Arrangement(chosen, operands, Offsets(cu_q, cu_kv, None, None, extent))
+
+
+def _is_live(x: object, q: Tensor, dtypes: tuple[torch.dtype, ...]) -> bool:
+    """Whether a kernel can read it as it is. Anything else goes the long way, which names what is wrong."""
+    return isinstance(x, Tensor) and x.dtype in dtypes and x.device == q.device and x.stride() == (1,)
+
+
+def _is_bound(value: object) -> bool:
+    return type(value) is int and value >= 0
+
+
+def _check_once(raw: RawLengths, q: Tensor, k: Tensor) -> None:
+    """The kernel gets the live tensors and the caller's bounds, so nothing remembered here reaches it."""
+    if may_read(q.device):
+        versions = tuple(torch_private.version(x) for x in raw if isinstance(x, Tensor))
+        check = _check.__wrapped__ if None in versions else _check
+        check(raw, versions, q.shape[:-2], k.shape[:-2])
+
+
+@functools.lru_cache(maxsize=16)  # It keeps the tensors alive, so no other can take their identity.
+def _check(raw: RawLengths, versions: object, rows_q: torch.Size, rows_kv: torch.Size) -> None:
+    Packing(**raw.given, device="cpu").check_rows(rows_q, rows_kv)
 
 
 def _warn_of_one_padded_side(packing: Packing, operands: Operands, call: Call) -> None:

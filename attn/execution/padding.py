@@ -6,15 +6,16 @@ padded rows unwritten. Gathering the real tokens first gives every backend tight
 
 from __future__ import annotations
 
+import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from attn.errors import TrailingTokens
+from attn import torch_private
 from attn.spec.call import Offsets
-from attn.spec.lengths import Packing, Side, offsets_of
+from attn.spec.lengths import Packing, Side, may_read, offsets_of
 from attn.spec.operands import Operands
 
 
@@ -23,21 +24,56 @@ class Places(NamedTuple):
 
     shape: tuple[int, ...]  # (batch, length) or (tokens,)
     room: int
-    where: Tensor | None  # None when every token is real
-    has_spare: bool  # the count of real tokens is unknown, so surplus entries point at one spare row
+    real: Tensor | None = None  # None when every token is real
+    # None when the count of real tokens is unknown. Surplus entries of `real` then point at one spare row.
+    padded: Tensor | None = None
 
     def gather(self, x: Tensor) -> Tensor:
         x = x.flatten(0, len(self.shape) - 1)
-        if self.where is None:
+        if self.real is None:
             return x
-        if self.has_spare:
-            x = torch.cat([x, x.new_zeros(1, *x.shape[1:])])
-        return x.index_select(0, self.where)
+        if self.padded is None:
+            return torch.cat([x, x.new_zeros(1, *x.shape[1:])]).index_select(0, self.real)
+        return _Gather.apply(x, self)  # type: ignore[no-any-return]
 
     def scatter(self, x: Tensor, fill: float) -> Tensor:
-        if self.where is not None:
-            x = x.new_full((self.room + 1, *x.shape[1:]), fill).index_copy_(0, self.where, x)[: self.room]
+        if self.padded is not None:
+            x = _Scatter.apply(x, self, fill)
+        elif self.real is not None:
+            x = x.new_full((self.room + 1, *x.shape[1:]), fill).index_copy_(0, self.real, x)[: self.room]
         return x.reshape(*self.shape, *x.shape[1:])
+
+
+class _Gather(torch.autograd.Function):
+    """Autograd's own backward of `index_select` would clear every row and then add to it atomically."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, places: Places) -> Tensor:
+        assert places.real is not None
+        ctx.places = places
+        return x.index_select(0, places.real)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _Scatter.apply(gradient, ctx.places, 0.0), None
+
+
+class _Scatter(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, places: Places, fill: float) -> Tensor:
+        assert places.real is not None
+        assert places.padded is not None
+        ctx.places = places
+        result = rows = x.new_empty(places.room, *x.shape[1:])
+        if not fill and x.is_contiguous() and not (x.shape[-1] * x.itemsize % 16 or x.storage_offset()):
+            # These kernels move one element a thread, so give them the widest that there is.
+            x, rows = x.view(torch.complex128), result.view(torch.complex128)
+        rows.index_copy_(0, places.real, x).index_fill_(0, places.padded, fill)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _Gather.apply(gradient, ctx.places), None, None
 
 
 class Padding(NamedTuple):
@@ -58,90 +94,53 @@ class Placement(NamedTuple):
 
 
 def place(packing: Packing, q: Tensor, k: Tensor) -> Placement:
-    """Check `packing` against q and k, which are (batch, length, heads, dim) or (tokens, heads, dim)."""
-    if packing.device != q.device:
-        raise ValueError(
-            f"packing is on {packing.device} and q is on {q.device}; build it with device=q.device"
-        )
-    return _place_packed(packing, q.shape[0], k.shape[0]) if q.dim() == 3 else _place_dense(packing, q, k)
+    """For a `packing` that fits q and k. Every layer asks for the same, so the answer is kept."""
+    rows_q, rows_kv = tuple(q.shape[:-2]), tuple(k.shape[:-2])
+    if may_read(q.device) and packing.offsets is not None:
+        return _kept(packing, rows_q, rows_kv, torch_private.current_stream(q.device))
+    return _place(packing, rows_q, rows_kv)
 
 
-def _place_packed(packing: Packing, tokens_q: int, tokens_kv: int) -> Placement:
-    query, key = packing.packed_sides()
-    if torch.compiler.is_compiling():
-        query, key = _forget(query), _forget(key)
-        offsets = None
+@functools.lru_cache(maxsize=8)
+def _kept(packing: Packing, rows_q: tuple[int, ...], rows_kv: tuple[int, ...], stream: int) -> Placement:
+    return _place(packing, rows_q, rows_kv)
+
+
+def _place(packing: Packing, rows_q: tuple[int, ...], rows_kv: tuple[int, ...]) -> Placement:
+    if len(rows_q) == 1:
+        query, key = packing.packed_sides()
+        query, key = query.as_seen(), key.as_seen()
     else:
-        _check_tokens(query, tokens_q, "q")
-        _check_tokens(key, tokens_kv, "k")
-        offsets = packing.offsets
-    if offsets is None:
-        offsets = offsets_of(query, key, tokens_q, tokens_kv)
+        query = _dense_side(packing.q, rows_q, packing.device)
+        key = _dense_side(packing.kv, rows_kv, packing.device)
     if query.starts is None and key.starts is None:
-        return Placement(offsets, None)
-    return Placement(
-        offsets, Padding(_places(query, query.starts, (tokens_q,)), _places(key, key.starts, (tokens_kv,)))
-    )
+        return Placement(offsets_of(query, key, rows_q[0], rows_kv[0]) if len(rows_q) == 1 else None, None)
+    places_q = _places(query, rows_q)
+    alike = query.host_cu is not None and (query.host_cu, query.host_starts) == (key.host_cu, key.host_starts)
+    alike = alike and rows_q == rows_kv and (query.starts is None) == (key.starts is None)
+    padding = Padding(places_q, places_q if alike else _places(key, rows_kv))
+    return Placement(offsets_of(query, key, rows_q[-1], rows_kv[-1]), padding)
 
 
-def _place_dense(packing: Packing, q: Tensor, k: Tensor) -> Placement:
-    (query, places_q), (key, places_kv) = _dense_side(packing.q, q, "q"), _dense_side(packing.kv, k, "k")
-    if places_q.where is None and places_kv.where is None:
-        return Placement(None, None)
-    return Placement(offsets_of(query, key, q.shape[1], k.shape[1]), Padding(places_q, places_kv))
-
-
-def _forget(side: Side) -> Side:
-    """Without host values, a compiled graph does not specialise on one batch's lengths."""
-    return Side(side.argument, side.cu, side.starts, side.longest, None, None)
-
-
-def _check_tokens(side: Side, tokens: int, tensor: str) -> None:
-    if side.host_cu is None:
-        return
-    if side.host_starts is None:
-        if side.host_cu[-1] != tokens:
-            raise (TrailingTokens if side.host_cu[-1] < tokens else ValueError)(
-                f"{side.argument} describes {side.host_cu[-1]} tokens, but {tensor} has {tokens}; "
-                "for padding between or after sequences, use attn.Packing with starts"
-            )
-    elif side.host_starts and (end := side.host_starts[-1] + side.host_cu[-1] - side.host_cu[-2]) > tokens:
-        raise ValueError(f"starts and {side.argument} reach token {end}, but {tensor} has {tokens}")
-
-
-def _dense_side(side: Side | None, x: Tensor, tensor: str) -> tuple[Side, Places]:
-    batch, length = x.shape[:2]
-    rows = torch.arange(batch + 1, dtype=torch.int32, device=x.device) * length
-    compiling = torch.compiler.is_compiling()
+def _dense_side(side: Side | None, shape: tuple[int, ...], device: torch.device) -> Side:
+    """As packed sequences that start at each row."""
+    batch, length = shape
+    rows = torch.arange(batch + 1, dtype=torch.int32, device=device) * length
     if side is None:
-        host_rows = None if compiling else tuple(row * length for row in range(batch + 1))
-        side = Side(tensor, rows, None, length, host_rows, None)
-        return side, _places(side, None, (batch, length))
-    if side.argument.startswith("cu_") or side.starts is not None:
-        name = side.argument if side.starts is None else side.argument.replace("seqlens", "starts")
-        raise ValueError(
-            f"{name} describes packed input and needs qkv_format='thd'; "
-            "a dense format takes only seqlens_q and seqlens_kv, meaning right padding"
-        )
-    if len(side.cu) - 1 != batch:
-        raise ValueError(
-            f"{side.argument} has {len(side.cu) - 1} entries, but {tensor} has a batch of {batch}"
-        )
-    if compiling:
-        side = _forget(side)
-    if side.host_cu is not None and side.longest is not None and side.longest > length:
-        raise ValueError(f"{side.argument} holds {side.longest}, but {tensor} has a length of {length}")
-    all_real = side.host_cu is not None and side.host_cu[-1] == batch * length
-    return side, _places(side, None if all_real else rows[:-1], (batch, length))
+        host_rows = None if torch.compiler.is_compiling() else tuple(row * length for row in range(batch + 1))
+        return Side("", rows, None, length, host_rows, None)
+    return side if side.fills(shape) else side.as_seen()._replace(starts=rows[:-1])
 
 
-def _places(side: Side, starts: Tensor | None, shape: tuple[int, ...]) -> Places:
+def _places(side: Side, shape: tuple[int, ...]) -> Places:
     room = shape[0] * shape[1] if len(shape) == 2 else shape[0]
-    if starts is None:
-        return Places(shape, room, None, False)
-    tokens = torch.arange(room if side.host_cu is None else side.host_cu[-1], device=starts.device)
+    if side.starts is None:
+        return Places(shape, room)
+    tokens = torch.arange(room if side.host_cu is None else side.host_cu[-1], device=side.cu.device)
     sequence = torch.searchsorted(side.cu[1:-1].long(), tokens, right=True)
-    index = tokens + (starts - side.cu[:-1])[sequence]
+    real = tokens + (side.starts - side.cu[:-1])[sequence]
     if side.host_cu is None:
-        index = torch.where(tokens < side.cu[-1], index, room)
-    return Places(shape, room, index, side.host_cu is None)
+        return Places(shape, room, torch.where(tokens < side.cu[-1], real, room))
+    # A padded row lies after the padded rows before it, and after each real one that has no more before it.
+    gaps = torch.arange(room - len(tokens), device=real.device)
+    return Places(shape, room, real, gaps + torch.searchsorted(real - tokens, gaps, right=True))

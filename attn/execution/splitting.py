@@ -36,8 +36,9 @@ class Part(NamedTuple):
         return lse.mT[self.queries, ..., self.heads_q].mT
 
     def of_operands(self, operands: Operands) -> Operands:
-        q, k, v = operands
-        return Operands(self.of_queries(q), self.of_keys(k), self.of_keys(v))
+        q, k, v, used_kv = operands
+        used_kv = None if used_kv is None else used_kv[self.keys]
+        return Operands(self.of_queries(q), self.of_keys(k), self.of_keys(v), used_kv)
 
 
 def must_split(capacity: Capacity, operands: Operands, call: Call) -> bool:

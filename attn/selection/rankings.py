@@ -69,7 +69,11 @@ class Workload(Record):
         extent = call.extent
         rows = extent.batch * call.heads_q * extent.max_q
         special = call.dropout_p or call.softcap or call.num_splits is not None or call.dtype.itemsize != 2
-        if special or (call.deterministic and call.needs_grad) or not (extent.known and rows * extent.max_kv):
+        if (
+            special
+            or (call.deterministic and call.needs_grad)
+            or not ((extent.known or extent.bounded) and rows * extent.max_kv)
+        ):
             return None
         # Lengths off the tile size tend to change from call to call, and cuDNN plans for each anew.
         uneven = extent.max_kv % 128 or (extent.max_q > 1 and extent.max_q % 128) or is_decode_step(call)

@@ -44,6 +44,7 @@ class Extent(NamedTuple):
     has_empty: bool  # some sequence may have no queries or no keys
     known: bool  # the lengths were read on the host
     square: bool = False  # every sequence is known to have as many queries as keys
+    bounded: bool = False  # not known, but max_q and max_kv are the caller's own bounds
 
     @property
     def is_empty(self) -> bool:
@@ -68,6 +69,16 @@ class Extent(NamedTuple):
     def unread(batch: int, max_q: int, max_kv: int) -> Extent:
         """Packed lengths that stay on the device, so anything within the bounds is possible."""
         return Extent(True, batch, max_q, max_kv, max_q, True, False)
+
+    @staticmethod
+    def within(batch: int, max_q: int, max_kv: int, square: bool) -> Extent:
+        """Packed lengths that stay on the device, under bounds that the caller gave."""
+        return Extent(True, batch, max_q, max_kv, 0 if square else max_q, True, False, square, True)
+
+    @staticmethod
+    def of_cache(batch: int, length_q: int, max_kv: int) -> Extent:
+        """Dense rows that each use up to `max_kv` of their keys."""
+        return Extent(False, batch, length_q, max_kv, length_q, True, False)
 
 
 class Offsets(NamedTuple):
@@ -148,6 +159,8 @@ class Call(NamedTuple):
     @property
     def has_blind_rows(self) -> bool:
         """Some query may see no key."""
+        if self.extent.square:
+            return False
         return self.extent.has_empty or (self.right is not None and self.extent.surplus_q > self.right)
 
     @property

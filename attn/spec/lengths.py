@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from attn.errors import TrailingTokens
 from attn.spec.call import Extent, Offsets
 
 Integers: TypeAlias = Tensor | Sequence[int]
@@ -25,6 +26,18 @@ class Side(NamedTuple):
     longest: int | None
     host_cu: tuple[int, ...] | None  # None when the values were not read
     host_starts: tuple[int, ...] | None
+    lengths: Tensor | None = None  # int32, for `seqlens_kv`: a cache is read in place by them
+
+    def as_seen(self) -> Side:
+        """Without host values, a compiled graph does not specialise on one batch's lengths."""
+        if torch.compiler.is_compiling():
+            return Side(self.argument, self.cu, self.starts, self.longest, None, None, self.lengths)
+        return self
+
+    def fills(self, shape: Sequence[int]) -> bool:
+        """Whether dense rows of (batch, length, ...) are known to hold no padding."""
+        host_cu = self.as_seen().host_cu
+        return host_cu is not None and host_cu[-1] == shape[0] * shape[1]
 
     @property
     def host_lengths(self) -> list[int]:
@@ -103,6 +116,16 @@ class Packing:
         assert key is not None
         return query, key
 
+    def check_rows(self, rows_q: Sequence[int], rows_kv: Sequence[int]) -> None:
+        """Check it against tensors whose leading axes are (tokens,) or (batch, length)."""
+        packed = len(rows_q) == 1
+        query, key = self.packed_sides() if packed else (self.q, self.kv)
+        for side, rows, tensor in ((query, rows_q, "q"), (key, rows_kv, "k")):
+            if side is not None and packed:
+                _check_tokens(side.as_seen(), rows[0], tensor)
+            elif side is not None:
+                _check_dense(side.as_seen(), rows[0], rows[1], tensor)
+
     def __repr__(self) -> str:
         sides = (side for side in (self.q, self.kv) if side is not None)
         described = ", ".join(f"{side.argument}: {len(side.cu) - 1} sequences" for side in sides)
@@ -131,6 +154,22 @@ def as_packing(lengths: Lengths, device: torch.device) -> Packing:
     return lengths if isinstance(lengths, Packing) else Packing(**lengths.given, device=device)
 
 
+def unread_cache(lengths: Tensor, longest: int) -> Packing:
+    """`Packing(seqlens_kv=lengths)`, for a compiled graph that is running, and must not wait for a GPU."""
+    packing = Packing.__new__(Packing)
+    packing.device, packing.q, packing.offsets = lengths.device, None, None
+    packing.kv = _unread_side("kv", {"seqlens_kv": lengths}, longest, lengths.device)
+    return packing
+
+
+def check_fit(packing: Packing, q: Tensor, k: Tensor) -> None:
+    if packing.device != q.device:
+        raise ValueError(
+            f"packing is on {packing.device} and q is on {q.device}; build it with device=q.device"
+        )
+    packing.check_rows(q.shape[:-2], k.shape[:-2])
+
+
 def offsets_of(query: Side, key: Side, room_q: int, room_kv: int) -> Offsets:
     """The two sides as a kernel takes them. `room_*` stands in for a longest length that is unknown."""
     if query.host_cu is not None and key.host_cu is not None:
@@ -139,6 +178,34 @@ def offsets_of(query: Side, key: Side, room_q: int, room_kv: int) -> Offsets:
     max_q = room_q if query.longest is None else query.longest
     max_kv = room_kv if key.longest is None else key.longest
     return Offsets(query.cu, key.cu, None, None, Extent.unread(len(query.cu) - 1, max_q, max_kv))
+
+
+def _check_tokens(side: Side, tokens: int, tensor: str) -> None:
+    if side.host_cu is None:
+        return
+    if side.host_starts is None:
+        if side.host_cu[-1] != tokens:
+            raise (TrailingTokens if side.host_cu[-1] < tokens else ValueError)(
+                f"{side.argument} describes {side.host_cu[-1]} tokens, but {tensor} has {tokens}; "
+                "for padding between or after sequences, use attn.Packing with starts"
+            )
+    elif side.host_starts and (end := side.host_starts[-1] + side.host_cu[-1] - side.host_cu[-2]) > tokens:
+        raise ValueError(f"starts and {side.argument} reach token {end}, but {tensor} has {tokens}")
+
+
+def _check_dense(side: Side, batch: int, length: int, tensor: str) -> None:
+    if side.argument.startswith("cu_") or side.starts is not None:
+        name = side.argument if side.starts is None else side.argument.replace("seqlens", "starts")
+        raise ValueError(
+            f"{name} describes packed input and needs qkv_format='thd'; "
+            "a dense format takes only seqlens_q and seqlens_kv, meaning right padding"
+        )
+    if len(side.cu) - 1 != batch:
+        raise ValueError(
+            f"{side.argument} has {len(side.cu) - 1} entries, but {tensor} has a batch of {batch}"
+        )
+    if side.host_cu is not None and side.longest is not None and side.longest > length:
+        raise ValueError(f"{side.argument} holds {side.longest}, but {tensor} has a length of {length}")
 
 
 def _check_forms(given: dict[str, Integers], bounds: dict[str, int | None]) -> None:
@@ -214,7 +281,15 @@ def _checked_side(side: str, values: dict[str, list[int]], device: torch.device)
     device_cu = torch.tensor(cu, dtype=torch.int32, device=device)
     starts = values.get(f"starts_{side}")
     if starts is None:
-        return Side(argument, device_cu, None, longest, cu, None)
+        return Side(
+            argument,
+            device_cu,
+            None,
+            longest,
+            cu,
+            None,
+            device_cu.diff() if argument == "seqlens_kv" else None,
+        )
     _check_starts(side, starts, lengths)
     return Side(
         argument, device_cu, torch.tensor(starts, dtype=torch.int64, device=device), longest, cu, (*starts,)
@@ -256,5 +331,11 @@ def _unread_side(side: str, given: dict[str, Integers], bound: int | None, devic
         cu = torch.nn.functional.pad(values.cumsum(0, dtype=torch.int32), (1, 0))
     starts = given.get(f"starts_{side}")
     return Side(
-        argument, cu, None if starts is None else torch.as_tensor(starts, device=device), bound, None, None
+        argument,
+        cu,
+        None if starts is None else torch.as_tensor(starts, device=device),
+        bound,
+        None,
+        None,
+        values.int().contiguous() if argument == "seqlens_kv" else None,
     )

@@ -24,11 +24,12 @@ class Operands(NamedTuple):
     q: Tensor
     k: Tensor
     v: Tensor
+    used_kv: Tensor | None = None  # int32 (batch,): a dense cache's live keys in each row. Forward only.
 
     @property
     def optional(self) -> dict[str, Tensor]:
         """Those that were given."""
-        return {name: self[place] for place, name in _OPTIONAL if self[place] is not None}
+        return {name: x for place, name in _OPTIONAL if (x := self[place]) is not None}
 
     @property
     def needs_grad(self) -> bool:

@@ -73,6 +73,10 @@ class Cudnn(Backend):
     def capacity(self, call: Call) -> Capacity:
         return _CAPACITY
 
+    def prefers_live_offsets(self, call: Call) -> bool:
+        """Unless the sides are alike, it would have to look for queries without keys in every call."""
+        return call.extent.square
+
     def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, offsets: Offsets | None) -> Forward:
         if (taken := route(call)) is Route.TORCH:
             return torch_op.forward(q, k, v, call)

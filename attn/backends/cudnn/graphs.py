@@ -108,7 +108,8 @@ def _packed_forward(call: Call, strides: tuple[_Strides, ...] | None, takes_pref
     """`strides` are those of q, k and v, unless all are contiguous."""
     q, k, v, out, lse = _tight_strides(call)
     problem = _packed_problem(call, (*(strides or (q, k, v)), out, lse))
-    return problem._replace(prefix_sums=takes_prefix_sums and not (call.dropout_p or call.has_blind_rows))
+    plain = not (call.dropout_p or call.has_blind_rows or call.extent.has_empty)
+    return problem._replace(prefix_sums=takes_prefix_sums and plain)
 
 
 @functools.lru_cache(maxsize=4096)

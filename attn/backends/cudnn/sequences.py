@@ -46,13 +46,16 @@ def _kept(*key: object) -> list[Sequences]:
 
 def convert(problem: Problem, call: Call, offsets: Offsets | None, tokens: tuple[int, int]) -> Sequences:
     """Reads nothing from the device. Without `offsets`, each row of a dense batch is one sequence."""
-    cu_q, cu_kv = (_extended(cu, problem.batch + 1) for cu in _prefix_sums(call, offsets))
+    cu_q, cu_kv = _prefix_sums(call, offsets)
+    alike = call.extent.square  # then the keys share all that is made for the queries
+    cu_q = _extended(cu_q, problem.batch + 1)
+    cu_kv = cu_q if alike else _extended(cu_kv, problem.batch + 1)
     if problem.prefix_sums:
         operands: dict[int, Tensor] = {STARTS[s]: cu_kv if s in KEY_SIDE else cu_q for s in _LAID_OUT}
         return Sequences(operands | {Slot.LENGTHS_Q: cu_q, Slot.LENGTHS_KV: cu_kv}, None, None)
 
-    lengths_q, lengths_kv = cu_q.diff(), cu_kv.diff()
-    starts_q, starts_kv = cu_q.long(), cu_kv.long()
+    lengths_q, starts_q = cu_q.diff(), cu_q.long()
+    lengths_kv, starts_kv = (lengths_q, starts_q) if alike else (cu_kv.diff(), cu_kv.long())
     hidden_q = hidden_kv = None
     if _hides_tokens(call, offsets):
         paired = (lengths_q > 0) & (lengths_kv > 0)
@@ -62,8 +65,11 @@ def convert(problem: Problem, call: Call, offsets: Offsets | None, tokens: tuple
         starts_q, hidden_q = _last_tokens(starts_q, lengths_q, tokens[0])
         starts_kv, hidden_kv = _last_tokens(starts_kv, lengths_kv, tokens[1])
     operands = {Slot.LENGTHS_Q: lengths_q, Slot.LENGTHS_KV: lengths_kv}
+    scaled = functools.cache(torch.mul)
     for slot in _LAID_OUT:
-        operands[STARTS[slot]] = (starts_kv if slot in KEY_SIDE else starts_q) * problem.layout(slot)[1][2]
+        operands[STARTS[slot]] = scaled(
+            starts_kv if slot in KEY_SIDE else starts_q, problem.layout(slot)[1][2]
+        )
     return Sequences(operands, hidden_q, hidden_kv)
 
 

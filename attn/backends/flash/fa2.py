@@ -19,8 +19,15 @@ from attn.backends.base import (
     Unusable,
     distribution_version,
 )
-from attn.backends.flash import fa2_kernel
-from attn.backends.flash.binding import PACKED_PARAMETERS, Entry, launch, packed_arguments, signed_window
+from attn.backends.flash import cache, fa2_kernel
+from attn.backends.flash.binding import (
+    PACKED_PARAMETERS,
+    Entry,
+    launch,
+    packed_arguments,
+    shaped_like,
+    signed_window,
+)
 from attn.backends.flash.fa2_build import Build
 from attn.spec.call import Call, Offsets
 
@@ -32,7 +39,7 @@ _UNUSED = {"alibi_slopes": None, "return_softmax": False, "block_table": None}
 
 class FlashAttention2(Backend):
     name = "fa2"
-    features = BASIC_FEATURES | {"dropout_p", "softcap"}
+    features = BASIC_FEATURES | {"dropout_p", "softcap", "used_kv"}
 
     def installed_version(self) -> str | None:
         return distribution_version("flash-attn")
@@ -77,12 +84,29 @@ class FlashAttention2(Backend):
                 yield f"{NOT_IN_BUILD}: {feature}"
         if call.softcap and call.needs_grad and self._release < Version("2.6.2"):
             yield "before 2.6.2 its backward takes softcap and ignores it"
+        if "used_kv" in call.optional and "seqused_k" not in self._forward[True].parameters:
+            yield "this release cannot read a cache in place"
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, offsets: Offsets | None) -> Forward:
-        entry = self._forward[offsets is not None]
-        result = entry.items(launch(self, entry, dict(_arguments(entry, call, offsets), q=q, k=k, v=v)), call)
+    def prefers_live_offsets(self, call: Call) -> bool:
+        return True
+
+    def forward(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        call: Call,
+        offsets: Offsets | None,
+        used_kv: Tensor | None = None,
+    ) -> Forward:
+        entry = self._forward[offsets is not None or used_kv is not None]
+        arguments = dict(_arguments(entry, call, offsets), q=q, k=k, v=v)
+        if used_kv is not None:
+            arguments.update(cache.PackedCache.of(q, k, v, call)._asdict(), seqused_k=used_kv)
+        result = entry.items(launch(self, entry, arguments), call)
         lse = result[5] if len(result) == 8 else result[1]  # before 2.7 it also returned its padded inputs
-        return result[0], fa2_kernel.lse_from_kernel(lse, call), result[-1] if call.dropout_p else None
+        out, lse = shaped_like(q, result[0], lse, call)
+        return out, fa2_kernel.lse_from_kernel(lse, call), result[-1] if call.dropout_p else None
 
     def backward(
         self,

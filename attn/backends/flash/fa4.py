@@ -25,7 +25,7 @@ from attn.backends.base import (
     distribution_version,
     tensor_core_limits,
 )
-from attn.backends.flash import fa4_cache, fa4_rules
+from attn.backends.flash import cache, fa4_cache, fa4_rules
 from attn.backends.flash.binding import (
     PACKED_PARAMETERS,
     Entry,
@@ -45,7 +45,7 @@ _BLACKWELL_QUERY_TILES = 256  # the rows of two
 
 class FlashAttention4(Backend):
     name = "fa4"
-    features = BASIC_FEATURES | {"softcap", "num_splits"}
+    features = BASIC_FEATURES | {"softcap", "num_splits", "used_kv"}
     _has_run = False
 
     def installed_version(self) -> str | None:
@@ -92,6 +92,8 @@ class FlashAttention4(Backend):
     def installed_limits(self, call: Call) -> Iterator[str]:
         if call.num_splits is not None and "num_splits" not in self._forward.parameters:
             yield "this release takes no num_splits"
+        if "used_kv" in call.optional and self._loads_unused_values(call) and not cache.can_mend(call):
+            yield cache.CANNOT_MEND
         if _is_blackwell(call):
             for beta, fault in _blackwell_faults(call):
                 if self._release < Version(f"4.0.0b{beta}"):
@@ -103,8 +105,23 @@ class FlashAttention4(Backend):
             call.dim_v < 256 or self._release >= Version("4.0.0b39")
         )
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, offsets: Offsets | None) -> Forward:
+    def prefers_live_offsets(self, call: Call) -> bool:
+        return True
+
+    def forward(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        call: Call,
+        offsets: Offsets | None,
+        used_kv: Tensor | None = None,
+    ) -> Forward:
         arguments = _arguments(self._forward, call, offsets)
+        if used_kv is not None:
+            arguments.update(seqused_k=used_kv, max_seqlen_k=call.extent.max_kv)
+            if _is_blackwell(call) and call.dim_qk == call.dim_v <= 128:
+                arguments["num_splits"] = 0  # it splits long rows itself
         if call.num_splits is not None:
             arguments["num_splits"] = call.num_splits
         arguments.update(q=q, k=k, v=v, return_lse=call.needs_lse)
@@ -112,6 +129,8 @@ class FlashAttention4(Backend):
             # Few queries get other kernels, and so does dense input: always show it long packed sequences.
             declare_lengths(arguments, max(call.extent.max_q, _BLACKWELL_QUERY_TILES) + 1)
         out, lse, *_ = self._forward.items(self._run(self._forward, arguments), call)
+        if used_kv is not None and self._loads_unused_values(call):
+            out = cache.mend(out, q, k, v, call, used_kv)
         return *shaped_like(q, out, lse if call.needs_lse else NO_LSE, call), None
 
     def backward(
@@ -131,6 +150,10 @@ class FlashAttention4(Backend):
         )
         dq, dk, dv = self._run(self._backward, arguments)
         return dq, dk, dv
+
+    def _loads_unused_values(self, call: Call) -> bool:
+        bounds_loads = call.gpu is not None and 9 <= call.gpu.capability[0] <= 11
+        return not (bounds_loads and self._release >= Version("4.0.0b39"))
 
     def _run(self, entry: Entry, arguments: dict[str, Any]) -> Any:
         try:
@@ -175,6 +198,7 @@ def _blackwell_faults(call: Call) -> Iterator[tuple[int, str]]:
             (39 if call.needs_grad else 34, "windows", call.windowed),
             (34, "deterministic backward", call.deterministic and call.needs_grad),
             (34, "num_splits above 1", (call.num_splits or 1) > 1),
+            (33, "cache read in place", "used_kv" in call.optional),
             (43, "softcap", call.softcap),
         ):
             if needed:

@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 
 from attn import torch_private
 from attn.backends.base import BASIC_FEATURES, Backend, Capacity, Forward, Gradients
-from attn.backends.flash import fa2_kernel
+from attn.backends.flash import cache, fa2_kernel
 from attn.backends.flash.binding import signed_window
 from attn.backends.pytorch.tiles import ROWS, Tile, TiledKernel
 from attn.spec.call import Call, Offsets
@@ -23,7 +23,7 @@ _MASK_ENTRIES = 2**24
 
 class Sdpa(Backend):
     name = "sdpa"
-    features = BASIC_FEATURES | {"dropout_p"}
+    features = BASIC_FEATURES | {"dropout_p", "used_kv"}
 
     def installed_version(self) -> str:
         return str(torch.__version__)
@@ -43,8 +43,22 @@ class Sdpa(Backend):
         copies = 1 if call.needs_grad else call.heads_q // call.heads_kv
         return Capacity(elements=(2**31 - 1) // copies, span=2**31 - 1)
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, offsets: Offsets | None) -> Forward:
-        return _kernel(call).forward(q, k, v, call, offsets)
+    def prefers_live_offsets(self, call: Call) -> bool:
+        return True
+
+    def forward(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        call: Call,
+        offsets: Offsets | None,
+        used_kv: Tensor | None = None,
+    ) -> Forward:
+        kernel = _CPU_FLASH if call.gpu is None else _kernel(call)
+        if used_kv is None:
+            return kernel.forward(q, k, v, call, offsets)
+        return kernel.read_cache(q, k, v, call, used_kv)
 
     def backward(
         self,
@@ -62,7 +76,7 @@ class Sdpa(Backend):
 @functools.lru_cache(maxsize=4096)
 def _kernel(call: Call) -> _GpuFlash | TiledKernel:
     if call.gpu is None:
-        return _CpuFlash()
+        return _CPU_FLASH
     return _GpuFlash(call) if _suits_flash(call) else _Efficient()
 
 
@@ -117,6 +131,10 @@ class _GpuFlash:
             rng_state.view(torch.int64) if call.dropout_p else None,
         )
 
+    def read_cache(self, q: Tensor, k: Tensor, v: Tensor, call: Call, used_kv: Tensor) -> Forward:
+        out, lse = cache.bundled_flash(q, k, v, call, used_kv)
+        return out, fa2_kernel.lse_from_kernel(lse, call), None
+
     def backward(
         self,
         dout: Tensor,
@@ -161,6 +179,9 @@ class _CpuFlash(TiledKernel):
             *map(_dense_rows, (dout, q, k, v, out)), lse, 0.0, tile.causal, attn_mask=bias, scale=call.scale
         )
         return dq if bias is None else dq.flip(2), dk, dv
+
+
+_CPU_FLASH = _CpuFlash()
 
 
 class _Efficient(TiledKernel):

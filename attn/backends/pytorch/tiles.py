@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from attn.backends.base import Forward, Gradients
-from attn.spec.call import Call, Offsets, lse_shape
+from attn.spec.call import Call, Extent, Offsets, lse_shape
 
 ROWS = 512
 
@@ -72,6 +72,17 @@ class TiledKernel(ABC):
             )
             _heads_first(out, tile.rows).copy_(part)
             _lse_rows(lse, tile.rows).copy_(part_lse)
+        return out, lse, None
+
+    def read_cache(self, q: Tensor, k: Tensor, v: Tensor, call: Call, used_kv: Tensor) -> Forward:
+        """Row by row, on views. For a CPU, where the lengths are at hand."""
+        out = q.new_zeros(*q.shape[:-1], call.dim_v)
+        lse = q.new_full(lse_shape(q), -math.inf, dtype=call.lse_dtype)
+        for row, used in enumerate(used_kv.tolist()):
+            if used:
+                alone = call.fit(Extent.dense(1, q.shape[1], used), call.left, call.right)
+                rows = slice(row, row + 1)
+                out[rows], lse[rows], _ = self.forward(q[rows], k[rows, :used], v[rows, :used], alone, None)
         return out, lse, None
 
     def backward(

@@ -19,21 +19,32 @@ _GOLDEN, _MIX_1, _MIX_2 = (n - 2**64 for n in (0x9E3779B97F4A7C15, 0xBF58476D1CE
 
 class Unfused(Backend):
     name = "math"
-    features = BASIC_FEATURES | {"dropout_p", "softcap"}
+    features = BASIC_FEATURES | {"dropout_p", "softcap", "used_kv"}
     needs_aligned = False
 
     def installed_version(self) -> str:
         return str(torch.__version__)
 
     def limits(self, call: Call) -> Iterator[str]:
-        return iter(())
+        if "used_kv" in call.optional and call.device.type != "cpu":
+            yield "reads a cache in place only on a CPU"
 
     def capacity(self, call: Call) -> None:
         return None
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, offsets: Offsets | None) -> Forward:
+    def forward(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        call: Call,
+        offsets: Offsets | None,
+        used_kv: Tensor | None = None,
+    ) -> Forward:
         seeds = torch.randint(2**56, (2,), device=q.device) if call.dropout_p else None
         with _without_autocast(call.device):
+            if used_kv is not None:
+                return _Products(None).read_cache(q, k, v, call, used_kv)
             out, lse, _ = _Products(seeds).forward(q, k, v, call, offsets)
         return out, lse, seeds
 
