@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from attn.backends.base import Backend
-from attn.backends.cudnn.routes import is_decode_step
+from attn.backends.cudnn.routes import is_decode_step, may_waste_a_plan
+from attn.backends.flash.cache import splits_keys
 from attn.errors import BackendError
 from attn.selection import rankings
 from attn.spec.call import Call
@@ -18,6 +19,7 @@ _ORDERS: dict[int, tuple[str, ...]] = {
     11: ("fa4", "cudnn", "fa2", "sdpa", "fa3", "math"),
 }
 _OTHER_ORDER = ("fa2", "fa3", "cudnn", "sdpa", "fa4", "math")
+_SMALL_CACHE_BYTES = 2**28
 
 
 @dataclass(frozen=True)
@@ -86,11 +88,27 @@ def _order(call: Call) -> tuple[tuple[str, ...], str]:
         return _OTHER_ORDER, f"the default order for {call.device.type}"
     default = _ORDERS.get(call.gpu.capability[0], _OTHER_ORDER)
     ranking = rankings.ranking(call)
-    if ranking is None and is_decode_step(call):  # cuDNN would run it without its decode kernel
+    if is_decode_step(call) or may_waste_a_plan(call):  # cuDNN is fast only on a plan for the exact length
         default = tuple(sorted(default, key=lambda name: (name == "math", name == "cudnn")))
+    if call.gpu.sm == 90 and _is_small_cache(call):
+        return tuple(
+            sorted(default, key=lambda name: name not in ("fa2", "sdpa"))
+        ), "the order for a small cache"
     if ranking is None:
         return default, f"the default order for SM{call.gpu.sm}"
     return tuple(dict.fromkeys((*ranking.order, *default))), ranking.source
+
+
+def _is_small_cache(call: Call) -> bool:
+    """Reading it takes no longer than launching FA3 or FA4 does, and the FA2 kernel is quicker to launch."""
+    size = (
+        call.extent.batch
+        * call.extent.max_kv
+        * call.heads_kv
+        * (call.dim_qk + call.dim_v)
+        * call.dtype.itemsize
+    )
+    return "used_kv" in call.optional and splits_keys(call) and size <= _SMALL_CACHE_BYTES
 
 
 def _cudnn_dropout_is_slow(call: Call) -> bool:

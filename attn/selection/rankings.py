@@ -135,13 +135,15 @@ def ranking(call: Call) -> Ranking | None:
     for profile in _profiles(path):
         same_stack = (profile.gpu, profile.versions) == (call.gpu.name, versions)
         if same_stack and (nearest := _nearest(workload, profile.measurements)):
-            return _ranked(workload, nearest, f"attn tune's measurement of {nearest.shape}, in {path}")
+            return _ranked(call, workload, nearest, f"attn tune's measurement of {nearest.shape}, in {path}")
     # A generation that was not timed might be the fastest, and a ranking would put it last.
     installed = {name for name in _GENERATIONS if name in versions}
     for profile in _profiles(SHIPPED / f"sm{call.gpu.sm}.json"):
         complete = (each for each in profile.measurements if installed <= each.relative_times.keys())
         if nearest := _nearest(workload, complete):
-            return _ranked(workload, nearest, f"the shipped measurement of {nearest.shape} on {profile.gpu}")
+            return _ranked(
+                call, workload, nearest, f"the shipped measurement of {nearest.shape} on {profile.gpu}"
+            )
     return None
 
 
@@ -202,10 +204,14 @@ def _nearest(workload: Workload, measurements: Iterable[Measurement]) -> Measure
     return min(similar, key=lambda each: workload.distance(each.workload), default=None)
 
 
-def _ranked(workload: Workload, measurement: Measurement, source: str) -> Ranking:
+def _ranked(call: Call, workload: Workload, measurement: Measurement, source: str) -> Ranking:
     from attn.backends import BACKENDS
+    from attn.backends.cudnn.routes import may_waste_a_plan
 
     times = {name: time for name, time in measurement.relative_times.items() if name in BACKENDS}
-    if not workload.is_alike(measurement.workload):  # cuDNN's cost on the host does depend on the kind
+    measured = measurement.workload
+    other_lengths = (workload.length_q, workload.length_kv) != (measured.length_q, measured.length_kv)
+    # cuDNN's cost on the host does depend on the kind, and no measurement counts the building of its plan.
+    if not workload.is_alike(measured) or (other_lengths and may_waste_a_plan(call)):
         times.pop("cudnn", None)
     return Ranking(tuple(sorted(times, key=times.__getitem__)), source)

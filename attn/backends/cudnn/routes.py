@@ -11,6 +11,9 @@ from attn.spec.call import Call
 _TILE = 128
 _LONGEST_STEP = 16  # queries in one step of decoding, speculative steps included
 _LINEAR_FROM = 16384
+_ROUND = 1024
+# A plan takes about 130 ms to build. From this many products on, one pass through a model's layers repays it.
+_REPAYING_PRODUCTS = 2**39
 # This experiment changes the layout in which PyTorch's op keeps the LSE. PyTorch reads it once, too.
 _TORCH_OP_IS_ALTERED = os.environ.get("TORCH_CUDNN_SDPA_AVOID_RECOMPILE") == "1"
 
@@ -42,6 +45,19 @@ def is_decode_step(call: Call) -> bool:
     few_queries = extent.max_q <= _LONGEST_STEP and extent.max_q < extent.max_kv
     dense_inference = not (extent.packed or call.needs_grad)
     return dense_inference and few_queries and extent.max_kv != length_bucket(extent.max_kv)
+
+
+def may_waste_a_plan(call: Call) -> bool:
+    """Dense lengths that look like one batch's own, on a call too small to repay a plan that is used once.
+
+    A length that someone chose is mostly a power of two, or a multiple of 1024. One that data chose seldom is.
+    """
+    extent = call.extent
+    lengths = [extent.max_kv, *[extent.max_q] * (extent.max_q > _LONGEST_STEP)]
+    if extent.packed or is_decode_step(call) or all(n % _ROUND == 0 or n.bit_count() == 1 for n in lengths):
+        return False
+    keys = extent.max_kv if call.left is None or call.right is None else call.left + call.right + 1
+    return extent.batch * call.heads_q * extent.max_q * keys * call.dim_qk < _REPAYING_PRODUCTS
 
 
 def has_packed_graphs(call: Call) -> bool:
