@@ -119,7 +119,7 @@ class Backend(ABC):
     ) -> Gradients: ...
 
     def prefers_live_offsets(self, call: Call) -> bool:
-        """Whether it does better with offsets that stay on the device than with a read of them in each call."""
+        """Whether offsets that stay on the device suit it better than a read of them in each call."""
         return False
 
     def takes_dlse(self, call: Call) -> bool:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,18 +24,25 @@ def expected(inputs: Inputs) -> list[Tensor]:
     shape = inputs.shape
     queries, keys = zip(*shape.sequences, strict=True)
     tensors = zip((*inputs.qkv, inputs.dout), (queries, keys, keys, queries), strict=True)
+    rows = zip(*(x.detach().flatten(0, -3).split(sizes) for x, sizes in tensors), strict=True)
+    sequences = ((q, k, v, dout if inputs.training else None) for q, k, v, dout in rows)
+    return of_sequences(sequences, shape.causal, inputs.left)
+
+
+def of_sequences(sequences: Iterable[Sequence[Any]], causal: bool, left: int | None = None) -> list[Tensor]:
+    """Each sequence is its q, k, v, and the output's gradient or None."""
     results = []
-    for *qkv, dout in zip(*(x.detach().flatten(0, -3).split(sizes) for x, sizes in tensors), strict=True):
-        if not len(dout):
+    for *qkv, dout in sequences:
+        q, k, v = (x.detach().float().requires_grad_(dout is not None) for x in qkv)
+        if not len(q):
             continue
-        q, k, v = (x.float().requires_grad_(inputs.training) for x in qkv)
         seen = None
-        if shape.causal:
+        if causal:
             seen = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device).tril(len(k) - len(q))
-            seen = seen if inputs.left is None else seen.triu(len(k) - len(q) - inputs.left)
-        spread = (x.repeat_interleave(shape.heads // x.shape[1], 1).transpose(0, 1)[None] for x in (q, k, v))
+            seen = seen if left is None else seen.triu(len(k) - len(q) - left)
+        spread = (x.repeat_interleave(q.shape[1] // x.shape[1], 1).transpose(0, 1)[None] for x in (q, k, v))
         out = scaled_dot_product_attention(next(spread), next(spread), next(spread), seen)[0].transpose(0, 1)
-        gradients = torch.autograd.grad(out, (q, k, v), dout.float()) if inputs.training else ()
+        gradients = () if dout is None else torch.autograd.grad(out, (q, k, v), dout.float())
         results.append((out.detach(), *gradients))
     return [torch.cat(parts) for parts in zip(*results, strict=True)]
 

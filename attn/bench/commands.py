@@ -14,7 +14,7 @@ from pathlib import Path
 
 from attn.bench import imports, report, shapes
 from attn.bench import tune as tuning_files
-from attn.bench.records import Results, Settings, Trial
+from attn.bench.records import LOOP_NAMES, Results, Settings, Trial
 from attn.bench.supervisor import STEP_TIMEOUT, CannotRun, Progress, Send, Step, supervise
 from attn.selection import rankings
 
@@ -43,6 +43,13 @@ def configure_tune(parser: argparse.ArgumentParser) -> None:
 
 def configure_bench(parser: argparse.ArgumentParser) -> None:
     configure_tune(parser)
+    parser.add_argument(
+        "--loop",
+        action="append",
+        choices=(*LOOP_NAMES, "all"),
+        help="may be repeated; with neither --loop nor --shape, every shape and loop is run",
+    )
+    parser.add_argument("--seed", type=int, default=0, help="of the loops' lengths (default: 0)")
     parser.add_argument(
         "--output",
         type=Path,
@@ -78,9 +85,13 @@ def bench(args: argparse.Namespace) -> int:
         raise CannotRun("--tune ranks GPU backends, so it cannot go with --device cpu")
     stem = args.output or Path("attn-bench")
     stem.parent.mkdir(parents=True, exist_ok=True)
-    trials = _trials([*(args.shape or shapes.NAMED.values()), *shapes.TINY])
-    settings = Settings(trials, args.device, args.rounds, tunes=args.tune, compares=True)
+    everything = not (args.shape or args.loop)
+    chosen = [*shapes.NAMED.values()] if everything else args.shape
+    trials = _trials([*chosen, *shapes.TINY]) if chosen else []
+    loops = LOOP_NAMES if everything or "all" in (args.loop or ()) else tuple(dict.fromkeys(args.loop or ()))
+    settings = Settings(trials, args.device, args.rounds, args.tune, True, loops, args.seed)
     options = ["--tune"] * args.tune + ["--device", "cpu"] * (args.device == "cpu")
+    options += [f"--loop={name}" for name in args.loop or ()] + [f"--seed={args.seed}"] * bool(loops)
 
     def keep(results: Results) -> None:
         results.notes = args.note
@@ -91,7 +102,7 @@ def bench(args: argparse.Namespace) -> int:
     )
     keep(results)
     try:
-        results.imports = imports.measure()
+        results.imports = imports.measure() if trials else None
     except (subprocess.CalledProcessError, KeyboardInterrupt) as error:
         results.errors.append(f"timing the import: {error!r}")
     keep(results)
@@ -132,7 +143,7 @@ def _run(
     settings: Settings, command: str, timeout: int, keep: Callable[[Results], None] | None = None
 ) -> Results:
     """`keep` is given the results so far as each task begins, since the run may be killed."""
-    names = [trial.name for trial in settings.trials]
+    names = [*(trial.name for trial in settings.trials), *settings.loops]
     if len(set(names)) < len(names):
         raise CannotRun("two different shapes have one name")
     if settings.tunes:  # fail now, and not after the measuring
@@ -179,6 +190,8 @@ def _publish(runs: list[Results], stem: Path | None) -> None:
         return
     stem.parent.mkdir(parents=True, exist_ok=True)
     Path(f"{stem}.md").write_text(report.markdown(runs), encoding="utf-8")
+    if not any(case.is_large for run in runs for case in run.cases):
+        return
     if importlib.util.find_spec("matplotlib") is None:
         print("No chart, as matplotlib is not installed (pip install 'attn[bench]').", file=sys.stderr)
         return

@@ -3,34 +3,27 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
-import importlib.util
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.attention import sdpa_kernel
 
 import attn
 from attn import torch_private
 from attn.backends import BACKENDS
 from attn.backends.base import Backend
+from attn.bench import direct
+from attn.bench.direct import Declined
 from attn.bench.records import AUTOMATIC, BUNDLED_FLASH, FORCED, TORCH_DEFAULT, Trial
 from attn.spec.call import Call, Extent, gpu_of
 
-_TORCH_KERNELS = {"cudnn": SDPBackend.CUDNN_ATTENTION, BUNDLED_FLASH: SDPBackend.FLASH_ATTENTION}
-
-
-class Declined(Exception):
-    """The contender does not serve this shape."""
-
 
 class Contender(NamedTuple):
-    run: Callable[[], tuple[Tensor, ...]]  # the output, and in training the three gradients
+    run: Callable[[], Sequence[Tensor]]  # the output, and in training the three gradients
     context: Callable[[], contextlib.AbstractContextManager[Any]]  # entered outside what is timed
 
 
@@ -83,14 +76,13 @@ class Inputs:
         forward, qkv, dout = self._forward(name), self.qkv, self.dout
 
         def infer() -> tuple[Tensor, ...]:
-            out = forward(*qkv)
-            return (out[0] if isinstance(out, tuple) else out,)
+            return (direct.first(forward(*qkv)),)
 
         def train() -> tuple[Tensor, ...]:
             (out,) = infer()
             return out, *torch.autograd.grad(out, qkv, dout)
 
-        context = partial(sdpa_kernel, _TORCH_KERNELS[name]) if name in _TORCH_KERNELS else None
+        context = partial(sdpa_kernel, direct.TORCH_KERNELS[name]) if name in direct.TORCH_KERNELS else None
         return Contender(train if self.training else infer, context or contextlib.nullcontext)
 
     def _forward(self, name: str) -> Callable[..., Any]:
@@ -101,18 +93,13 @@ class Inputs:
             return self._flash_attention(name)
         call = self.call
         if not (call.extent.packed or call.windowed or (call.causal and call.extent.surplus_q)):
-            return partial(_sdpa, causal=call.causal, grouped=call.heads_q != call.heads_kv)
+            return partial(direct.sdpa, causal=call.causal, grouped=call.heads_q != call.heads_kv)
         if name == BUNDLED_FLASH and call.gpu is not None:
             return self._bundled_flash(call)
         raise Declined("scaled_dot_product_attention has no packing, window or bottom-right mask")
 
     def _flash_attention(self, name: str) -> Callable[..., Any]:
-        module = {"fa2": "flash_attn", "fa3": "flash_attn_interface", "fa4": "flash_attn.cute.interface"}[
-            name
-        ]
-        if name == "fa3" and importlib.util.find_spec(module) is None:
-            module = f"flash_attn_3.{module}"
-        library = importlib.import_module(module)
+        library = direct.library(name)
         mask = {key: value for key, value in self.options.items() if key in ("causal", "window_size")}
         if not self.shape.packed:
             return partial(library.flash_attn_func, **mask)
@@ -143,8 +130,3 @@ def _require_service(backend: Backend, call: Call) -> None:
         raise attn.BackendError(backend.status.reason)
     if reasons := backend.refusals(call):
         raise Declined("; ".join(reasons))
-
-
-def _sdpa(q: Tensor, k: Tensor, v: Tensor, causal: bool, grouped: bool) -> Tensor:
-    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    return scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=grouped).transpose(1, 2)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import compileall
-import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -26,7 +25,7 @@ print(*(after - before for before, after in zip(times, times[1:])))
 
 
 def measure() -> Imports:
-    """The median of a few fresh processes, with the slowest modules that came after torch."""
+    """The median of a few fresh processes."""
     compileall.compile_dir(Path(__file__).parents[1], quiet=2)  # as an installer does, and did for torch
     with ThreadPoolExecutor() as pool:
         runs = list(pool.map(lambda _: _once(), range(_PROCESSES)))
@@ -34,9 +33,7 @@ def measure() -> Imports:
 
 
 def _once() -> Imports:
-    command = [sys.executable, "-X", "importtime", "-c", _SCRIPT]
+    command = [sys.executable, "-c", _SCRIPT]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
-    modules = re.findall(r"(\d+) \| +\d+ \| +(\S+)", done.stderr.rpartition("| torch\n")[2])
-    slowest = sorted(modules, key=lambda module: -int(module[0]))[:10]
     torch, attn, attention = map(float, done.stdout.split()[-3:])
-    return Imports(torch, attn, attention, [f"{time:>9} µs  {name}" for time, name in slowest])
+    return Imports(torch, attn, attention)

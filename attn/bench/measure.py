@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import statistics
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 
 import attn
 from attn.backends.base import describe_error
-from attn.bench import checking, contenders, profiles, ratios, timing, tune, warming
-from attn.bench.contenders import Contender, Declined, Inputs
-from attn.bench.records import AUTOMATIC, FORCED, Case, Machine, Outcome, Settings, Trial
+from attn.bench import checking, contenders, timing, tune, warming
+from attn.bench.contenders import Contender, Inputs
+from attn.bench.direct import Declined
+from attn.bench.loops import LOOPS
+from attn.bench.records import FORCED, Case, Machine, Outcome, Settings, Trial
 from attn.bench.supervisor import CannotRun, Progress, Send, Step
 from attn.selection import dispatch, rankings
 from attn.spec.call import gpu_of
@@ -29,20 +33,18 @@ def measure(settings: Settings, progress: Progress, send: Send) -> None:
     machine = Machine(gpu.name if gpu else "CPU", gpu.sm if gpu else None, rankings.installed_versions())
     send(machine)
     run = _Run(settings, progress, send, device, machine)
-    if gpu and not progress.crashes:
+    if gpu and settings.trials and not progress.crashes:
         run.warm_up()
     for trial in settings.trials:
         if trial.name not in progress.cases and Step(trial.name) not in progress.crashes:
             send(Step(trial.name))
             progress.cases[trial.name] = run.case(trial)
             send(progress.cases[trial.name])
-    # Last, because every launch is slower once the GPU's profiler has been attached.
-    for trial in sorted(settings.trials, key=lambda trial: not trial.on_host):
-        case, step = progress.cases.get(trial.name), Step(f"profile of {trial.name}")
-        if case and ratios.rivals(case) and not case.profile and step not in progress.crashes:
-            send(step)
-            case.profile = run.profile(trial, case)
-            send(case)
+    for name in settings.loops:
+        if name not in progress.cases and Step(name) not in progress.crashes:
+            send(Step(name))
+            progress.cases[name] = run.loop(name)
+            send(progress.cases[name])
 
 
 def _available(device: str) -> str:
@@ -98,38 +100,57 @@ class _Run:
         """Those that serve the shape and give the right result."""
         ready = {}
         for name in names:
-            step = Step(case.name, name)
-            outcome = case.outcomes[name] = Outcome(failed=self._progress.crashes.get(step))
-            if outcome.failed:
-                continue
-            self._send(step)
-            try:
-                contender = inputs.contender(name)
-                with contender.context():
-                    checking.check(contender.run(), wanted)
-                outcome.peak_bytes = timing.peak_bytes(contender, self._device)
-                ready[name] = contender
-            except Declined as reason:
-                outcome.declined = str(reason)
-            except Exception as error:
-                outcome.failed = describe_error(error)
-            timing.synchronize(self._device)  # raises if it has ruined the context, which ends the process
+            if not self._has_crashed(case, name):
+                with self._attempt(case, name) as outcome:
+                    contender = inputs.contender(name)
+                    with contender.context():
+                        checking.check(contender.run(), wanted)
+                    outcome.peak_bytes = timing.peak_bytes(contender, self._device)
+                    ready[name] = contender
         return ready
+
+    def loop(self, name: str) -> Case:
+        rounds = self._settings.rounds
+        loop = LOOPS[name](self._device, self._settings.seed, rounds)
+        case, wanted = Case(name, loop.training, on_host=False, flops=0, loop=True), loop.expected()
+        ready: dict[str, Callable[[int], object]] = {}
+        for contender, make in loop.contenders().items():
+            if not self._has_crashed(case, contender):
+                with self._attempt(case, contender) as outcome:
+                    run = make()
+                    checking.check(loop.comparable(run(0)), wanted)
+                    again = Contender(partial(run, 0), contextlib.nullcontext)
+                    outcome.peak_bytes = timing.peak_bytes(again, self._device)
+                    ready[contender] = run
+        self._send(Step(name))
+        for contender, times in timing.take_turns(ready, rounds, self._device).items():
+            _record(case.outcomes[contender], [each / loop.steps for each in times], loop.by_mean)
+        case.cache_bytes = loop.cache_bytes
+        return case
+
+    def _has_crashed(self, case: Case, name: str) -> bool:
+        case.outcomes[name] = Outcome(failed=self._progress.crashes.get(Step(case.name, name)))
+        return case.outcomes[name].failed is not None
+
+    @contextlib.contextmanager
+    def _attempt(self, case: Case, name: str) -> Iterator[Outcome]:
+        self._send(Step(case.name, name))
+        outcome = case.outcomes[name]
+        try:
+            yield outcome
+        except Declined as reason:
+            outcome.declined = str(reason)
+        except Exception as error:
+            outcome.failed = describe_error(error)
+        timing.synchronize(self._device)  # raises if it has ruined the context, which ends the process
 
     def _time(self, ready: dict[str, Contender], trial: Trial, case: Case) -> None:
         self._send(Step(case.name))
         for name, rounds in timing.interleave(ready, self._settings.rounds, self._device, trial).items():
-            low, median, high = statistics.quantiles(rounds, method="inclusive")
-            outcome = case.outcomes[name]
-            outcome.microseconds, outcome.spread = median, (high - low) / median
-            outcome.rounds = [round(each, 2) for each in rounds]
+            _record(case.outcomes[name], rounds)
 
-    def profile(self, trial: Trial, case: Case) -> list[str]:
-        inputs = Inputs(trial, self._device)
-        on_host = trial.on_host or self._device.type != "cuda"
-        lines = []
-        for name in (AUTOMATIC, *ratios.rivals(case)):
-            contender = inputs.contender(name)
-            profile = profiles.of_host(contender) if on_host else profiles.of_gpu(contender, self._device)
-            lines += [f"{name}:", *profile]
-        return lines
+
+def _record(outcome: Outcome, rounds: list[float], by_mean: bool = False) -> None:
+    low, median, high = statistics.quantiles(rounds, method="inclusive")
+    outcome.microseconds = statistics.mean(rounds) if by_mean else median
+    outcome.spread, outcome.rounds = (high - low) / median, [round(each, 2) for each in rounds]

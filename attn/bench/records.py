@@ -11,6 +11,7 @@ from attn.selection.rankings import Record, Workload
 
 # A contender is attn's own choice, attn held to one backend, a backend called directly, or PyTorch's choice.
 AUTOMATIC, FORCED, TORCH_DEFAULT, BUNDLED_FLASH = "attn", "attn:", "torch", "sdpa"
+LOOP_NAMES = ("new-lengths", "decoding", "decoding-in-graph", "raw-offsets", "right-padding", "tiny-cpu-call")
 
 
 class Trial(NamedTuple):
@@ -31,6 +32,8 @@ class Settings:
     rounds: int
     tunes: bool  # rank the backends into the user's tuning file, before attn's own choice is timed
     compares: bool
+    loops: tuple[str, ...] = ()
+    seed: int = 0  # of the loops' lengths
 
 
 @dataclass
@@ -53,12 +56,14 @@ class Case(Record):
     chosen: str | None = None
     decided_by: str | None = None
     outcomes: dict[str, Outcome] = field(default_factory=dict)
-    profile: list[str] = field(default_factory=list)
+    profile: list[str] = field(default_factory=list)  # only in results from 0.1.0
     small: bool = False
+    loop: bool = False  # `shape` names a loop, and times are those of one step
+    cache_bytes: int | None = None
 
     @property
     def is_large(self) -> bool:
-        return not (self.on_host or self.small)
+        return not (self.on_host or self.small or self.loop)
 
     def pairs(self, first: str, second: str) -> list[tuple[float, float]]:
         """Their times in each round that both took part in."""
@@ -72,6 +77,8 @@ class Case(Record):
 
     @property
     def name(self) -> str:
+        if self.loop:
+            return self.shape
         return f"{self.shape}, {'forward and backward' if self.training else 'forward'}"
 
     @property
@@ -103,7 +110,7 @@ class Imports(Record):
     torch: float
     attn: float
     attention: float
-    profile: list[str] = field(default_factory=list)
+    profile: list[str] = field(default_factory=list)  # only in results from 0.1.0
 
 
 @dataclass

@@ -41,7 +41,7 @@ def show(runs: Sequence[Results]) -> None:
 
 
 def markdown(runs: Sequence[Results]) -> str:
-    blocks = []
+    blocks = [_markdown_table(_side_by_side(runs))] if len(runs) > 1 else []
     for run in runs:
         blocks += [f"### With {run.label}", " ".join(map(_plain, [_heading(run), *run.notes]))]
         for part in _parts(run):
@@ -49,11 +49,20 @@ def markdown(runs: Sequence[Results]) -> str:
             if isinstance(part, Listing):
                 blocks.append("\n".join(f"    {line}" for line in "\n".join(part.lines).splitlines()))
                 continue
-            header, *rows = ([_plain(cell) for cell in row] for row in part.rows)
-            blocks.append(
-                "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
-            )
+            blocks.append(_markdown_table(part.rows))
     return "\n\n".join(blocks) + "\n"
+
+
+def _side_by_side(runs: Sequence[Results]) -> list[list[str]]:
+    columns = [dict(ratios.figures(run)) for run in runs]
+    measures = dict.fromkeys(measure for column in columns for measure in column)
+    rows = [[measure, *(column.get(measure, "-") for column in columns)] for measure in measures]
+    return [["Measure", *(f"With {run.label}" for run in runs)], *rows]
+
+
+def _markdown_table(table: list[list[str]]) -> str:
+    header, *rows = ([_plain(cell) for cell in row] for row in table)
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
 
 
 def _plain(text: str) -> str:
@@ -66,9 +75,11 @@ def _heading(run: Results) -> str:
 
 
 def _parts(run: Results) -> Iterator[Table | Listing]:
-    verdicts = {True: "met", False: "missed", None: "-"}
-    figures = [[each.measure, each.target, each.value, verdicts[each.met]] for each in ratios.figures(run)]
-    yield Table("Targets", [["Measure", "Target", "Result", "Verdict"], *figures])
+    if figures := [list(figure) for figure in ratios.figures(run)]:
+        yield Table("Summary", [["Measure", "Result"], *figures])
+    if loops := [case for case in run.cases if case.loop]:
+        rows = [[case.shape, name, _cell(case, name)] for case in loops for name in _contenders([case])]
+        yield Table("Loops, µs a step", [["Loop", "Contender", "Time"], *rows])
     if shapes := [case for case in run.cases if case.is_large]:
         names = _contenders(shapes)
         header = ["Shape", *names, "attn chose", "Speed", "Memory"]
@@ -84,11 +95,6 @@ def _parts(run: Results) -> Iterator[Table | Listing]:
             yield Table(title, [["Shape", *names, "attn chose"], *rows])
     if declined := _declined(run.cases):
         yield Table("Not served", [["Contender", "Reason", "Shapes"], *declined])
-    for case in run.cases:
-        if case.profile:
-            yield Listing(f"Profile of {case.name}", case.profile)
-    if run.imports and run.imports.attn + run.imports.attention > ratios.MOST_IMPORT * run.imports.torch:
-        yield Listing("Profile of the import", run.imports.profile)
     if run.failures:
         yield Listing("Failures", run.failures)
 

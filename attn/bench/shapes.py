@@ -63,7 +63,7 @@ STANDARD = (
     Shape(name="packed-causal", packed=(4096, 1000, 0, 3096, 8192), causal=True),
     Shape(name="decode", batch=32, length=1, keys=8192, heads=32, kv_heads=8, backward=False),
 )
-# Here the host's time and the GPU's are close. They are ranked, and count towards no target.
+# Here the host's time and the GPU's are close. They are timed so that small calls are ranked too.
 SMALL = (
     Shape(name="small-causal-1k", length=1024, causal=True),
     Shape(name="small-causal-4k", length=4096, causal=True),

@@ -50,6 +50,22 @@ def interleave(
     return times
 
 
+def take_turns(
+    contenders: Mapping[str, Callable[[int], object]], rounds: int, device: torch.device
+) -> dict[str, list[float]]:
+    """Each one's microseconds in rounds 1 to `rounds` of a loop, by the clock, until the GPU has finished."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    shuffler = random.Random(0)
+    for number in range(1, rounds + 1):
+        for name in shuffler.sample(list(contenders), len(contenders)):
+            synchronize(device)
+            start = time.perf_counter()
+            contenders[name](number)
+            synchronize(device)
+            times[name].append(1e6 * (time.perf_counter() - start))
+    return times
+
+
 def peak_bytes(contender: Contender, device: torch.device) -> int | None:
     """The most that one call holds beyond its inputs: results, copies and workspaces."""
     if device.type != "cuda":

@@ -11,7 +11,7 @@ import torch
 from attn import cli
 from attn.backends import BACKENDS
 from attn.backends.base import Status
-from attn.bench import contenders, imports, measure, ratios, report, shapes, tune
+from attn.bench import direct, imports, measure, ratios, report, shapes, tune
 from attn.bench.records import Case, Machine, Outcome, Results, Settings, Trial
 from attn.bench.supervisor import CannotRun, Progress, Step, supervise
 from attn.selection import rankings
@@ -87,8 +87,8 @@ def test_attn_agrees_with_the_check_where_pytorch_has_no_direct_call(fields):
 
 
 def test_a_wrong_result_is_reported_and_not_timed(monkeypatch):
-    right = contenders._sdpa
-    monkeypatch.setattr(contenders, "_sdpa", lambda *qkv, causal, grouped: right(*qkv, False, grouped))
+    right = direct.sdpa
+    monkeypatch.setattr(direct, "sdpa", lambda *qkv, causal, grouped: right(*qkv, False, grouped))
     case = measured(SMALL)
     assert "out has a relative error" in case.outcomes["torch"].failed
     assert set(case.times) == {"attn", "attn:sdpa"}
@@ -167,12 +167,11 @@ def test_the_figures():
         case("tiny", on_host=True, attn=58, fa3=50, sdpa=30),
     ]
     run = Results(1, "attn bench", 9, Machine("H100", 90, {}), cases=cases)
-    assert [(figure.value, figure.met) for figure in ratios.figures(run)] == [
-        ("0.900 (a|b, forward and backward)", False),
-        ("1.200 (fa3, 2 of 2 shapes)", True),
-        ("4.000 (sdpa, 2 of 2 shapes)", True),
-        ("8.0 µs (fa3, against fa3 directly)", True),
-        ("1.030 (a|b, forward and backward)", False),
+    assert [value for _, value in ratios.figures(run)] == [
+        "1.111 (a|b, forward and backward)",
+        "4.000",
+        "1.030 (c, forward and backward)",
+        "8.0 µs (fa3, against fa3 directly)",
     ]
     assert r"| a\|b, forward and backward |" in report.markdown([run])
 
@@ -205,6 +204,7 @@ def test_flops_count_the_visible_scores():
         ("--shape=lenght=4", "lenght"),
         ("--shape=heads=3,kv_heads=2", "divide"),
         ("--shape=packed=4+4,batch=2", "packed"),
+        ("--loop=decode", "decoding"),
         ("--rounds=1", "from 2 up"),
     ],
 )

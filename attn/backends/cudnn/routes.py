@@ -50,7 +50,7 @@ def is_decode_step(call: Call) -> bool:
 def may_waste_a_plan(call: Call) -> bool:
     """Dense lengths that look like one batch's own, on a call too small to repay a plan that is used once.
 
-    A length that someone chose is mostly a power of two, or a multiple of 1024. One that data chose seldom is.
+    A length that someone chose is mostly a power of two, or a multiple of 1024. The data's seldom is.
     """
     extent = call.extent
     lengths = [extent.max_kv, *[extent.max_q] * (extent.max_q > _LONGEST_STEP)]
