@@ -127,7 +127,7 @@ class Backend(ABC):
         return False
 
     def bound(self, call: Call) -> Launch:
-        """`forward` for one call, as a function of its tensors."""
+        """`forward` for one call, with whatever can be worked out ahead of its tensors."""
         return lambda q, k, v, offsets: self.forward(q, k, v, call, offsets)
 
     def differentiates_itself(self, call: Call) -> bool:

@@ -1,4 +1,4 @@
-"""Each library called as its own users call it. All start from the same tensors, and end in the same layout."""
+"""Each library called as its own users call it. All go from the same tensors to the same layout."""
 
 from __future__ import annotations
 

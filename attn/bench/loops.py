@@ -155,7 +155,7 @@ class DecodingInGraph(Decoding):
 
 
 class RawOffsets(Loop):
-    """Layers of a projection and a packed call, all given the batch's offsets as FlashAttention takes them."""
+    """Layers of a projection and a packed call, all given the same offsets and longest length."""
 
     steps = 2
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from attn.backends import BACKENDS
-from attn.backends.base import Backend
+from attn.backends.base import Backend, Launch
 from attn.errors import FallbackWarning, caller_level
 from attn.selection import switches
 from attn.selection.choice import Explanation, choose
@@ -29,6 +29,7 @@ class Plan(NamedTuple):
     backend: Backend | None
     choice: Explanation
     fallbacks: tuple[tuple[object, str], ...]  # what to warn of, each under a key by which it is said once
+    launch: Launch | None = None  # for a call that needs nothing done around its backend's forward
 
 
 def plan_for(
@@ -104,7 +105,12 @@ def _cached_plan(
 ) -> Plan:
     call = describe(metadata, options, needs_grad, always_deterministic)
     call = call._replace(needs_lse=needs_grad or needs_lse, optional=optional)
-    return _plan(call.fit(extent or call.extent, call.left, call.right), forced, snapshot)
+    call = call.fit(extent or call.extent, call.left, call.right)
+    plan = _plan(call, forced, snapshot)
+    plain = call.gpu is None and not (needs_grad or optional or call.extent.is_empty)
+    if plain and plan.backend is not None and plan.backend.capacity(call) is None:
+        return plan._replace(launch=plan.backend.bound(call))
+    return plan
 
 
 def _plan(call: Call, forced: str | None, snapshot: switches.Snapshot) -> Plan:

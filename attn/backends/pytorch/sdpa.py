@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from attn import torch_private
-from attn.backends.base import BASIC_FEATURES, Backend, Capacity, Forward, Gradients
+from attn.backends.base import BASIC_FEATURES, Backend, Capacity, Forward, Gradients, Launch
 from attn.backends.flash import cache, fa2_kernel
 from attn.backends.flash.binding import signed_window
 from attn.backends.pytorch.tiles import ROWS, Tile, TiledKernel
@@ -43,6 +43,27 @@ class Sdpa(Backend):
         copies = 1 if call.needs_grad else call.heads_q // call.heads_kv
         return Capacity(elements=(2**31 - 1) // copies, span=2**31 - 1)
 
+    def bound(self, call: Call) -> Launch:
+        if (
+            call.gpu is not None
+            or call.extent.packed
+            or call.windowed
+            or (call.causal and call.extent.surplus_q)
+        ):
+            return super().bound(call)
+        causal, scale, dim = call.causal, call.scale, call.dim_qk
+
+        def launch(q: Tensor, k: Tensor, v: Tensor, offsets: Offsets | None) -> Forward:
+            of_q, of_k, of_v = q.stride(), k.stride(), v.stride()
+            if not (of_q[3] == of_k[3] == of_v[3] == 1 and min(of_q[1], of_k[1], of_v[1]) >= dim):
+                return self.forward(q, k, v, call, offsets)
+            out, lse = torch_private.cpu_flash_forward(
+                q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), 0.0, causal, scale=scale
+            )
+            return out.transpose(1, 2), lse, None
+
+        return launch
+
     def prefers_live_offsets(self, call: Call) -> bool:
         return True
 
@@ -55,7 +76,7 @@ class Sdpa(Backend):
         offsets: Offsets | None,
         used_kv: Tensor | None = None,
     ) -> Forward:
-        kernel = _CPU_FLASH if call.gpu is None else _kernel(call)
+        kernel = _kernel(call)
         if used_kv is None:
             return kernel.forward(q, k, v, call, offsets)
         return kernel.read_cache(q, k, v, call, used_kv)
@@ -76,7 +97,7 @@ class Sdpa(Backend):
 @functools.lru_cache(maxsize=4096)
 def _kernel(call: Call) -> _GpuFlash | TiledKernel:
     if call.gpu is None:
-        return _CPU_FLASH
+        return _CpuFlash()
     return _GpuFlash(call) if _suits_flash(call) else _Efficient()
 
 
@@ -179,9 +200,6 @@ class _CpuFlash(TiledKernel):
             *map(_dense_rows, (dout, q, k, v, out)), lse, 0.0, tile.causal, attn_mask=bias, scale=call.scale
         )
         return dq if bias is None else dq.flip(2), dk, dv
-
-
-_CPU_FLASH = _CpuFlash()
 
 
 class _Efficient(TiledKernel):
