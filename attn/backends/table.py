@@ -36,6 +36,11 @@ _FEATURES: dict[str, dict[str, Any]] = {
     "Sliding window": {"left": 128, "right": 0},
     "Two-sided window": {"left": 128, "right": 64},
     "Packed or padded": {"extent": Extent.of_lengths((300, 0, 724), (300, 0, 724))},
+    "A cache in place, forward": {
+        "extent": Extent.of_cache(2, 1, 1024),
+        "optional": ("used_kv",),
+        "needs_grad": False,
+    },
     "GQA": {"heads_kv": 2},
     "MQA": {"heads_kv": 1},
     "Head dimension 256": {"dim_qk": 256, "dim_v": 256},
@@ -45,6 +50,7 @@ _FEATURES: dict[str, dict[str, Any]] = {
     "Softcap": {"softcap": 30.0},
     "Dropout": {"dropout_p": 0.1},
     "Deterministic backward": {"deterministic": True},
+    "`lse_grad`": {"lse_grad": True},
     "`num_splits=1`": {"num_splits": 1},
     "`num_splits=2`": {"num_splits": 2},
 }

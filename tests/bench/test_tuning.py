@@ -89,6 +89,12 @@ def test_a_decode_ranking_leaves_out_lengths_that_cudnn_serves_from_a_bucket(tun
     assert rankings.ranking(call(32, 1, keys=6144, right=None)) is None
 
 
+def test_cudnn_leads_at_a_length_that_is_not_round_only_if_that_length_was_tuned(tuning_file):
+    save(tuning_file, call(8, 577), cudnn=1, sdpa=2)
+    assert rankings.ranking(call(16, 577)).order == ("cudnn", "sdpa")
+    assert rankings.ranking(call(8, 600)).order == ("sdpa",)
+
+
 def test_a_tiny_measurement_covers_what_the_host_bounds(tuning_file):
     save(tuning_file, call(1, 128), cudnn=1, sdpa=2, fa3=3)
     save(tuning_file, call(1, 1024), fa3=1, sdpa=2)

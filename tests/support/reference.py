@@ -86,14 +86,18 @@ def assert_matches(actual, q, k, v, dout, spans_q=None, spans_kv=None, **options
             continue
         assert got.shape == want.shape, f"{name} has shape {tuple(got.shape)}, not {tuple(want.shape)}"
         assert got.dtype == (torch.float32 if name == "lse" else q.dtype), f"{name} is {got.dtype}"
-        blind = want == -math.inf
-        assert torch.equal(got == -math.inf, blind), f"{name} has -inf in the wrong places"
-        assert got[~blind].isfinite().all(), f"{name} is not finite"
-        got, want, baseline = (x.detach().double()[~blind] for x in (got, want, baseline))
-        if want.numel():
-            error = (got - want).abs().max().item()
-            allowed = 2 * (baseline - want).abs().max().item() + _floor(name, q.dtype, want)
-            assert error <= allowed, f"{name} is off by {error:.3g}; at most {allowed:.3g} is allowed"
+        assert_close(name, got, want, baseline, q.dtype)
+
+
+def assert_close(name, got, exact, plain, dtype):
+    blind = exact == -math.inf
+    assert torch.equal(got == -math.inf, blind), f"{name} has -inf in the wrong places"
+    assert got[~blind].isfinite().all(), f"{name} is not finite"
+    got, exact, plain = (x.detach().double()[~blind] for x in (got, exact, plain))
+    if exact.numel():
+        error = (got - exact).abs().max().item()
+        allowed = 2 * (plain - exact).abs().max().item() + _floor(name, dtype, exact)
+        assert error <= allowed, f"{name} is off by {error:.3g}; at most {allowed:.3g} is allowed"
 
 
 def _floor(name, dtype, exact):

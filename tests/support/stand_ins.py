@@ -124,6 +124,10 @@ def kernel(distribution, release, name, arguments):
         assert None not in window, "FA2 and FA3 take integers"
     q, k, v = (given[key] for key in "qkv")
     spans = [_spans(given.get(key)) for key in ("cu_seqlens_q", "cu_seqlens_k")]
+    if given.get("seqused_k") is not None:
+        cu = given.get("cu_seqlens_k")
+        starts = [start for start, _ in reference.dense_spans(k)] if cu is None else cu.tolist()
+        spans[1] = list(zip(starts, given["seqused_k"].tolist(), strict=False))
     dout = given["dout"] if "dout" in given else q.new_zeros(*q.shape[:-1], v.shape[-1])
     options = {key: given[key] for key in ("softmax_scale", "softcap")}
     causal = given["is_causal"] if "is_causal" in given else given["causal"]
@@ -170,6 +174,8 @@ def _block_gradients(given, exact, own_lse, spans, causal, window, options):
     share = (own_lse.double() - whole_lse).exp().masked_fill(blind, 0).mT[..., None]
     dout = given["dout"].double()
     dlse = (dout * (exact.out - given["out"].double())).sum(-1, keepdim=True) * share
+    if given.get("dlse") is not None:
+        dlse = dlse + given["dlse"].mT[..., None] * share
     with torch.enable_grad():
         q, k, v = (given[key].detach().double().requires_grad_() for key in "qkv")
         loss = 0 * (q.sum() + k.sum() + v.sum())

@@ -1,6 +1,7 @@
 """What only a GPU can show: graph capture, host reads, and the automatic choice among real kernels."""
 
 import contextlib
+import dataclasses
 import warnings
 
 import pytest
@@ -61,9 +62,70 @@ def test_raw_offsets_cost_one_read_and_a_packing_or_compiled_call_none(backend, 
         assert len(reads) == expected
 
 
+def test_offsets_with_bounds_are_read_once_until_they_change(backend, build):
+    if backend == "math":
+        pytest.skip("expected refusal: math does not take offsets that stay on the GPU")
+    problem = build(Case("layers", (32, 480), layout="packed", causal=True))
+    cu = torch.tensor([0, 256, 512], dtype=torch.int32, device=DEVICE)
+    arguments = {
+        "seqlens_q": None,
+        "seqlens_kv": None,
+        "cu_seqlens_q": cu,
+        "max_seqlen_q": 480,
+        "backend": backend,
+    }
+    problem.run(**arguments)
+    cu.data[1] = 32  # leaves no trace, so the check is stale
+    with counted_reads() as reads:
+        result = problem.run(**arguments)
+    assert not reads
+    problem.check(result)
+    cu[1] = 8
+    with pytest.raises(ValueError, match=r"max_seqlen_q is 480, but .* 504 tokens"):
+        problem.run(**arguments)
+
+
+def test_offsets_made_in_inference_mode_are_checked_in_every_call():
+    q = torch.zeros(8, 2, 64, dtype=torch.bfloat16, device=DEVICE)
+    with torch.inference_mode():
+        cu = torch.tensor([0, 3, 8], dtype=torch.int32, device=DEVICE)
+        attn.attention(q, q, q, qkv_format="thd", cu_seqlens_q=cu, max_seqlen_q=8)
+        cu[2] = 9
+        with pytest.raises(ValueError, match="describes 9 tokens"):
+            attn.attention(q, q, q, qkv_format="thd", cu_seqlens_q=cu, max_seqlen_q=8)
+
+
+def test_a_cache_is_read_in_place_and_a_graph_follows_its_lengths(backend, build):
+    if backend in ("cudnn", "math"):
+        pytest.skip(f"expected refusal: {backend} does not take a cache in place")
+    case = Case("cache", (1, 1), (4000, 2500), "padded", heads=(8, 2), dims=(128, 128))
+    problem = build(case, training=False)
+    problem.q, problem.dout, problem.spans_q = problem.q[:, :1], problem.dout[:, :1], [(0, 1), (1, 1)]
+    inputs = [x.detach() for x in problem.inputs]
+    lengths = torch.tensor([7, 9], dtype=torch.int32, device=DEVICE)
+    attn.attention(*inputs, seqlens_kv=lengths, backend=backend)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = attn.attention(*inputs, seqlens_kv=lengths, backend=backend)
+    lengths.copy_(torch.tensor(case.lengths_kv))
+    graph.replay()
+    problem.check((out, None, None, None, None))
+    assert out.isfinite().all()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    attn.attention(*inputs, seqlens_kv=lengths, backend=backend)
+    assert torch.cuda.max_memory_allocated() - before < problem.k.nbytes / 4
+    lengths += 3
+    with pytest.raises(ValueError, match="seqlens_kv holds 4003, but k has a length of 4002"):
+        attn.attention(*inputs, seqlens_kv=lengths, backend=backend)
+
+
 @pytest.mark.parametrize("name", ["causal", "packed-causal", "window", "gqa"])
 def test_automatic_choice_is_a_fused_kernel(name, monkeypatch):
-    problem = BY_NAME[name].build(DEVICE)
+    case = BY_NAME[name]
+    # cuDNN is passed over for dense lengths that may change from call to call.
+    problem = (dataclasses.replace(case, lengths_q=(256, 256)) if case.layout == "dense" else case).build(
+        DEVICE
+    )
     assert attn.explain(*problem.inputs, **problem.arguments).backend != "math"
     problem.check(problem.run())
     # A measurement may put PyTorch's flash first.

@@ -186,3 +186,35 @@ def test_compat_takes_fa2s_packed_arguments_by_position(backend, build, monkeypa
     )
     assert probabilities is None
     packed.check(packed.result(out, lse))
+
+
+@pytest.mark.parametrize("window", [None, (3500, 0)], ids=["causal", "window wider than the keys"])
+def test_one_split_gives_one_query_the_same_bits_alone_and_beside_a_prefill(backend, build, window):
+    case = Case("mixed", (1, 600), (3000, 4000), "packed", (8, 2), (128, 128), causal=True, num_splits=1)
+    problem = build(dataclasses.replace(case, window_size=window), training=False)
+    options = {**problem.case.meaning, "num_splits": 1, "backend": backend}
+    alone = problem.q[:1], problem.k[:3000], problem.v[:3000]
+    with torch.no_grad():
+        together = attn.attention(*problem.inputs, **problem.arguments, backend=backend)
+        packed = attn.attention(*alone, qkv_format="thd", seqlens_q=[1], seqlens_kv=[3000], **options)
+        dense = attn.attention(*(x[None] for x in alone), **options)
+    problem.check((together, None, None, None, None))
+    assert torch.equal(packed, together[:1])
+    assert torch.equal(dense[0], together[:1])
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_compat_gives_zeros_to_tokens_after_the_last_sequence(backend, build, monkeypatch, compiled):
+    monkeypatch.setenv("ATTN_BACKENDS", backend)
+    problem = build(EIGHT_TOKENS)
+    padded = (
+        torch.cat([x.detach(), x.new_full((3, 2, 64), torch.nan)]) for x in (*problem.inputs, problem.dout)
+    )
+    problem.q, problem.k, problem.v, problem.dout = (x.requires_grad_() for x in padded)
+    cu, varlen = torch.tensor([0, 3, 8], dtype=torch.int32, device=DEVICE), attn.compat.flash_attn_varlen_func
+    torch.compiler.reset()
+    varlen = torch.compile(varlen, fullgraph=True, backend="aot_eager") if compiled else varlen
+    out, lse, _ = varlen(*problem.inputs, cu, cu, 5, 5, causal=True, return_attn_probs=True)
+    result = problem.result(out, lse)
+    problem.check(result)
+    assert not any(x[8:].any() for x in (result.out, result.dq, result.dk, result.dv))

@@ -51,6 +51,7 @@ def no_kernel(monkeypatch):
         ({"softcap": -1}, ValueError, "softcap must not be negative"),
         ({"num_splits": 0}, ValueError, "num_splits must be"),
         ({"num_splits": True}, ValueError, "num_splits must be"),
+        ({"lse_grad": "yes"}, ValueError, "lse_grad must be one of"),
         ({"cp": "ring"}, TypeError, "cp must be an attn.ContextParallel"),
         ({"packing": [4, 4]}, TypeError, "packing must be an attn.Packing"),
         (
@@ -199,6 +200,15 @@ def test_compat_takes_a_numpy_max_seqlen_as_fa2_does():
     torch.testing.assert_close(out, PACKED)
 
 
+@pytest.mark.parametrize(
+    "window", [torch.tensor([1, -2]), (np.int64(1), torch.tensor(-1))], ids=["tensor", "pair"]
+)
+def test_compat_takes_tensors_and_numpy_scalars_for_numbers_as_fa2_does(window):
+    q = torch.randn(1, 6, 2, 8)
+    out = attn.compat.flash_attn_func(q, q, q, np.float32(0), torch.tensor(0.5), window_size=window)
+    assert torch.equal(out, attn.attention(q, q, q, softmax_scale=0.5, window_size=(1, -1)))
+
+
 def test_compat_refuses_what_it_cannot_do():
     with pytest.raises(NotImplementedError, match="alibi_slopes"):
         attn.compat.flash_attn_func(DENSE, DENSE, DENSE, alibi_slopes=torch.ones(2))
@@ -212,6 +222,10 @@ def test_compat_refuses_what_it_cannot_do():
     ("good", "bad", "message"),
     [
         ({"num_splits": None, "dropout_p": 0}, {"dropout_p": False}, "dropout_p"),
+        ({"window_size": (5, 0)}, {"window_size": (5.0, 0)}, "each side of window_size"),
+        ({"window_size": (1, 0)}, {"window_size": (True, 0)}, "each side of window_size"),
+        ({"softcap": 1}, {"softcap": True}, "softcap must be a Python number"),
+        ({}, {"lse_grad": True}, "needs return_lse=True"),
         ({}, {"v": DENSE.double()}, "one dtype"),
         ({}, {"k": DENSE.to("meta")}, "share a device"),
         ({}, {"qkv_format": "thd"}, "needs 3 dimensions"),

@@ -140,3 +140,17 @@ def test_fa3_declines_what_its_build_left_out(site, flags, case, lacks):
     site.fa3(disabled=flags)
     expected = [f"not in this build: {lacks}"] if lacks else []
     assert BACKENDS["fa3"].refusals(BY_NAME[case].call("cuda:0", HOPPER)) == expected
+
+
+@pytest.mark.parametrize("name", ["fa2", "fa3"])
+def test_a_build_for_another_gpu_says_so_once_and_is_then_passed_over(cpu_site, monkeypatch, name):
+    def launch(*_):
+        raise RuntimeError("CUDA error: no kernel image is available for execution on the device\nAdvice.")
+
+    monkeypatch.setattr(stand_ins, "kernel", launch)
+    getattr(cpu_site, name)()
+    q = torch.ones(1, 4, 2, 8)
+    with pytest.raises(attn.BackendError, match=f"{name}: .* was not built for this GPU.*no kernel image"):
+        attn.attention(q, q, q)
+    torch.testing.assert_close(attn.attention(q, q, q), q)
+    assert "no kernel image" in attn.explain(q, q, q).rejected[name][0]

@@ -1,5 +1,6 @@
 """Selection as a table over GPUs, calls, installed stacks and switches."""
 
+import dataclasses
 import logging
 import warnings
 from unittest.mock import Mock
@@ -11,7 +12,7 @@ import attn
 from attn.backends import BACKENDS
 from attn.selection import dispatch, rankings
 from attn.selection.choice import choose
-from attn.spec.call import Gpu
+from attn.spec.call import Extent, Gpu
 from support.cases import BY_NAME
 
 ALL = ("fa2", "fa3", "fa4", "cudnn")
@@ -30,7 +31,12 @@ def stack(installed=ALL):
 
 
 def call_on(sm, case="causal", **changes):
-    return BY_NAME[case].call("cuda:0", Gpu("test", divmod(sm, 10)))._replace(**changes)
+    chosen = BY_NAME[case]
+    if chosen.lengths_q == (200, 200):  # a round length, for which cuDNN keeps its place
+        chosen = dataclasses.replace(
+            chosen, lengths_q=(256, 256), lengths_kv=chosen.lengths_kv and (2048, 2048)
+        )
+    return chosen.call("cuda:0", Gpu("test", divmod(sm, 10)))._replace(**changes)
 
 
 @pytest.fixture(autouse=True)
@@ -84,6 +90,30 @@ def test_packed_training_with_dropout_prefers_fa2_on_blackwell(sm, monkeypatch, 
         call_on(90, "packed-causal", dropout_p=0.1),
     ):
         assert choose(other, backends, {}).backend == "cudnn"
+
+
+@pytest.mark.parametrize("sm", [80, 90, 100])
+def test_cudnn_plans_only_for_lengths_that_are_round_or_repay_it(sm):
+    backends = stack(["cudnn"])
+
+    def chosen(length):
+        return choose(
+            call_on(sm, heads_q=16, heads_kv=16, extent=Extent.dense(8, length, length)), backends, {}
+        ).backend
+
+    assert [length for length in range(500, 3100, 2) if chosen(length) == "cudnn"] == [512, 1024, 2048, 3072]
+    assert {chosen(601), chosen(640)} == {"sdpa"}
+    assert chosen(75_600) == "cudnn"
+
+
+@pytest.mark.parametrize(
+    ("installed", "batch", "expected"),
+    [(ALL, 32, "fa3"), (ALL, 1, "fa2"), (["fa4"], 32, "fa4"), (["fa4"], 1, "sdpa"), (["cudnn"], 32, "sdpa")],
+)
+def test_a_cache_goes_to_a_kernel_that_reads_it_in_place(installed, batch, expected):
+    inference = {"needs_grad": False, "needs_lse": False, "heads_q": 32, "heads_kv": 8}
+    call = call_on(90, "decode", extent=Extent.of_cache(batch, 1, 8192), optional=("used_kv",), **inference)
+    assert choose(call, stack(installed), {}).backend == expected
 
 
 def test_a_measured_ranking_comes_first_and_is_named(monkeypatch):

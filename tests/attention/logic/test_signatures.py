@@ -142,3 +142,41 @@ def test_a_release_without_num_splits_declines_a_number(cpu_site):
 def test_an_unknown_signature_is_refused_at_load(site, old, new, reason):
     site.fa4(interface=stand_ins.source("flash-attn-4", "4.0.0b43").replace(old, new))
     assert f"_flash_attn_fwd {reason}" in attn.status()["fa4"].reason
+
+
+@pytest.mark.parametrize("release", ["2.6.3", "2.8.3"])
+def test_fa2_is_given_a_cache_itself_and_no_copy(cpu_site, release):
+    cpu_site.fa2(release)
+    q, (k, v) = torch.randn(2, 2, 2, 8), torch.randn(2, 2, 2, 9, 8).transpose(2, 3)
+    arguments = {"seqlens_kv": [4, 9], "causal": True, "return_lse": True}
+    actual = attn.attention(q, k, v, **arguments, backend="fa2")
+    torch.testing.assert_close(actual, attn.attention(q, k, v, **arguments, backend="math"))
+    assert CALLS[0][1]["k"].data_ptr() == k.data_ptr()
+
+
+@pytest.mark.parametrize(("backend", "backwards"), [("fa2", 2), ("fa3", 2), ("fa4", 1)])
+def test_the_lses_gradient_costs_a_second_backward_only_without_the_kernels_help(
+    cpu_site, backend, backwards
+):
+    getattr(cpu_site, backend)()
+    inputs = SMALL.build("cpu").inputs
+
+    def gradients(backend):
+        out, lse = attn.attention(*inputs, return_lse=True, lse_grad=True, backend=backend)
+        return torch.autograd.grad((out.sum(-1).mT * lse).sum(), inputs)
+
+    torch.testing.assert_close(gradients(backend), gradients("math"))
+    assert len(CALLS) == 1 + backwards
+
+
+@pytest.mark.parametrize("window", [None, (20, 3)])
+def test_with_one_split_fa3_never_sees_a_mask_that_it_would_drop(cpu_site, window):
+    cpu_site.fa3()
+    case = dataclasses.replace(
+        SMALL, lengths_q=(1, 1), causal=window is None, window_size=window, num_splits=1
+    )
+    problem = case.build("cpu")
+    problem.check(problem.run(backend="fa3"))
+    given = CALLS[0][1]
+    assert 0 <= given["window_size_right"] < given["max_seqlen_q"] - 1
+    assert window is None or 0 <= given["window_size_left"] < given["max_seqlen_k"] - 1

@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 import torch
 
+import attn
 from attn.backends import BACKENDS
 from attn.execution import eager
 from attn.spec.call import Extent, Offsets
@@ -36,3 +37,27 @@ def test_the_judge_rejects_a_mask_that_is_off_by_one(field):
     wrong = problem.run(window_size=(30, 11))
     with pytest.raises(AssertionError, match=f"{field} is off by"):
         problem.check(problem.run()._replace(**{field: getattr(wrong, field)}))
+
+
+def largest_allocation(function):
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
+    ) as profile:
+        function()
+    return max(event.self_cpu_memory_usage for event in profile.events())
+
+
+@pytest.mark.parametrize("mask", [{"causal": True}, {"window_size": (19_000, 7)}], ids=str)
+def test_a_mask_over_long_keys_is_not_stored(mask):
+    q, k = torch.ones(1, 512, 1, 8, requires_grad=True), torch.ones(1, 20_000, 1, 8)
+    assert largest_allocation(lambda: attn.attention(q, k, k, **mask).sum().backward()) < 512 * 20_000 / 8
+
+
+@pytest.mark.parametrize("backend", ["sdpa", "math"])
+def test_a_cpu_reads_a_cache_in_place(backend):
+    q, k = torch.ones(8, 1, 1, 64), torch.ones(8, 1000, 1, 64)
+    lengths = torch.arange(990, 998)
+    assert (
+        largest_allocation(lambda: attn.attention(q, k, k, seqlens_kv=lengths, backend=backend))
+        < k.nbytes / 16
+    )
