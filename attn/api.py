@@ -113,7 +113,9 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **arguments: Any) -> Explanation:
     if lengths is None:
         plan = dispatch.plan_for(operands, options, None, bool(given["return_lse"]), forced)
     else:
-        plan = arrange(operands, options, lengths, bool(given["return_lse"]), forced).plan
+        plan, *_, finish_check = arrange(operands, options, lengths, bool(given["return_lse"]), forced)
+        if finish_check is not None:
+            finish_check()
     return dispatch.explanation(plan.call, forced)
 
 

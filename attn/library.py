@@ -73,13 +73,13 @@ def forward(nonce: Tensor | None, *arguments: Any) -> tuple[Tensor, Tensor, Tens
     given = _by_name(arguments)
     if given["used_kv"] is not None:
         out, lse = _read_cache(given)
-        return out.contiguous(), lse.contiguous(), out.new_empty(2, dtype=torch.int64)  # it has no backward
+        return out.contiguous(), lse.contiguous(), out.new_zeros(2, dtype=torch.int64)  # it has no backward
     plan, operands, offsets = _plan(given)
     backend = dispatch.announce(plan)
     out, lse, seeds = kernels.forward(backend, operands, plan.call, offsets)
     if seeds is not None and seeds.dim() > 1:
         raise BackendError("this call is too large for one launch, so its dropout needs an eager call")
-    ran = _backends_that_ran(plan.call)
+    ran = _backends_that_ran(plan.call, given["backend"])
     ran.pop(backend.name, None)
     ran[backend.name] = None
     stamp = list(BACKENDS).index(backend.name) << _OFFSET_BITS
@@ -97,9 +97,9 @@ def forward(nonce: Tensor | None, *arguments: Any) -> tuple[Tensor, Tensor, Tens
     " -> (Tensor, Tensor, Tensor)",
 )
 def backward(dout: Tensor, out: Tensor, lse: Tensor, seeds: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    plan, operands, offsets = _plan(_by_name(arguments[: len(_NAMES)]))
+    plan, operands, offsets = _plan(given := _by_name(arguments[: len(_NAMES)]))
     dlse = arguments[-1] if len(arguments) > len(_NAMES) else None
-    backend, call = BACKENDS[_backend_of_forward(plan.call, seeds)], plan.call
+    backend, call = BACKENDS[_backend_of_forward(plan.call, given["backend"], seeds)], plan.call
     saved = out, lse, torch.cat([seeds[:1], seeds[1:] % 2**_OFFSET_BITS]) if call.dropout_p else None
     gradients = kernels.backward(backend, dout, operands, saved, call, offsets, dlse)
     return tuple(gradient.contiguous() for gradient in gradients)
@@ -138,14 +138,14 @@ forward.register_autograd(_differentiate, setup_context=_save)
 
 
 @functools.lru_cache(maxsize=4096)
-def _backends_that_ran(call: Call) -> dict[str, None]:
+def _backends_that_ran(call: Call, forced: str | None) -> dict[str, None]:
     """The latest comes last."""
     return {}
 
 
-def _backend_of_forward(call: Call, seeds: Tensor) -> str:
+def _backend_of_forward(call: Call, forced: str | None, seeds: Tensor) -> str:
     """Reading the stamp waits for the GPU, so that is left for when a change of switches leaves a doubt."""
-    ran = list(_backends_that_ran(call))
+    ran = list(_backends_that_ran(call, forced))
     if len(ran) == 1 or (ran and call.gpu is not None and torch.cuda.is_current_stream_capturing()):
         return ran[-1]
     return list(BACKENDS)[int(seeds[1]) >> _OFFSET_BITS]

@@ -87,7 +87,7 @@ def bench(args: argparse.Namespace) -> int:
     stem.parent.mkdir(parents=True, exist_ok=True)
     everything = not (args.shape or args.loop)
     chosen = [*shapes.NAMED.values()] if everything else args.shape
-    trials = _trials([*chosen, *shapes.TINY]) if chosen else []
+    trials = _trials([*(chosen or ()), *(() if args.loop else shapes.TINY)])
     loops = LOOP_NAMES if everything or "all" in (args.loop or ()) else tuple(dict.fromkeys(args.loop or ()))
     settings = Settings(trials, args.device, args.rounds, args.tune, True, loops, args.seed)
     options = ["--tune"] * args.tune + ["--device", "cpu"] * (args.device == "cpu")
@@ -102,7 +102,7 @@ def bench(args: argparse.Namespace) -> int:
     )
     keep(results)
     try:
-        results.imports = imports.measure() if trials else None
+        results.imports = None if args.loop else imports.measure()
     except (subprocess.CalledProcessError, KeyboardInterrupt) as error:
         results.errors.append(f"timing the import: {error!r}")
     keep(results)

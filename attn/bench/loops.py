@@ -147,7 +147,7 @@ class DecodingInGraph(Decoding):
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             out = step()
 
-        def replay() -> Tensor:
+        def replay(step: object = step) -> Tensor:  # the graph reads tensors that only `step` keeps alive
             graph.replay()
             return out
 

@@ -6,7 +6,6 @@ read on the host and any padding is taken out, which suits every backend.
 
 from __future__ import annotations
 
-import functools
 import warnings
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
@@ -14,8 +13,8 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from attn import torch_private
 from attn.errors import caller_level
+from attn.execution.checking import begin_check
 from attn.execution.padding import Padding, place
 from attn.selection import dispatch
 from attn.spec.call import Call, Extent, Offsets
@@ -31,6 +30,7 @@ class Arrangement(NamedTuple):
     operands: Operands
     offsets: Offsets | None = None
     padding: Padding | None = None  # to be taken out before the kernel, and put back after it
+    finish_check: Callable[[], None] | None = None  # to be called once the kernel is launched
 
 
 def arrange(
@@ -44,7 +44,6 @@ def arrange(
     if isinstance(lengths, RawLengths) and q.is_cuda:
         live = _live_cache(operands, lengths, plan) if is_cache else _live_offsets(operands, lengths, plan)
         if live is not None:
-            _check_once(lengths, q, k)
             return live
     packing = as_packing(lengths, q.device)
     check_fit(packing, q, k)
@@ -84,7 +83,13 @@ def _live_cache(operands: Operands, raw: RawLengths, plan: Planner) -> Arrangeme
     assert isinstance(used, Tensor)
     if len(used) != len(operands.q) or raw.given.keys() - {"seqlens_kv", "max_seqlen_kv"}:
         return None
-    return over_cache(operands._replace(used_kv=used.int()), bound, plan)
+    q, k, v, _ = operands
+    in_place = over_cache(Operands(q, k, v, used.int()), bound, plan)
+    if in_place is None or (finish := begin_check(raw, q, k)) is None:
+        return in_place
+    # Lengths change with every step. Clamped, they are safe, so the GPU can work while they are checked.
+    safe = used.clamp(0, in_place.plan.call.extent.max_kv).int()
+    return Arrangement(in_place.plan, Operands(q, k, v, safe), finish_check=finish)
 
 
 def _live_offsets(operands: Operands, raw: RawLengths, plan: Planner) -> Arrangement | None:
@@ -104,6 +109,8 @@ def _live_offsets(operands: Operands, raw: RawLengths, plan: Planner) -> Arrange
     chosen = plan(operands, extent)
     if chosen.backend is None or not chosen.backend.prefers_live_offsets(chosen.call):
         return None
+    if finish := begin_check(raw, q, k):
+        finish()
     return Arrangement(chosen, operands, Offsets(cu_q, cu_kv, None, None, extent))
 
 
@@ -114,19 +121,6 @@ def _is_live(x: object, q: Tensor, dtypes: tuple[torch.dtype, ...]) -> bool:
 
 def _is_bound(value: object) -> bool:
     return type(value) is int and value >= 0
-
-
-def _check_once(raw: RawLengths, q: Tensor, k: Tensor) -> None:
-    """The kernel gets the live tensors and the caller's bounds, so nothing remembered here reaches it."""
-    if may_read(q.device):
-        versions = tuple(torch_private.version(x) for x in raw if isinstance(x, Tensor))
-        check = _check.__wrapped__ if None in versions else _check
-        check(raw, versions, q.shape[:-2], k.shape[:-2])
-
-
-@functools.lru_cache(maxsize=16)  # It keeps the tensors alive, so no other can take their identity.
-def _check(raw: RawLengths, versions: object, rows_q: torch.Size, rows_kv: torch.Size) -> None:
-    Packing(**raw.given, device="cpu").check_rows(rows_q, rows_kv)
 
 
 def _warn_of_one_padded_side(packing: Packing, operands: Operands, call: Call) -> None:

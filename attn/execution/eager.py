@@ -26,11 +26,14 @@ def attend(
         if plan.launch is not None:  # a tiny call on a CPU takes a quarter longer without this
             return plan.launch(operands.q, operands.k, operands.v, None)[:2]
         return run(backend, operands, plan.call, None)
-    plan, operands, offsets, padding = arrange(operands, options, lengths, needs_lse, forced)
+    plan, operands, offsets, padding, finish_check = arrange(operands, options, lengths, needs_lse, forced)
     backend = dispatch.announce(plan)
-    if padding is None:
-        return run(backend, operands, plan.call, offsets)
-    return padding.restore(*run(backend, padding.remove(operands), plan.call, offsets), needs_lse)
+    if padding is not None:
+        return padding.restore(*run(backend, padding.remove(operands), plan.call, offsets), needs_lse)
+    result = run(backend, operands, plan.call, offsets)
+    if finish_check is not None:
+        finish_check()
+    return result
 
 
 def run(backend: Backend, operands: Operands, call: Call, offsets: Offsets | None) -> tuple[Tensor, Tensor]:

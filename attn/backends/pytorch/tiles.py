@@ -31,7 +31,9 @@ class Tile(NamedTuple):
 
     def mask(self) -> Tensor | None:
         """(rows, keys), true where a query sees a key."""
-        return self.visible if self.diagonals is None else self.last_row_first(self.diagonals).flip(0)
+        if self.diagonals is None:
+            return self.visible
+        return self.last_row_first(self.diagonals).contiguous().flip(0)
 
     def last_row_first(self, diagonals: Tensor) -> Tensor:
         """In that order a window is a view of its diagonals, and takes no memory."""
