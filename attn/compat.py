@@ -14,6 +14,7 @@ from torch.nn.functional import pad
 from attn.api import attention
 from attn.errors import TrailingTokens
 from attn.spec.lengths import may_read
+from attn.spec.operands import check_ranks
 
 Result: TypeAlias = Tensor | tuple[Tensor, Tensor, None]
 
@@ -60,6 +61,7 @@ def flash_attn_varlen_func(
     options = _options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
     options.update(qkv_format="thd", cu_seqlens_q=cu_seqlens_q, cu_seqlens_kv=cu_seqlens_k)
     options.update(max_seqlen_q=_bound(max_seqlen_q), max_seqlen_kv=_bound(max_seqlen_k))
+    check_ranks(q, k, v, "thd")
     if not may_read(q.device):  # there may be trailing tokens, whose rows no kernel writes
         real_q, real_kv = _real_tokens(q, cu_seqlens_q), _real_tokens(k, cu_seqlens_k)
         q, k, v = q.where(real_q, 0), k.where(real_kv, 0), v.where(real_kv, 0)
@@ -90,7 +92,7 @@ def _options(
         "dropout_p": _scalar(dropout_p),
         "softmax_scale": _scalar(softmax_scale),
         "causal": _scalar(causal),
-        "window_size": None if window_size is None else [_side(side) for side in window_size],
+        "window_size": _window(window_size),
         "softcap": _scalar(softcap),
         "deterministic": _scalar(deterministic),
     }
@@ -103,10 +105,14 @@ def _scalar(value: Any) -> Any:
     return value.item() if hasattr(value, "item") else value
 
 
-def _side(side: Any) -> Any:
+def _window(window: Any) -> Any:
     """To FA2, any negative side is open."""
-    side = _scalar(side)
-    return -1 if isinstance(side, int) and side < 0 else side
+    if window is not None and not isinstance(window, (tuple, list)) and hasattr(window, "tolist"):
+        window = window.tolist()
+    if not isinstance(window, (tuple, list)):
+        return window
+    sides = [_scalar(side) for side in window]
+    return [-1 if isinstance(side, int) and side < 0 else side for side in sides]
 
 
 def _bound(max_seqlen: Any) -> int | None:
@@ -117,7 +123,7 @@ def _bound(max_seqlen: Any) -> int | None:
 
 
 def _real_tokens(x: Tensor, cu_seqlens: Tensor) -> Tensor:
-    return (torch.arange(len(x), device=x.device) < cu_seqlens[-1]).view(-1, 1, 1)
+    return (torch.arange(x.shape[0], device=x.device) < cu_seqlens[-1]).view(-1, 1, 1)
 
 
 def _attend(

@@ -98,6 +98,8 @@ def forward(nonce: Tensor | None, *arguments: Any) -> tuple[Tensor, Tensor, Tens
 )
 def backward(dout: Tensor, out: Tensor, lse: Tensor, seeds: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     plan, operands, offsets = _plan(given := _by_name(arguments[: len(_NAMES)]))
+    if operands.used_kv is not None:
+        raise BackendError("this program reads a cache in place, as it was traced without gradients")
     dlse = arguments[-1] if len(arguments) > len(_NAMES) else None
     backend, call = BACKENDS[_backend_of_forward(plan.call, given["backend"], seeds)], plan.call
     saved = out, lse, torch.cat([seeds[:1], seeds[1:] % 2**_OFFSET_BITS]) if call.dropout_p else None

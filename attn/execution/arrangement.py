@@ -111,6 +111,8 @@ def _live_offsets(operands: Operands, raw: RawLengths, plan: Planner) -> Arrange
         return None
     if finish := begin_check(raw, q, k):
         finish()
+    if chosen.call.needs_grad:  # the caller may fill its tensors with the next batch before backward
+        cu_q, cu_kv = (cu_q.clone(),) * 2 if extent.square else (cu_q.clone(), cu_kv.clone())
     return Arrangement(chosen, operands, Offsets(cu_q, cu_kv, None, None, extent))
 
 

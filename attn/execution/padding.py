@@ -15,8 +15,9 @@ from torch import Tensor
 
 from attn import torch_private
 from attn.spec.call import Offsets
-from attn.spec.lengths import Packing, Side, may_read, offsets_of
+from attn.spec.lengths import Packing, may_read, offsets_of
 from attn.spec.operands import Operands
+from attn.spec.sides import Side
 
 
 class Places(NamedTuple):
@@ -65,7 +66,7 @@ class _Scatter(torch.autograd.Function):
         assert places.padded is not None
         ctx.places = places
         result = rows = x.new_empty(places.room, *x.shape[1:])
-        if not fill and x.is_contiguous() and not (x.shape[-1] * x.itemsize % 16 or x.storage_offset()):
+        if not fill and _can_move_as_complex(x):
             # These kernels move one element a thread, so give them the widest that there is.
             x, rows = x.view(torch.complex128), result.view(torch.complex128)
         rows.index_copy_(0, places.real, x).index_fill_(0, places.padded, fill)
@@ -74,6 +75,11 @@ class _Scatter(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         return _Gather.apply(gradient, ctx.places), None, None
+
+
+def _can_move_as_complex(x: Tensor) -> bool:
+    aligned = x.is_contiguous() and not (x.shape[-1] * x.itemsize % 16 or x.storage_offset())
+    return x.is_cuda and aligned and not torch.are_deterministic_algorithms_enabled()  # that path multiplies
 
 
 class Padding(NamedTuple):

@@ -85,6 +85,15 @@ def test_offsets_with_bounds_are_read_once_until_they_change(backend, build):
         problem.run(**arguments)
 
 
+def test_offsets_may_be_overwritten_before_backward(backend, build):
+    problem = build(Case("reused", (32, 480), layout="packed", causal=True))
+    cu = torch.tensor([0, 32, 512], dtype=torch.int32, device=DEVICE)
+    arguments = {"qkv_format": "thd", "causal": True, "max_seqlen_q": 480, "backend": backend}
+    out = attn.attention(*problem.inputs, cu_seqlens_q=cu, **arguments)
+    cu[1] = 256
+    problem.check(problem.result(out))
+
+
 def test_offsets_made_in_inference_mode_are_checked_in_every_call():
     q = torch.zeros(8, 2, 64, dtype=torch.bfloat16, device=DEVICE)
     with torch.inference_mode():

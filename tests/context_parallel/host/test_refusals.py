@@ -128,3 +128,9 @@ def bad_groups():
 
 def test_groups_that_cannot_be_used(worlds):
     assert worlds[4].run(bad_groups) == [2, 2, *(f"rank {n} is not a member of the group" for n in (2, 3))]
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_feature_that_the_strategy_does_not_list_is_refused(line, strategy):
+    with pytest.raises(ValueError, match=f"by {strategy} takes no lse_grad"):
+        attend(attn.ContextParallel(line, strategy), DENSE, return_lse=True, lse_grad=True)
