@@ -44,7 +44,7 @@ def library(name: str) -> ModuleType:
 
 
 def first(result: Any) -> Tensor:
-    return result if isinstance(result, Tensor) else result[0]  # type: ignore[no-any-return]
+    return result if isinstance(result, Tensor) else result[0]
 
 
 def sdpa(q: Tensor, k: Tensor, v: Tensor, causal: bool, grouped: bool) -> Tensor:
