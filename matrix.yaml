@@ -145,8 +145,8 @@ suites:
     environment: fa3
     architectures: [h100]
     variables: {ATTN_TEST_BACKENDS: fa3, ATTN_TEST_DEVICE: cuda}
-    min_passed: 110
-    min_calling: 98
+    min_passed: 140
+    min_calling: 127
   l3_fa3_cp:
     <<: *context_parallel
     tests: [tests/context_parallel/kernels, tests/context_parallel/wide]
@@ -168,8 +168,8 @@ suites:
   l3_fa4_sm90:
     <<: *l3_fa4
     architectures: [h100]
-    min_passed: 115
-    min_calling: 103
+    min_passed: 145
+    min_calling: 132
   l3_fa4_cp:
     <<: *context_parallel
     level: L3

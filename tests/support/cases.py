@@ -92,6 +92,23 @@ class Problem:
     def inputs(self):
         return self.q, self.k, self.v
 
+    def as_cache(self, finite_values=False):
+        """Inference with only the keys padded.
+
+        FA3 lets NaN among the unused values through, which attn then mends. A suite that verifies each
+        kernel's own answer must give it `finite_values`.
+        """
+        self.q, self.dout = (
+            x[:, : self.case.lengths_q[0]].detach().contiguous() for x in (self.q, self.dout)
+        )
+        self.k, self.v = (
+            self.k.detach(),
+            self.v.detach().nan_to_num(1e30) if finite_values else self.v.detach(),
+        )
+        self.spans_q = reference.dense_spans(self.q)
+        del self.arguments["seqlens_q"]
+        return self
+
     def run(self, function=None, **arguments):
         function = attn.attention if function is None else function
         out, lse = function(*self.inputs, return_lse=True, **{**self.arguments, **arguments})

@@ -108,9 +108,8 @@ def test_a_cache_is_read_in_place_and_a_graph_follows_its_lengths(backend, build
     if backend in ("cudnn", "math"):
         pytest.skip(f"expected refusal: {backend} does not take a cache in place")
     case = Case("cache", (1, 1), (4000, 2500), "padded", heads=(8, 2), dims=(128, 128))
-    problem = build(case, training=False)
-    problem.q, problem.dout, problem.spans_q = problem.q[:, :1], problem.dout[:, :1], [(0, 1), (1, 1)]
-    inputs = [x.detach() for x in problem.inputs]
+    problem = build(case, training=False).as_cache(finite_values=backend == "fa3")
+    inputs = problem.inputs
     lengths = torch.tensor([7, 9], dtype=torch.int32, device=DEVICE)
     attn.attention(*inputs, seqlens_kv=lengths, backend=backend)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):

@@ -1,4 +1,4 @@
-"""Decoding over a ragged cache, whose unused keys and values are NaN."""
+"""Decoding over a ragged cache, whose unused keys and values are NaN or huge."""
 
 import dataclasses
 
@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import attn
-from support import reference
 from support.cases import Case
 
 STEP = Case("step", (1, 1, 1, 1), (700, 0, 129, 1), "padded", heads=(8, 2), dims=(128, 128), causal=True)
@@ -23,19 +22,14 @@ LAYOUTS = {
 }
 
 
-def cache(build, case):
-    """Only the keys are padded."""
-    problem, queries = build(case, training=False), case.lengths_q[0]
-    problem.q, problem.dout = (x[:, :queries].detach().contiguous() for x in (problem.q, problem.dout))
-    problem.k, problem.v = problem.k.detach(), problem.v.detach()
-    problem.spans_q = reference.dense_spans(problem.q)
-    del problem.arguments["seqlens_q"]
-    return problem
+@pytest.fixture
+def cache(backend, build):
+    return lambda case: build(case, training=False).as_cache(finite_values=backend == "fa3")
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-def test_matches_reference(backend, build, case):
-    problem = cache(build, case)
+def test_matches_reference(backend, cache, case):
+    problem = cache(case)
     arguments = {**problem.arguments, "backend": backend}
     out, lse = attn.attention(*problem.inputs, **arguments, return_lse=True)
     problem.check((out, lse, None, None, None))
@@ -45,17 +39,17 @@ def test_matches_reference(backend, build, case):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_any_layout(backend, build, layout):
-    problem = cache(build, STEP)
+def test_any_layout(backend, cache, layout):
+    problem = cache(STEP)
     k, v = map(LAYOUTS[layout], (problem.k, problem.v))
     problem.check((attn.attention(problem.q, k, v, **problem.arguments, backend=backend), *[None] * 4))
 
 
-def test_one_graph_follows_the_lengths(backend, build):
+def test_one_graph_follows_the_lengths(backend, cache):
     torch.compiler.reset()
     compiled = torch.compile(attn.attention, fullgraph=True, backend="aot_eager")
     for lengths, stance in ((STEP.lengths_kv, "default"), ((5, 700, 0, 300), "fail_on_recompile")):
-        problem = cache(build, dataclasses.replace(STEP, lengths_kv=lengths))
+        problem = cache(dataclasses.replace(STEP, lengths_kv=lengths))
         with torch.compiler.set_stance(stance):
             out, lse = compiled(*problem.inputs, **problem.arguments, return_lse=True, backend=backend)
         problem.check((out, lse, None, None, None))

@@ -104,3 +104,14 @@ def test_many_sequences_in_float32():
     """PyTorch's efficient kernel."""
     tensors = [randn(66_000, 4, 1, dtype=torch.float32) for _ in range(4)]
     check_rows(train(*tensors, backend="sdpa"), tensors)
+
+
+@pytest.mark.parametrize("queries", [1, 3])
+def test_nan_among_a_caches_unused_values_reaches_no_result(backend, queries):
+    """Here because this suite judges attn's results alone, and not each kernel's own."""
+    case = Case("cache", (queries,) * 4, (9000, 0, 129, 1280), "padded", (8, 2), (DIM, DIM), causal=True)
+    serving.skip_if_refused(backend, case, training=False)
+    problem = case.build(DEVICE).as_cache()
+    problem.check(
+        (*attn.attention(*problem.inputs, **problem.arguments, return_lse=True, backend=backend), *[None] * 3)
+    )
