@@ -99,7 +99,13 @@ def read_declared(tree: Tree, script: SetupScript, ci_files: Sequence[str], note
         _add_poetry(declared, tools.get("poetry", {}))
         dynamic = tools.get("setuptools", {}).get("dynamic", {}).get("dependencies", {}).get("file", [])
         for name in filter(
-            tree.has, [*([dynamic] if isinstance(dynamic, str) else dynamic), *_REQUIREMENT_FILES, *ci_files]
+            tree.has,
+            [
+                *([dynamic] if isinstance(dynamic, str) else dynamic),
+                *script.files,
+                *_REQUIREMENT_FILES,
+                *ci_files,
+            ],
         ):
             declared.listed.read(tree, name)
     declared.base += declared.listed.requirements

@@ -9,7 +9,7 @@ from attn_qa.adopt import ways
 from attn_qa.adopt.invocations import PytestRun, marker_device
 from attn_qa.adopt.notes import counted, listed
 from attn_qa.adopt.project import Project
-from attn_qa.adopt.recipes import Device, Tier
+from attn_qa.adopt.recipes import OTHER_HARDWARE, Device, Tier
 from attn_qa.adopt.supply import PACKAGES, Supply, Unavailable, supply
 from attn_qa.adopt.testfile import TestFile
 from attn_qa.adopt.ways import Way
@@ -22,7 +22,7 @@ NAMES: dict[Generation, re.Pattern[str]] = {
     "fa3": re.compile(r"flash[a-z_ -]{0,12}3|(?<![a-z0-9])fa.?3|flash_attn_interface", re.IGNORECASE),
     "fa4": re.compile(r"flash[a-z_ -]{0,12}4|(?<![a-z0-9])fa.?4|flash_attn\.cute", re.IGNORECASE),
 }
-_OTHER_HARDWARE = {"torch_npu", "torch_xla", "torch_mlu", "habana_frameworks", "intel_extension_for_pytorch"}
+_FOR_OTHER_HARDWARE = {"torch_npu", "torch_xla", "torch_mlu", "habana_frameworks"}
 
 
 @dataclass(frozen=True)
@@ -144,7 +144,7 @@ class _Placer:
 
     def slots(self, test: TestFile) -> Iterator[tuple[Slot, Way]]:
         commands = ways.commands(self.project, test)
-        if test.packages & _OTHER_HARDWARE:
+        if test.packages & _FOR_OTHER_HARDWARE or OTHER_HARDWARE.search(str(test.path)):
             yield from ((Slot("cpu", "manual", bool(commands)), way) for way in commands or [Way()])
         elif commands:
             in_ranks = any(way.ranks > 1 for way in commands) and "gloo" not in test.text

@@ -43,8 +43,7 @@ def place(entry: Mapping[str, Any]) -> str | None:
 
 
 def specifier(text: str) -> SpecifierSet:
-    if "|" in text:
-        raise ValueError(f"no requirement can say `{text}`")
+    text = text.rpartition("|")[2]  # No requirement can say "or". The last alternative is the newest.
     return SpecifierSet(
         ",".join(_clause(*found) for found in re.findall(r"([\^~<>=!]*)\s*(\d[\w.*+-]*)", text))
     )

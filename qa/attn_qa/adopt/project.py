@@ -14,7 +14,7 @@ from attn_qa.adopt.invocations import Launch, PytestRun, launches, pytest_runs
 from attn_qa.adopt.notes import Notes, listed
 from attn_qa.adopt.pytest_settings import PytestSettings, read_pytest_settings
 from attn_qa.adopt.python_version import choose_python
-from attn_qa.adopt.recipes import read_recipes
+from attn_qa.adopt.recipes import OTHER_HARDWARE, read_recipes
 from attn_qa.adopt.setup_script import read_setup_script
 from attn_qa.adopt.sources import Sources, read_sources
 from attn_qa.adopt.stack import Stack, read_stack
@@ -64,6 +64,7 @@ def read_project(root: Path, choices: Choices) -> Project:
     }
     # What a job installs to lint, document or publish says nothing about the tests.
     installs = [read_installs(recipe) for recipe in recipes if not recipe.tier or id(recipe) in starting]
+    installs = [each for each in installs if not OTHER_HARDWARE.search(each.recipe.source)]
     testing = [each for each in installs if each.recipe.tier]
     script = read_setup_script(tree, graph)
     declared = read_declared(tree, script, [name for each in testing for name in each.files], notes)

@@ -18,6 +18,8 @@ from attn_qa.errors import QaError
 Device = Literal["cpu", "gpu"]
 Tier = Literal["pull_request", "nightly", "manual"]
 
+# In a path: for hardware that FlashAttention's CUDA kernels do not run on.
+OTHER_HARDWARE = re.compile(r"(?i)(?<![a-z])(amd(?!64)|rocm|ascend|npu|xla|tpu|xpu|hpu|mlu)(?![a-z])")
 _HOSTED = re.compile(r"(ubuntu|macos|windows)-(latest|[\d.]+)(-arm)?")
 _GPU = re.compile(r"gpu|cuda|nvidia|(\b|\dx)([abh][12]00|a10g?|a6000|l40?s?|t4|v100)\b", re.IGNORECASE)
 _ON_CHANGE = {"pull_request", "pull_request_target", "merge_group", "push", "workflow_call"}

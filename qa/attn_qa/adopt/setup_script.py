@@ -13,12 +13,14 @@ from attn_qa.adopt.tree import Tree
 
 _SCRIPT = PurePosixPath("setup.py")
 _REQUIREMENTS = re.compile(r"(?!.*(build|setup_req|doc|lint))\w*(req|deps|dependencies)\w*", re.IGNORECASE)
+_FOR_RUNNING = re.compile(r"requirements([-_/](runtime|core|main|install|prod|cuda|requirements))?\.\w+$")
 
 
 @dataclass(frozen=True)
 class SetupScript:
     arguments: dict[str, Any]  # Of `setup`. What only running it would give is None.
     candidates: list[str]  # The entries of every list that is named like one of requirements.
+    files: list[str]  # The requirements files that it seems to read them from.
 
 
 def read_setup_script(tree: Tree, graph: ImportGraph) -> SetupScript:
@@ -40,10 +42,11 @@ def read_setup_script(tree: Tree, graph: ImportGraph) -> SetupScript:
             case ast.Expr(ast.Call(ast.Name("setup") | ast.Attribute(attr="setup"), _, keywords)):
                 arguments = {each.arg: _value(each.value, names) for each in keywords if each.arg}
     if not tree.has(_SCRIPT) or arguments.get("install_requires", []) is not None:
-        return SetupScript(arguments, [])
-    return SetupScript(
-        arguments, [text for each in graph.reached([_SCRIPT], ANY_NEED) for text in _candidates(each)]
-    )
+        return SetupScript(arguments, [], [])
+    candidates = [text for each in graph.reached([_SCRIPT], ANY_NEED) for text in _candidates(each)]
+    named = re.findall(r"""["']([\w./-]+\.(?:txt|in))["']""", tree.text(_SCRIPT))
+    files = [path for name in named for path in (name, f"requirements/{name}") if _FOR_RUNNING.search(path)]
+    return SetupScript(arguments, candidates, files)
 
 
 def _statements(tree: ast.AST) -> Iterator[ast.stmt]:

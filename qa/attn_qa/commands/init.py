@@ -17,7 +17,7 @@ from attn_qa.adopt.project import Choices, Project, read_project
 from attn_qa.adopt.proposal import propose
 from attn_qa.adopt.requirement_files import named_requirement
 from attn_qa.adopt.summary import summary
-from attn_qa.adopt.supply import supply
+from attn_qa.adopt.supply import PACKAGES, supply
 from attn_qa.ci.github import workflow
 from attn_qa.envs import BrokenEnvironment, current_lock
 from attn_qa.envs.locks import adds_to_uv_lock, own_lock_path
@@ -133,7 +133,7 @@ def _missing_inputs(project: Project, matrix: Matrix) -> dict[Path, str]:
         if path.exists():
             texts[path] = ""
         elif not environment.uv_lock:
-            supplies = {} if generation == "none" else {generation: supply(project, generation)}
+            supplies = {each: supply(project, each) for each in PACKAGES if each == generation}
             files = environments.draft(project, name, generation, supplies, project.sources.tests).files
             texts |= {path.with_name(each): text for each, text in files.items()}
     return texts

@@ -105,6 +105,14 @@ def test_the_lock_holds_the_wheels_hash(init, offline, tmp_path):
             workflow("a", "push", "gpu", "pip install flash-attn==2.8.2; make docs"),
             {"version": "2.8.3.post2"},
         ),
+        (
+            {
+                "setup.py": "setup(install_requires=read('core.txt'))",
+                "requirements/core.txt": "flash-attn==2.4.2",
+            },
+            {"version": "2.4.2"},
+        ),
+        ({"Dockerfile.rocm": "RUN pip install flash-attn==2.6.1"}, {"version": "2.8.3.post2"}),
         ({"setup.cfg": "[options]\ninstall_requires =\n  flash-attn==2.5.8"}, {"version": "2.5.8"}),
         (
             pyproject("flash-attn @ git+https://example.invalid/fa@v2.6.1"),

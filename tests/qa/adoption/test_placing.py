@@ -105,6 +105,16 @@ def test_pytest_is_never_given_a_script_or_a_file_that_the_project_hides(init):
     assert owned() == {"l0_cpu": ["tests/test_a.py"], "l0_fa2_scripts": [], "manual_cpu": ["tests/old"]}
 
 
+def test_another_makers_hardware_is_tested_only_on_request(init):
+    init(
+        {"tests/test_input.py": PLAIN_TEST, "tests/test_ring_npu.py": SCRIPT}, "--generation", "none"
+    ).succeeded()
+    assert {name: suite.when for name, suite in checked().suites.items()} == {
+        "l0_cpu": None,
+        "manual_cpu_scripts": ("manual",),
+    }
+
+
 def test_no_cpu_suite_is_made_of_tests_that_all_skip_there(init):
     test = "import pytest, torch\n@pytest.mark.skipif(not torch.cuda.is_available(), reason='needs CUDA')\n"
     init({"tests/test_a.py": test + "def test_it(): SDPBackend.FLASH_ATTENTION"}).succeeded()
