@@ -16,6 +16,10 @@ environments:
     generation: none
     project: editable
     borrow: [numpy, matplotlib, transformers]
+  torch: # The oldest release that attn supports, the newest, and two between.
+    generation: none
+    project: editable
+    vary: {torch: ["2.9.1", "2.10.0", "2.13.0", "2.16.0"]}
   fa2:
     generation: fa2
     project: editable
@@ -27,7 +31,7 @@ environments:
     generation: fa3
     project: editable
     variables: {NVTE_FLASH_ATTN_V2: 0, NVTE_FLASH_ATTN_V3: 1, NVTE_FLASH_ATTN_V4: 0}
-    external:
+    external: # Its lock has no hash for this wheel yet, so its suites permit `unhashed_wheel`.
       - {name: flash-attn-3, version: 3.0.0, index: "https://download.pytorch.org/whl/cu130"}
     borrow: [numpy, matplotlib, ninja]
   fa4: &fa4
@@ -72,6 +76,14 @@ x-kernels: &kernels
   directions: [forward, backward]
   verify: true
   allowed_skips: [expected refusal, not in this build]
+
+# One process, since a test takes up to 30 GB. The tests judge attn's results: a kernel's own may need mending.
+x-large: &large
+  tests: [tests/attention/large]
+  architectures: [h100]
+  directions: [forward, backward]
+  allowed_skips: [expected refusal]
+  when: [label, merge_queue, nightly, manual]
 
 x-context-parallel: &context_parallel
   tests: [tests/context_parallel/kernels]
@@ -126,6 +138,23 @@ suites:
     min_passed: 445
     context_parallel: true
     variables: {ATTN_TEST_BACKENDS: "sdpa,math", CUDA_VISIBLE_DEVICES: ""}
+  l1_torch_releases:
+    level: L1
+    environment: torch
+    architectures: [cpu]
+    tests: [tests/attention/logic, tests/attention/kernels, tests/context_parallel/kernels]
+    min_passed: 560
+    context_parallel: true
+    allowed_skips: [expected refusal]
+    variables: {ATTN_TEST_BACKENDS: "sdpa,math", CUDA_VISIBLE_DEVICES: ""}
+    when: [nightly, manual]
+  l1_fa2_large:
+    <<: *large
+    level: L1
+    environment: fa2
+    variables: {ATTN_TEST_BACKENDS: "fa2,cudnn,sdpa", ATTN_TEST_DEVICE: cuda}
+    min_passed: 40
+    min_calling: 13
   l1_fa2_cp:
     <<: *context_parallel
     level: L1
@@ -138,6 +167,7 @@ suites:
     environment: fa3
     architectures: [h100]
     variables: {ATTN_TEST_BACKENDS: fa3, ATTN_TEST_DEVICE: cuda}
+    concessions: [shared_gpu, unhashed_wheel]
 
   l3_fa3:
     <<: *kernels
@@ -147,6 +177,15 @@ suites:
     variables: {ATTN_TEST_BACKENDS: fa3, ATTN_TEST_DEVICE: cuda}
     min_passed: 140
     min_calling: 127
+    concessions: [unhashed_wheel]
+  l3_fa3_large:
+    <<: *large
+    level: L3
+    environment: fa3
+    variables: {ATTN_TEST_BACKENDS: fa3, ATTN_TEST_DEVICE: cuda}
+    min_passed: 14
+    min_calling: 13
+    concessions: [unhashed_wheel]
   l3_fa3_cp:
     <<: *context_parallel
     tests: [tests/context_parallel/kernels, tests/context_parallel/wide]
@@ -156,6 +195,7 @@ suites:
     environment: fa3
     architectures: [h100]
     variables: {ATTN_TEST_BACKENDS: fa3, ATTN_TEST_DEVICE: cuda}
+    concessions: [shared_gpu, unhashed_wheel]
   l3_fa4: &l3_fa4
     <<: *kernels
     level: L3
@@ -170,6 +210,13 @@ suites:
     architectures: [h100]
     min_passed: 145
     min_calling: 132
+  l3_fa4_large:
+    <<: *large
+    level: L3
+    environment: fa4
+    variables: {ATTN_TEST_BACKENDS: fa4, ATTN_TEST_DEVICE: cuda}
+    min_passed: 14
+    min_calling: 13
   l3_fa4_cp:
     <<: *context_parallel
     level: L3

@@ -15,7 +15,7 @@ name: attn-qa
 permissions: {}
 concurrency:
   group: ${{ github.workflow }}-${{ github.event_name }}-${{ github.ref }}
-  cancel-in-progress: true
+  cancel-in-progress: ${{ github.event.action == 'synchronize' }}
 defaults:
   run:
     shell: bash
@@ -302,6 +302,226 @@ jobs:
           name: result-l1_cpu_cp--cpu-${{ github.run_attempt }}
           path: ${{ runner.temp }}/results
           if-no-files-found: warn
+  l1_torch_releases--cpu--torch-2_9_1:
+    name: l1_torch_releases on cpu, torch-2.9.1
+    if: ${{ github.event_name == 'schedule' || github.event_name == 'workflow_dispatch' }}
+    runs-on:
+      - ubuntu-latest
+    timeout-minutes: 60
+    permissions:
+      contents: read
+    env:
+      ATTN_QA_ARCHITECTURE: cpu
+      ATTN_QA_VARIANT: torch-2.9.1
+    steps:
+      - name: Check out
+        uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+        with:
+          persist-credentials: false
+          fetch-depth: 1
+      - name: Keep environments outside the checkout
+        run: |
+          home="${ATTN_QA_HOME:-$RUNNER_TOOL_CACHE/attn-qa}"
+          {
+            echo "ATTN_QA_HOME=$home"
+            echo "UV_CACHE_DIR=${UV_CACHE_DIR:-$home/uv-cache}"
+            echo "UV_PYTHON_INSTALL_DIR=${UV_PYTHON_INSTALL_DIR:-$home/pythons}"
+            echo "ATTN_QA_RESULTS=$RUNNER_TEMP/results"
+          } >> "$GITHUB_ENV"
+      - name: Install uv
+        uses: astral-sh/setup-uv@c771a70e6277c0a99b617c7a806ffedaca235ff9 # v9.0.0
+        with:
+          version: '0.13.15'
+          enable-cache: false
+          tool-dir: ${{ runner.temp }}/tools
+          tool-bin-dir: ${{ runner.temp }}/bin
+      - name: Install attn-qa and nox
+        run: uv tool install --python 3.12 --reinstall-package attn-qa --with-executables-from nox -- ./qa
+      - name: Run the suite
+        run: nox -s l1_torch_releases
+      - name: Upload the result
+        if: ${{ always() }}
+        uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
+        with:
+          name: result-l1_torch_releases--cpu--torch-2_9_1-${{ github.run_attempt }}
+          path: ${{ runner.temp }}/results
+          if-no-files-found: warn
+  l1_torch_releases--cpu--torch-2_10_0:
+    name: l1_torch_releases on cpu, torch-2.10.0
+    if: ${{ github.event_name == 'schedule' || github.event_name == 'workflow_dispatch' }}
+    runs-on:
+      - ubuntu-latest
+    timeout-minutes: 60
+    permissions:
+      contents: read
+    env:
+      ATTN_QA_ARCHITECTURE: cpu
+      ATTN_QA_VARIANT: torch-2.10.0
+    steps:
+      - name: Check out
+        uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+        with:
+          persist-credentials: false
+          fetch-depth: 1
+      - name: Keep environments outside the checkout
+        run: |
+          home="${ATTN_QA_HOME:-$RUNNER_TOOL_CACHE/attn-qa}"
+          {
+            echo "ATTN_QA_HOME=$home"
+            echo "UV_CACHE_DIR=${UV_CACHE_DIR:-$home/uv-cache}"
+            echo "UV_PYTHON_INSTALL_DIR=${UV_PYTHON_INSTALL_DIR:-$home/pythons}"
+            echo "ATTN_QA_RESULTS=$RUNNER_TEMP/results"
+          } >> "$GITHUB_ENV"
+      - name: Install uv
+        uses: astral-sh/setup-uv@c771a70e6277c0a99b617c7a806ffedaca235ff9 # v9.0.0
+        with:
+          version: '0.13.15'
+          enable-cache: false
+          tool-dir: ${{ runner.temp }}/tools
+          tool-bin-dir: ${{ runner.temp }}/bin
+      - name: Install attn-qa and nox
+        run: uv tool install --python 3.12 --reinstall-package attn-qa --with-executables-from nox -- ./qa
+      - name: Run the suite
+        run: nox -s l1_torch_releases
+      - name: Upload the result
+        if: ${{ always() }}
+        uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
+        with:
+          name: result-l1_torch_releases--cpu--torch-2_10_0-${{ github.run_attempt }}
+          path: ${{ runner.temp }}/results
+          if-no-files-found: warn
+  l1_torch_releases--cpu--torch-2_13_0:
+    name: l1_torch_releases on cpu, torch-2.13.0
+    if: ${{ github.event_name == 'schedule' || github.event_name == 'workflow_dispatch' }}
+    runs-on:
+      - ubuntu-latest
+    timeout-minutes: 60
+    permissions:
+      contents: read
+    env:
+      ATTN_QA_ARCHITECTURE: cpu
+      ATTN_QA_VARIANT: torch-2.13.0
+    steps:
+      - name: Check out
+        uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+        with:
+          persist-credentials: false
+          fetch-depth: 1
+      - name: Keep environments outside the checkout
+        run: |
+          home="${ATTN_QA_HOME:-$RUNNER_TOOL_CACHE/attn-qa}"
+          {
+            echo "ATTN_QA_HOME=$home"
+            echo "UV_CACHE_DIR=${UV_CACHE_DIR:-$home/uv-cache}"
+            echo "UV_PYTHON_INSTALL_DIR=${UV_PYTHON_INSTALL_DIR:-$home/pythons}"
+            echo "ATTN_QA_RESULTS=$RUNNER_TEMP/results"
+          } >> "$GITHUB_ENV"
+      - name: Install uv
+        uses: astral-sh/setup-uv@c771a70e6277c0a99b617c7a806ffedaca235ff9 # v9.0.0
+        with:
+          version: '0.13.15'
+          enable-cache: false
+          tool-dir: ${{ runner.temp }}/tools
+          tool-bin-dir: ${{ runner.temp }}/bin
+      - name: Install attn-qa and nox
+        run: uv tool install --python 3.12 --reinstall-package attn-qa --with-executables-from nox -- ./qa
+      - name: Run the suite
+        run: nox -s l1_torch_releases
+      - name: Upload the result
+        if: ${{ always() }}
+        uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
+        with:
+          name: result-l1_torch_releases--cpu--torch-2_13_0-${{ github.run_attempt }}
+          path: ${{ runner.temp }}/results
+          if-no-files-found: warn
+  l1_torch_releases--cpu--torch-2_16_0:
+    name: l1_torch_releases on cpu, torch-2.16.0
+    if: ${{ github.event_name == 'schedule' || github.event_name == 'workflow_dispatch' }}
+    runs-on:
+      - ubuntu-latest
+    timeout-minutes: 60
+    permissions:
+      contents: read
+    env:
+      ATTN_QA_ARCHITECTURE: cpu
+      ATTN_QA_VARIANT: torch-2.16.0
+    steps:
+      - name: Check out
+        uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+        with:
+          persist-credentials: false
+          fetch-depth: 1
+      - name: Keep environments outside the checkout
+        run: |
+          home="${ATTN_QA_HOME:-$RUNNER_TOOL_CACHE/attn-qa}"
+          {
+            echo "ATTN_QA_HOME=$home"
+            echo "UV_CACHE_DIR=${UV_CACHE_DIR:-$home/uv-cache}"
+            echo "UV_PYTHON_INSTALL_DIR=${UV_PYTHON_INSTALL_DIR:-$home/pythons}"
+            echo "ATTN_QA_RESULTS=$RUNNER_TEMP/results"
+          } >> "$GITHUB_ENV"
+      - name: Install uv
+        uses: astral-sh/setup-uv@c771a70e6277c0a99b617c7a806ffedaca235ff9 # v9.0.0
+        with:
+          version: '0.13.15'
+          enable-cache: false
+          tool-dir: ${{ runner.temp }}/tools
+          tool-bin-dir: ${{ runner.temp }}/bin
+      - name: Install attn-qa and nox
+        run: uv tool install --python 3.12 --reinstall-package attn-qa --with-executables-from nox -- ./qa
+      - name: Run the suite
+        run: nox -s l1_torch_releases
+      - name: Upload the result
+        if: ${{ always() }}
+        uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
+        with:
+          name: result-l1_torch_releases--cpu--torch-2_16_0-${{ github.run_attempt }}
+          path: ${{ runner.temp }}/results
+          if-no-files-found: warn
+  l1_fa2_large--h100:
+    name: l1_fa2_large on h100
+    if: ${{ (github.event_name == 'pull_request' && contains(github.event.pull_request.labels.*.name, 'run-l3') && (github.event.pull_request.head.repo.full_name == github.repository || (github.event.action == 'labeled' && github.event.label.name == 'run-l3'))) || github.event_name == 'merge_group' || github.event_name == 'schedule' || github.event_name == 'workflow_dispatch' }}
+    runs-on:
+      - self-hosted
+      - h100
+    timeout-minutes: 330
+    permissions:
+      contents: read
+    env:
+      ATTN_QA_ARCHITECTURE: h100
+    steps:
+      - name: Check out
+        uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+        with:
+          persist-credentials: false
+          fetch-depth: 1
+      - name: Keep environments outside the checkout
+        run: |
+          home="${ATTN_QA_HOME:-$RUNNER_TOOL_CACHE/attn-qa}"
+          {
+            echo "ATTN_QA_HOME=$home"
+            echo "UV_CACHE_DIR=${UV_CACHE_DIR:-$home/uv-cache}"
+            echo "UV_PYTHON_INSTALL_DIR=${UV_PYTHON_INSTALL_DIR:-$home/pythons}"
+            echo "ATTN_QA_RESULTS=$RUNNER_TEMP/results"
+          } >> "$GITHUB_ENV"
+      - name: Install uv
+        uses: astral-sh/setup-uv@c771a70e6277c0a99b617c7a806ffedaca235ff9 # v9.0.0
+        with:
+          version: '0.13.15'
+          enable-cache: false
+          tool-dir: ${{ runner.temp }}/tools
+          tool-bin-dir: ${{ runner.temp }}/bin
+      - name: Install attn-qa and nox
+        run: uv tool install --python 3.12 --reinstall-package attn-qa --with-executables-from nox -- ./qa
+      - name: Run the suite
+        run: nox -s l1_fa2_large
+      - name: Upload the result
+        if: ${{ always() }}
+        uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
+        with:
+          name: result-l1_fa2_large--h100-${{ github.run_attempt }}
+          path: ${{ runner.temp }}/results
+          if-no-files-found: warn
   l1_fa2_cp--sm80:
     name: l1_fa2_cp on sm80
     if: ${{ (github.event_name == 'pull_request' && (github.event.pull_request.head.repo.full_name == github.repository || (github.event.action == 'labeled' && github.event.label.name == 'run-l3'))) || github.event_name == 'merge_group' || github.event_name == 'schedule' || github.event_name == 'workflow_dispatch' }}
@@ -434,6 +654,50 @@ jobs:
           name: result-l3_fa3--h100-${{ github.run_attempt }}
           path: ${{ runner.temp }}/results
           if-no-files-found: warn
+  l3_fa3_large--h100:
+    name: l3_fa3_large on h100
+    if: ${{ (github.event_name == 'pull_request' && contains(github.event.pull_request.labels.*.name, 'run-l3') && (github.event.pull_request.head.repo.full_name == github.repository || (github.event.action == 'labeled' && github.event.label.name == 'run-l3'))) || github.event_name == 'merge_group' || github.event_name == 'schedule' || github.event_name == 'workflow_dispatch' }}
+    runs-on:
+      - self-hosted
+      - h100
+    timeout-minutes: 60
+    permissions:
+      contents: read
+    env:
+      ATTN_QA_ARCHITECTURE: h100
+    steps:
+      - name: Check out
+        uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+        with:
+          persist-credentials: false
+          fetch-depth: 1
+      - name: Keep environments outside the checkout
+        run: |
+          home="${ATTN_QA_HOME:-$RUNNER_TOOL_CACHE/attn-qa}"
+          {
+            echo "ATTN_QA_HOME=$home"
+            echo "UV_CACHE_DIR=${UV_CACHE_DIR:-$home/uv-cache}"
+            echo "UV_PYTHON_INSTALL_DIR=${UV_PYTHON_INSTALL_DIR:-$home/pythons}"
+            echo "ATTN_QA_RESULTS=$RUNNER_TEMP/results"
+          } >> "$GITHUB_ENV"
+      - name: Install uv
+        uses: astral-sh/setup-uv@c771a70e6277c0a99b617c7a806ffedaca235ff9 # v9.0.0
+        with:
+          version: '0.13.15'
+          enable-cache: false
+          tool-dir: ${{ runner.temp }}/tools
+          tool-bin-dir: ${{ runner.temp }}/bin
+      - name: Install attn-qa and nox
+        run: uv tool install --python 3.12 --reinstall-package attn-qa --with-executables-from nox -- ./qa
+      - name: Run the suite
+        run: nox -s l3_fa3_large
+      - name: Upload the result
+        if: ${{ always() }}
+        uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
+        with:
+          name: result-l3_fa3_large--h100-${{ github.run_attempt }}
+          path: ${{ runner.temp }}/results
+          if-no-files-found: warn
   l3_fa3_cp--h100:
     name: l3_fa3_cp on h100
     if: ${{ (github.event_name == 'pull_request' && contains(github.event.pull_request.labels.*.name, 'run-l3') && (github.event.pull_request.head.repo.full_name == github.repository || (github.event.action == 'labeled' && github.event.label.name == 'run-l3'))) || github.event_name == 'merge_group' || github.event_name == 'schedule' || github.event_name == 'workflow_dispatch' }}
@@ -520,6 +784,50 @@ jobs:
         uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
         with:
           name: result-l3_fa4_sm90--h100-${{ github.run_attempt }}
+          path: ${{ runner.temp }}/results
+          if-no-files-found: warn
+  l3_fa4_large--h100:
+    name: l3_fa4_large on h100
+    if: ${{ (github.event_name == 'pull_request' && contains(github.event.pull_request.labels.*.name, 'run-l3') && (github.event.pull_request.head.repo.full_name == github.repository || (github.event.action == 'labeled' && github.event.label.name == 'run-l3'))) || github.event_name == 'merge_group' || github.event_name == 'schedule' || github.event_name == 'workflow_dispatch' }}
+    runs-on:
+      - self-hosted
+      - h100
+    timeout-minutes: 60
+    permissions:
+      contents: read
+    env:
+      ATTN_QA_ARCHITECTURE: h100
+    steps:
+      - name: Check out
+        uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+        with:
+          persist-credentials: false
+          fetch-depth: 1
+      - name: Keep environments outside the checkout
+        run: |
+          home="${ATTN_QA_HOME:-$RUNNER_TOOL_CACHE/attn-qa}"
+          {
+            echo "ATTN_QA_HOME=$home"
+            echo "UV_CACHE_DIR=${UV_CACHE_DIR:-$home/uv-cache}"
+            echo "UV_PYTHON_INSTALL_DIR=${UV_PYTHON_INSTALL_DIR:-$home/pythons}"
+            echo "ATTN_QA_RESULTS=$RUNNER_TEMP/results"
+          } >> "$GITHUB_ENV"
+      - name: Install uv
+        uses: astral-sh/setup-uv@c771a70e6277c0a99b617c7a806ffedaca235ff9 # v9.0.0
+        with:
+          version: '0.13.15'
+          enable-cache: false
+          tool-dir: ${{ runner.temp }}/tools
+          tool-bin-dir: ${{ runner.temp }}/bin
+      - name: Install attn-qa and nox
+        run: uv tool install --python 3.12 --reinstall-package attn-qa --with-executables-from nox -- ./qa
+      - name: Run the suite
+        run: nox -s l3_fa4_large
+      - name: Upload the result
+        if: ${{ always() }}
+        uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
+        with:
+          name: result-l3_fa4_large--h100-${{ github.run_attempt }}
           path: ${{ runner.temp }}/results
           if-no-files-found: warn
   l3_fa4_cp--h100:
@@ -652,6 +960,49 @@ jobs:
           name: result-l3_fa4_compile--cpu-${{ github.run_attempt }}
           path: ${{ runner.temp }}/results
           if-no-files-found: warn
+  l3_rehearsal--cpu:
+    name: l3_rehearsal on cpu
+    if: ${{ github.event_name == 'pull_request' || github.event_name == 'merge_group' || github.event_name == 'schedule' || github.event_name == 'workflow_dispatch' }}
+    runs-on:
+      - ubuntu-latest
+    timeout-minutes: 60
+    permissions:
+      contents: read
+    env:
+      ATTN_QA_ARCHITECTURE: cpu
+    steps:
+      - name: Check out
+        uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+        with:
+          persist-credentials: false
+          fetch-depth: 1
+      - name: Keep environments outside the checkout
+        run: |
+          home="${ATTN_QA_HOME:-$RUNNER_TOOL_CACHE/attn-qa}"
+          {
+            echo "ATTN_QA_HOME=$home"
+            echo "UV_CACHE_DIR=${UV_CACHE_DIR:-$home/uv-cache}"
+            echo "UV_PYTHON_INSTALL_DIR=${UV_PYTHON_INSTALL_DIR:-$home/pythons}"
+            echo "ATTN_QA_RESULTS=$RUNNER_TEMP/results"
+          } >> "$GITHUB_ENV"
+      - name: Install uv
+        uses: astral-sh/setup-uv@c771a70e6277c0a99b617c7a806ffedaca235ff9 # v9.0.0
+        with:
+          version: '0.13.15'
+          enable-cache: false
+          tool-dir: ${{ runner.temp }}/tools
+          tool-bin-dir: ${{ runner.temp }}/bin
+      - name: Install attn-qa and nox
+        run: uv tool install --python 3.12 --reinstall-package attn-qa --with-executables-from nox -- ./qa
+      - name: Run the suite
+        run: nox -s l3_rehearsal
+      - name: Upload the result
+        if: ${{ always() }}
+        uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
+        with:
+          name: result-l3_rehearsal--cpu-${{ github.run_attempt }}
+          path: ${{ runner.temp }}/results
+          if-no-files-found: warn
   gate:
     name: gate
     if: ${{ always() }}
@@ -663,14 +1014,22 @@ jobs:
       - l0_qa--cpu
       - l0_fa2--sm80
       - l1_cpu_cp--cpu
+      - l1_torch_releases--cpu--torch-2_9_1
+      - l1_torch_releases--cpu--torch-2_10_0
+      - l1_torch_releases--cpu--torch-2_13_0
+      - l1_torch_releases--cpu--torch-2_16_0
+      - l1_fa2_large--h100
       - l1_fa2_cp--sm80
       - l1_fa3_cp--h100
       - l3_fa3--h100
+      - l3_fa3_large--h100
       - l3_fa3_cp--h100
       - l3_fa4_sm90--h100
+      - l3_fa4_large--h100
       - l3_fa4_cp--h100
       - l3_fa4_guards--cpu
       - l3_fa4_compile--cpu
+      - l3_rehearsal--cpu
     runs-on: ubuntu-latest
     timeout-minutes: 15
     permissions:

@@ -31,6 +31,8 @@ class Job(NamedTuple):
 
 
 def jobs(suite):
+    if suite.tests == ("tests/attention/large",):  # Their tensors do not fit a CI machine's memory.
+        return []
     architectures = [MATRIX.architectures[name] for name in suite.architectures]
     admitted = [
         sm
