@@ -12,19 +12,21 @@ from torch import Tensor
 from attn import torch_private
 from attn.backends import BACKENDS
 from attn.backends.base import Status
-from attn.execution import compiled, eager
+from attn.execution import compiled, eager, masking
 from attn.execution.arrangement import arrange
 from attn.selection import dispatch
 from attn.selection.choice import Explanation
 from attn.spec.call import Call, describe
 from attn.spec.lengths import Integers, Lengths, Packing, RawLengths, as_packing
-from attn.spec.operands import Operands, check_ranks
+from attn.spec.operands import Operands, additive, check_ranks
+from attn.spec.optional import check_optional
 from attn.spec.options import Options, check_choice, check_options
 
 if TYPE_CHECKING:
     from attn.parallel import ContextParallel
 
 _SWAPPED_AXES = {"sbhd": (0, 1), "bhsd": (1, 2)}
+_AUTOCAST_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
 @overload
@@ -57,6 +59,10 @@ def attention(  # type: ignore[misc]
     max_seqlen_q: int | None = None,
     max_seqlen_kv: int | None = None,
     packing: Packing | None = None,
+    block_table: Tensor | None = None,
+    sinks: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    attn_mask: Tensor | None = None,
     num_splits: int | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
@@ -70,12 +76,13 @@ def attention(  # type: ignore[misc]
     `qkv_format` names the axes: batch, sequence, heads and dim, or "thd" for packed tokens. Causal masks
     and `window_size=(left, right)` align bottom-right; the window is inclusive, and -1 or None leaves a side
     open. A query that sees no key gives zeros and an LSE of -inf. Packed input takes lengths or prefix sums
-    for each side, or a `Packing`; lengths with a dense format mean right padding.
+    for each side, or a `Packing`; lengths with a dense format mean right padding. With `block_table`, k and v
+    are (pages, page size, heads, dim). `sinks` join each row's softmax. `alibi_slopes` and `attn_mask` apply
+    on top of the other masks.
 
     Returns the output in `qkv_format`, and with `return_lse` the float32 log-sum-exp of each query's
     scores, (batch, heads, length) or (heads, tokens), which carries a gradient only with `lse_grad`.
     """
-    operands = _operands(q, k, v, qkv_format)
     options = check_options(
         causal, window_size, softmax_scale, dropout_p, softcap, num_splits, deterministic, lse_grad
     )
@@ -83,13 +90,17 @@ def attention(  # type: ignore[misc]
         raise ValueError("lse_grad=True needs return_lse=True")
     check_settings(lse_layout, backend)
     raw = (cu_seqlens_q, cu_seqlens_kv, seqlens_q, seqlens_kv, max_seqlen_q, max_seqlen_kv)
-    lengths = _lengths(qkv_format, packing, *raw)
+    operands, options = _operands(q, k, v, qkv_format, options, block_table, sinks, alibi_slopes, attn_mask)
+    lengths = _lengths(qkv_format, packing, block_table, *raw)
+    attend = compiled.attend if torch.compiler.is_compiling() else eager.attend
     if cp is not None:
         out, lse = _attend_in_parallel(cp, operands, options, lengths, backend)
-    elif torch.compiler.is_compiling():
-        out, lse = compiled.attend(operands, options, lengths, bool(return_lse), backend)
+    elif attn_mask is None or lengths is None:
+        out, lse = attend(operands, options, lengths, bool(return_lse), backend)
     else:
-        out, lse = eager.attend(operands, options, lengths, bool(return_lse), backend)
+        operands, options, real_q = masking.fold_lengths(operands, options, lengths)
+        out, lse = attend(operands, options, None, bool(return_lse), backend)
+        out, lse = masking.clear_padding(out, lse, real_q, return_lse)
     if qkv_format in _SWAPPED_AXES:
         out = out.transpose(*_SWAPPED_AXES[qkv_format])
     if not return_lse:
@@ -102,14 +113,18 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **arguments: Any) -> Explanation:
     bound = inspect.signature(attention).bind(q, k, v, **arguments)
     bound.apply_defaults()
     given = bound.arguments
-    operands = _operands(q, k, v, given["qkv_format"])
     options = check_options(*(given[name] for name in inspect.signature(check_options).parameters))
     forced = given["backend"]
     check_settings(given["lse_layout"], forced)
-    lengths = _lengths(given["qkv_format"], given["packing"], *(given[name] for name in RawLengths._fields))
+    optional = (given[name] for name in Operands._fields[4:])
+    operands, options = _operands(q, k, v, given["qkv_format"], options, *optional)
+    raw = (given[name] for name in RawLengths._fields)
+    lengths = _lengths(given["qkv_format"], given["packing"], operands.block_table, *raw)
     if given["cp"] is not None:
         described = _for_ranks(operands, options, lengths)
         return _checked_cp(given["cp"]).explain(*described, forced, operands.q.dim() == 3)
+    if lengths is not None and operands.attn_mask is not None:
+        (operands, options, _), lengths = masking.fold_lengths(operands, options, lengths), None
     if lengths is None:
         plan = dispatch.plan_for(operands, options, None, bool(given["return_lse"]), forced)
     else:
@@ -132,27 +147,45 @@ def check_settings(lse_layout: str, backend: str | None) -> None:
         check_choice("backend", backend, (*BACKENDS, None))
 
 
-def _operands(q: Tensor, k: Tensor, v: Tensor, qkv_format: str) -> Operands:
+def _operands(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    qkv_format: str,
+    options: Options,
+    table: Tensor | None,
+    sinks: Tensor | None,
+    slopes: Tensor | None,
+    mask: Tensor | None,
+) -> tuple[Operands, Options]:
     """The tensors as kernels take them: sequence before heads, and in autocast's dtype."""
-    check_ranks(q, k, v, qkv_format)
+    check_ranks(q, k, v, qkv_format, table is not None)
     if qkv_format in _SWAPPED_AXES:
         axes = _SWAPPED_AXES[qkv_format]
-        q, k, v = q.transpose(*axes), k.transpose(*axes), v.transpose(*axes)
+        q = q.transpose(*axes)
+        if table is None:
+            k, v = k.transpose(*axes), v.transpose(*axes)
     if torch_private.is_any_autocast_enabled() and not q.is_meta and torch.is_autocast_enabled(q.device.type):
         dtype = torch.get_autocast_dtype(q.device.type)
-        q, k, v = (
-            x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x for x in (q, k, v)
-        )
-    return Operands(q, k, v)
+        q, k, v = (x.to(dtype) if x.dtype in _AUTOCAST_DTYPES else x for x in (q, k, v))
+        if isinstance(mask, Tensor) and mask.dtype in _AUTOCAST_DTYPES:
+            mask = additive(mask, dtype)
+    if table is None and sinks is None and slopes is None and mask is None:
+        return Operands(q, k, v), options
+    return check_optional(Operands(q, k, v, None, table, sinks, slopes, mask), options)
 
 
-def _lengths(qkv_format: str, packing: Packing | None, *raw: Any) -> Lengths | None:
+def _lengths(
+    qkv_format: str, packing: Packing | None, block_table: Tensor | None, *raw: Any
+) -> Lengths | None:
     for value in raw:
         if value is not None:
             lengths = RawLengths(*raw)
             if packing is not None:
                 raise ValueError(f"pass either packing or {', '.join(lengths.given)}, not both")
             return lengths
+    if packing is None and block_table is not None:
+        raise ValueError("block_table needs seqlens_kv, the number of keys in each sequence")
     if packing is None and qkv_format == "thd":
         raise ValueError("qkv_format='thd' needs cu_seqlens_q, seqlens_q or packing")
     if packing is not None and not isinstance(packing, Packing):
@@ -170,7 +203,8 @@ def _attend_in_parallel(
 
 def _for_ranks(operands: Operands, options: Options, lengths: Lengths | None) -> tuple[Call, Packing | None]:
     always_deterministic = torch.are_deterministic_algorithms_enabled()
-    call = describe(operands.metadata, options, operands.needs_grad, always_deterministic)
+    paged = operands.block_table is not None
+    call = describe(operands.metadata, options, operands.needs_grad, always_deterministic, paged)
     packing = None if lengths is None else as_packing(lengths, call.device)
     return call._replace(optional=tuple(operands.optional)), packing
 

@@ -16,7 +16,8 @@ from torch import Tensor
 from attn.backends import BACKENDS
 from attn.errors import BackendError
 from attn.execution import eager, kernels
-from attn.execution.arrangement import over_cache
+from attn.execution.arrangement import CacheLengths, over_cache
+from attn.execution.sinks import sinks_gradient
 from attn.selection import dispatch
 from attn.spec.call import Call, Extent, Offsets, lse_shape
 from attn.spec.lengths import RawLengths, unread_cache
@@ -36,6 +37,7 @@ _LATER = {f"Tensor? {name}": None for name in Operands._fields[3:]} | dict(
 )
 _ARGUMENTS = ", ".join([*_REQUIRED, *(f"{argument}={default}" for argument, default in _LATER.items())])
 _NAMES = tuple(argument.split()[1] for argument in (*_REQUIRED, *_LATER))
+_BACKWARD = f"(Tensor dout, Tensor out, Tensor lse, Tensor seeds, {_ARGUMENTS}, Tensor? dlse=None)"
 _TENSORS = (*Operands._fields, "cu_q", "cu_kv")
 _DEFAULTS = tuple(_LATER.values())
 # Forward's third result is a dropout's seed and offset. The offset's top byte names the backend that ran.
@@ -90,21 +92,30 @@ def forward(nonce: Tensor | None, *arguments: Any) -> tuple[Tensor, Tensor, Tens
     return out.contiguous(), lse.contiguous(), seeds
 
 
+@torch.library.custom_op("attn::backward", mutates_args=(), schema=f"{_BACKWARD} -> (Tensor, Tensor, Tensor)")
+def backward(*arguments: Any) -> tuple[Tensor, ...]:
+    return _gradients(*arguments)[:3]
+
+
 @torch.library.custom_op(
-    "attn::backward",
-    mutates_args=(),
-    schema=f"(Tensor dout, Tensor out, Tensor lse, Tensor seeds, {_ARGUMENTS}, Tensor? dlse=None)"
-    " -> (Tensor, Tensor, Tensor)",
+    "attn::backward_with_mask", mutates_args=(), schema=f"{_BACKWARD} -> (Tensor, Tensor, Tensor, Tensor)"
 )
-def backward(dout: Tensor, out: Tensor, lse: Tensor, seeds: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    plan, operands, offsets = _plan(given := _by_name(arguments[: len(_NAMES)]))
-    if operands.used_kv is not None:
+def backward_with_mask(*arguments: Any) -> tuple[Tensor, ...]:
+    """Also gives the gradient of `attn_mask`, in the LSE's dtype."""
+    return _gradients(*arguments)
+
+
+def _gradients(dout: Tensor, out: Tensor, lse: Tensor, seeds: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    given = _by_name(arguments[: len(_NAMES)])
+    if given["used_kv"] is not None:
         raise BackendError("this program reads a cache in place, as it was traced without gradients")
+    plan, operands, offsets = _plan(given)
     dlse = arguments[-1] if len(arguments) > len(_NAMES) else None
     backend, call = BACKENDS[_backend_of_forward(plan.call, given["backend"], seeds)], plan.call
     saved = out, lse, torch.cat([seeds[:1], seeds[1:] % 2**_OFFSET_BITS]) if call.dropout_p else None
-    gradients = kernels.backward(backend, dout, operands, saved, call, offsets, dlse)
-    return tuple(gradient.contiguous() for gradient in gradients)
+    dmask = kernels.mask_gradient_buffer(operands, call)
+    gradients = kernels.backward(backend, dout, operands, saved, call, offsets, dlse, dmask)
+    return tuple(gradient.contiguous() for gradient in (*gradients, dmask) if gradient is not None)
 
 
 @forward.register_fake
@@ -120,6 +131,12 @@ def _(
     return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
 
 
+@backward_with_mask.register_fake
+def _(dout: Tensor, out: Tensor, lse: Tensor, seeds: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    given = _by_name(arguments[: len(_NAMES)])
+    return *(out.new_empty(given[name].shape) for name in "qkv"), lse.new_empty(given["attn_mask"].shape)
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
     given = _by_name(inputs[1:])
     ctx.save_for_backward(*output, *(given.pop(name) for name in _TENSORS))
@@ -130,10 +147,18 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tenso
 def _differentiate(ctx: Any, dout: Tensor, dlse: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     out, lse, seeds, *tensors = ctx.saved_tensors
     given = ctx.scalars | dict(zip(_TENSORS, tensors, strict=True))
-    gradients = backward(
-        dout, out, lse, seeds, *(given[name] for name in _NAMES), dlse if given["lse_grad"] else None
+    wanted = [name for name, needed in zip(_NAMES, ctx.needs_input_grad[1:], strict=False) if needed]
+    if "attn_mask" in wanted and not given["mask_grad"]:
+        raise BackendError("this program was traced with an attn_mask that needed no gradient")
+    operator, its_dlse = (
+        backward_with_mask if given["mask_grad"] else backward,
+        dlse if given["lse_grad"] else None,
     )
-    return None, *gradients, *(None for _ in ctx.needs_input_grad[4:])
+    results = operator(dout, out, lse, seeds, *(given[name] for name in _NAMES), its_dlse)
+    gradients = dict(zip(("q", "k", "v", "attn_mask"), results, strict=False))
+    if "sinks" in wanted:
+        gradients["sinks"] = sinks_gradient(given["sinks"], dout, out, lse, its_dlse, given["cu_q"])
+    return None, *map(gradients.get, _NAMES[: len(ctx.needs_input_grad) - 1])
 
 
 forward.register_autograd(_differentiate, setup_context=_save)
@@ -163,14 +188,21 @@ def _records(given: dict[str, Any]) -> tuple[Operands, Options]:
 
 
 def _read_cache(given: dict[str, Any]) -> tuple[Tensor, Tensor]:
-    (operands, options), forced, longest = _records(given), given["backend"], given["max_kv"]
+    (operands, options), forced, cu_q = _records(given), given["backend"], given["cu_q"]
+    used, max_kv, max_q = given["used_kv"], given["max_kv"], None if cu_q is None else given["max_q"]
     in_place = over_cache(
-        operands, longest, lambda operands, extent: dispatch.plan_for(operands, options, extent, True, forced)
+        operands,
+        CacheLengths(used, max_kv, cu_q, max_q),
+        lambda operands, extent: dispatch.plan_for(operands, options, extent, True, forced),
     )
     if in_place is not None:
-        return eager.run(dispatch.announce(in_place.plan), operands, in_place.plan.call, None)
-    used = given["used_kv"]
-    lengths = RawLengths(seqlens_kv=used) if used.is_cpu else unread_cache(used, longest)
+        return eager.run(dispatch.announce(in_place.plan), operands, in_place.plan.call, in_place.offsets)
+    raw = RawLengths(cu_seqlens_q=cu_q, seqlens_kv=used)
+    lengths = (
+        raw
+        if used.is_cpu
+        else unread_cache(raw._replace(max_seqlen_q=max_q, max_seqlen_kv=max_kv), used.device)
+    )
     return eager.attend(operands._replace(used_kv=None), options, lengths, True, forced)
 
 

@@ -23,8 +23,12 @@ NOT_IN_BUILD = "not in this build"
 NO_LSE = torch.empty(0, device="cpu")
 # Features are the fields of `Options` and the optional tensors of `Operands`, by name.
 BASIC_FEATURES = frozenset({"left", "right", "scale", "deterministic"})
-_SERVED_ABOVE = frozenset({"lse_grad"})  # for every backend, by `attn.execution`
-_LACKING = {"dropout_p": "has no dropout", "softcap": "has no softcap"}
+_SERVED_ABOVE = frozenset({"lse_grad", "sinks"})  # for every backend, by `attn.execution`
+_LACKING = {
+    "dropout_p": "has no dropout",
+    "softcap": "has no softcap",
+    "mask_grad": "has no gradient for attn_mask",
+}
 
 
 @dataclass(frozen=True)
@@ -74,6 +78,7 @@ class Backend(ABC):
     No tensor is empty, though single sequences may be. The LSE is (batch, heads, length) or (heads, tokens)
     in `call.lse_dtype`; a query that sees no key has zeros for output and gradient, and an LSE of -inf.
     `backward` may be given the output and LSE of a larger attention of which this call is one block.
+    With `mask_grad`, it is also given `dmask`, in the mask's shape, and adds the mask's gradient to that.
     """
 
     name: ClassVar[str]

@@ -14,12 +14,14 @@ import torch
 from torch import Tensor
 
 from attn.errors import caller_level
-from attn.execution.checking import begin_check
+from attn.execution.checking import begin_check, checked_packing
 from attn.execution.padding import Padding, place
+from attn.execution.splitting import must_split
 from attn.selection import dispatch
 from attn.spec.call import Call, Extent, Offsets
-from attn.spec.lengths import Lengths, Packing, RawLengths, as_packing, check_fit, may_read
+from attn.spec.lengths import Lengths, Packing, RawLengths, may_read
 from attn.spec.operands import Operands
+from attn.spec.optional import check_slopes_batch
 from attn.spec.options import Options
 
 Planner: TypeAlias = Callable[[Operands, Extent | None], dispatch.Plan]
@@ -33,27 +35,32 @@ class Arrangement(NamedTuple):
     finish_check: Callable[[], None] | None = None  # to be called once the kernel is launched
 
 
+class CacheLengths(NamedTuple):
+    used_kv: Tensor
+    max_kv: int | None
+    cu_q: Tensor | None = None  # for packed queries
+    max_q: int | None = None
+
+
 def arrange(
     operands: Operands, options: Options, lengths: Lengths, needs_lse: bool, forced: str | None
 ) -> Arrangement:
     def plan(operands: Operands, extent: Extent | None) -> dispatch.Plan:
         return dispatch.plan_for(operands, options, extent, needs_lse, forced)
 
-    q, k = operands.q, operands.k
-    is_cache = may_be_cache(operands, options) and q.shape[1] < k.shape[1]
+    q, k, paged = operands.q, operands.k, operands.block_table is not None
+    is_cache = paged or (may_be_cache(operands, options) and q.shape[1] < k.shape[1])
     if isinstance(lengths, RawLengths) and q.is_cuda:
         live = _live_cache(operands, lengths, plan) if is_cache else _live_offsets(operands, lengths, plan)
         if live is not None:
             return live
-    packing = as_packing(lengths, q.device)
-    check_fit(packing, q, k)
-    if is_cache and (used := cache_lengths(packing, q, k)) is not None:
-        assert packing.kv is not None
-        if in_place := over_cache(operands._replace(used_kv=used), packing.kv.longest, plan):
-            return in_place
-    offsets, padding = place(packing, q, k)
+    packing = checked_packing(lengths, operands)
+    cache = cache_lengths(packing, operands) if is_cache else None
+    if cache is not None and (in_place := over_cache(operands, cache, plan)):
+        return in_place
+    offsets, padding = place(packing, operands)
     chosen = plan(operands, offsets and offsets.extent)
-    if padding is not None:
+    if padding is not None and not paged:
         _warn_of_one_padded_side(packing, operands, chosen.call)
     return Arrangement(chosen, operands, offsets, padding)
 
@@ -62,34 +69,65 @@ def may_be_cache(operands: Operands, options: Options) -> bool:
     return operands.q.dim() == 4 and not (options.dropout_p or operands.needs_grad)
 
 
-def cache_lengths(packing: Packing, q: Tensor, k: Tensor) -> Tensor | None:
-    """The keys' lengths, if the keys alone are padded."""
-    if packing.kv is None or packing.kv.fills(k.shape) or not (packing.q is None or packing.q.fills(q.shape)):
+def cache_lengths(packing: Packing, operands: Operands) -> CacheLengths | None:
+    """None unless the keys alone are padded, or paged."""
+    q, query, key = operands.q, packing.q, packing.kv
+    if key is None or (operands.block_table is None and key.fills(operands.k.shape)):
         return None
-    return packing.kv.lengths
+    if query is not None and (query.starts is not None or (q.dim() == 4 and not query.fills(q.shape))):
+        return None
+    used = key.cu.diff() if key.lengths is None else key.lengths
+    if query is None or q.dim() == 4:
+        return CacheLengths(used, key.as_seen().longest)
+    return CacheLengths(used, key.as_seen().longest, query.cu, query.as_seen().longest)
 
 
-def over_cache(operands: Operands, longest: int | None, plan: Planner) -> Arrangement | None:
+def over_cache(operands: Operands, lengths: CacheLengths, plan: Planner) -> Arrangement | None:
     """None if no backend reads it in place."""
-    batch, queries, room = *operands.q.shape[:2], operands.k.shape[1]
-    chosen = plan(operands, Extent.of_cache(batch, queries, room if longest is None else min(longest, room)))
-    return None if chosen.backend is None else Arrangement(chosen, operands)
+    (used, max_kv, cu_q, max_q), q, table = lengths, operands.q, operands.block_table
+    room = operands.k.shape[1] * (1 if table is None else table.shape[1])
+    max_kv = room if max_kv is None else min(max_kv, room)
+    max_q = q.shape[-3] if max_q is None else min(max_q, q.shape[-3])
+    extent = Extent.of_cache(used.shape[0], max_q, max_kv, packed=cu_q is not None)
+    operands = Operands(*operands[:3], used, *operands[4:])
+    chosen = plan(operands, extent)
+    if chosen.backend is None:
+        return None
+    capacity = None if table is None else chosen.backend.capacity(chosen.call)
+    if capacity is not None and must_split(capacity, operands, chosen.call):
+        return None
+    # A kernel that is given pages takes no offsets for the keys, or ignores them.
+    return Arrangement(chosen, operands, None if cu_q is None else Offsets(cu_q, cu_q, None, None, extent))
 
 
 def _live_cache(operands: Operands, raw: RawLengths, plan: Planner) -> Arrangement | None:
-    used, bound = raw.seqlens_kv, raw.max_seqlen_kv
-    if not _is_live(used, operands.q, (torch.int32, torch.int64)) or not (bound is None or _is_bound(bound)):
+    q, table = operands.q, operands.block_table
+    cu_q, cu_kv, seqlens_q, used, max_q, max_kv = raw
+    if cu_kv is not None or seqlens_q is not None or not _is_live(used, q, (torch.int32, torch.int64)):
         return None
     assert isinstance(used, Tensor)
-    if len(used) != len(operands.q) or raw.given.keys() - {"seqlens_kv", "max_seqlen_kv"}:
+    if used.shape[0] != (q if table is None else table).shape[0] or not (max_kv is None or _is_bound(max_kv)):
         return None
-    q, k, v, _ = operands
-    in_place = over_cache(Operands(q, k, v, used.int()), bound, plan)
-    if in_place is None or (finish := begin_check(raw, q, k)) is None:
+    if q.dim() == 4 and (cu_q is not None or max_q is not None):
+        return None
+    if q.dim() == 3 and not (_is_live(cu_q, q, (torch.int32,)) and _is_bound(max_q)):
+        return None
+    assert cu_q is None or isinstance(cu_q, Tensor)
+    if cu_q is not None and cu_q.shape[0] != used.shape[0] + 1:
+        return None
+    check_slopes_batch(operands.alibi_slopes, used.shape[0])
+    in_place = over_cache(operands, CacheLengths(used.int(), max_kv, cu_q, max_q), plan)
+    if in_place is None or (finish := begin_check(raw, operands)) is None:
+        return in_place
+    if cu_q is not None:
+        finish()
         return in_place
     # Lengths change with every step. Clamped, they are safe, so the GPU can work while they are checked.
-    safe = used.clamp(0, in_place.plan.call.extent.max_kv).int()
-    return Arrangement(in_place.plan, Operands(q, k, v, safe), finish_check=finish)
+    safe = operands._replace(
+        used_kv=used.clamp(0, in_place.plan.call.extent.max_kv).int(),
+        block_table=None if table is None else table.clamp(0, operands.k.shape[0] - 1),
+    )
+    return Arrangement(in_place.plan, safe, finish_check=finish)
 
 
 def _live_offsets(operands: Operands, raw: RawLengths, plan: Planner) -> Arrangement | None:
@@ -109,7 +147,8 @@ def _live_offsets(operands: Operands, raw: RawLengths, plan: Planner) -> Arrange
     chosen = plan(operands, extent)
     if chosen.backend is None or not chosen.backend.prefers_live_offsets(chosen.call):
         return None
-    if finish := begin_check(raw, q, k):
+    check_slopes_batch(operands.alibi_slopes, extent.batch)
+    if finish := begin_check(raw, operands):
         finish()
     if chosen.call.needs_grad:  # the caller may fill its tensors with the next batch before backward
         cu_q, cu_kv = (cu_q.clone(),) * 2 if extent.square else (cu_q.clone(), cu_kv.clone())

@@ -1,4 +1,4 @@
-"""Check lengths that stay on the GPU, once for as long as their tensors are unchanged.
+"""Check lengths and block tables. Those that stay on the GPU are checked once, while they are unchanged.
 
 The kernel gets the live tensors and the caller's bounds, so nothing that is remembered here reaches it.
 """
@@ -13,32 +13,67 @@ import torch
 from torch import Tensor
 
 from attn import torch_private
-from attn.spec.lengths import Packing, RawLengths, may_read
+from attn.spec.lengths import Lengths, Packing, RawLengths, as_packing, may_read
+from attn.spec.operands import Operands
+from attn.spec.optional import check_slopes_batch
+from attn.spec.pages import check_page_lengths, check_page_numbers
 
 
-def begin_check(raw: RawLengths, q: Tensor, k: Tensor) -> Callable[[], None] | None:
+def checked_packing(lengths: Lengths, operands: Operands) -> Packing:
+    """Read the lengths, if they may be read, and check them against the tensors."""
+    q, k, table = operands.q, operands.k, operands.block_table
+    packing = as_packing(lengths, q.device)
+    if packing.device != q.device:
+        raise ValueError(
+            f"packing is on {packing.device} and q is on {q.device}; build it with device=q.device"
+        )
+    check_slopes_batch(operands.alibi_slopes, len(packing.packed_sides()[0].cu) - 1)
+    if table is None:
+        packing.check_rows(q.shape[:-2], k.shape[:-2])
+        return packing
+    key = check_page_lengths(packing, q.shape[:-2], table, k.shape[1])
+    if key.host_cu is not None and may_read(q.device):
+        passed = [] if table.is_cpu else _record_of((table,), key.host_cu, k.shape[:2])
+        if not passed:
+            check_page_numbers(table.cpu(), key.host_lengths, *k.shape[:2])
+            passed.append(True)
+    return packing
+
+
+def begin_check(raw: RawLengths, operands: Operands) -> Callable[[], None] | None:
     """Start bringing `raw` to the host. What is returned waits for that alone, and raises if it is wrong.
 
     None if there is nothing to check, or no way to.
     """
+    q, k, table = operands.q, operands.k, operands.block_table
     if not may_read(q.device):
         return None
-    rows = q.shape[:-2], k.shape[:-2]
-    versions = tuple(torch_private.version(x) for x in raw if isinstance(x, Tensor))
-    passed = [] if None in versions else _passed(raw, versions, rows)
+    rows_q, rows_kv = q.shape[:-2], k.shape[:-2]
+    passed = _record_of((*raw, table), rows_q, rows_kv)
     if passed:
         return None
-    tensors = {id(x): x for x in raw if isinstance(x, Tensor)}
+    tensors = {id(x): x for x in (*raw, table) if isinstance(x, Tensor)}
     copies = {key: x.to("cpu", non_blocking=True) for key, x in tensors.items()}
     arrived = torch.cuda.current_stream(q.device).record_event()
 
     def finish() -> None:
         arrived.synchronize()
         on_host: dict[str, Any] = {name: copies.get(id(x), x) for name, x in raw.given.items()}
-        Packing(**on_host, device="cpu").check_rows(*rows)
+        packing = Packing(**on_host, device="cpu")
+        if table is None:
+            packing.check_rows(rows_q, rows_kv)
+        else:
+            key = check_page_lengths(packing, rows_q, table, rows_kv[1])
+            check_page_numbers(copies[id(table)], key.host_lengths, *rows_kv)
         passed.append(True)
 
     return finish
+
+
+def _record_of(values: tuple[object, ...], *sizes: object) -> list[bool]:
+    """Not empty once these values have passed as they are now."""
+    versions = tuple(torch_private.version(x) for x in values if isinstance(x, Tensor))
+    return [] if None in versions else _passed(values, versions, sizes)
 
 
 @functools.lru_cache(maxsize=16)  # It keeps the tensors alive, so no other can take their identity.

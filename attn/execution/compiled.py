@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from attn.execution.arrangement import cache_lengths, may_be_cache
+from attn.execution.checking import checked_packing
 from attn.execution.padding import place
-from attn.spec.lengths import Lengths, as_packing, check_fit
+from attn.spec.call import Extent, Offsets
+from attn.spec.lengths import Lengths
 from attn.spec.operands import Operands, check_agreement
 from attn.spec.options import Options
 
@@ -17,24 +19,27 @@ def attend(
 ) -> tuple[Tensor, Tensor]:
     from attn import library  # registering operators takes time that eager programs need not spend
 
-    check_agreement(operands.metadata)
+    paged = operands.block_table is not None
+    check_agreement(operands.metadata, paged)
     needs_grad = operands.needs_grad
     offsets = padding = None
     longest = None
     if lengths is not None:
         q, k = operands.q, operands.k
-        packing = as_packing(lengths, q.device)
-        check_fit(packing, q, k)
-        used = cache_lengths(packing, q, k) if may_be_cache(operands, options) else None
+        packing = checked_packing(lengths, operands)
+        cache = cache_lengths(packing, operands) if paged or may_be_cache(operands, options) else None
         # Comparing the two lengths would constrain an exported program. The operator serves either way.
-        if (
-            used is not None
-            and packing.kv is not None
-            and (torch.compiler.is_exporting() or q.shape[1] < k.shape[1])
-        ):
-            operands, longest = Operands(q, k, operands.v, used), packing.kv.longest
+        if cache is not None and (paged or torch.compiler.is_exporting() or q.shape[1] < k.shape[1]):
+            operands, longest = operands._replace(used_kv=cache.used_kv), cache.max_kv
+            if longest is None and operands.block_table is not None:
+                longest = operands.block_table.shape[1] * k.shape[1]
+            if cache.cu_q is not None:
+                assert longest is not None
+                max_q = q.shape[0] if cache.max_q is None else cache.max_q
+                extent = Extent.of_cache(cache.used_kv.shape[0], max_q, longest, packed=True)
+                offsets = Offsets(cache.cu_q, cache.cu_q, None, None, extent)
         else:
-            offsets, padding = place(packing, q, k)
+            offsets, padding = place(packing, operands)
     if padding is not None:
         operands = padding.remove(operands)
     out, lse = library.attend(

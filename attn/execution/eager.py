@@ -10,6 +10,7 @@ from torch import Tensor
 from attn.backends.base import Backend
 from attn.execution import kernels
 from attn.execution.arrangement import arrange
+from attn.execution.sinks import sinks_gradient
 from attn.selection import dispatch
 from attn.spec.call import Call, Offsets
 from attn.spec.lengths import Lengths
@@ -62,7 +63,10 @@ class _Attention(torch.autograd.Function):
         backend, call, offsets = ctx.plan
         out, lse, seeds, *tensors = ctx.saved_tensors
         dout = torch.zeros_like(out) if dout is None else dout
-        gradients = kernels.backward(
-            backend, dout, Operands(*tensors), (out, lse, seeds), call, offsets, dlse
-        )
-        return None, None, None, *gradients, *(None for _ in tensors[3:])
+        operands = Operands(*tensors)
+        dmask = kernels.mask_gradient_buffer(operands, call)
+        dq, dk, dv = kernels.backward(backend, dout, operands, (out, lse, seeds), call, offsets, dlse, dmask)
+        dsinks = None
+        if operands.sinks is not None and operands.sinks.requires_grad:
+            dsinks = sinks_gradient(operands.sinks, dout, out, lse, dlse, offsets and offsets.cu_q)
+        return None, None, None, *Operands(dq, dk, dv, sinks=dsinks, attn_mask=dmask)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from attn.backends.base import NO_LSE, Backend, Capacity, Forward, Gradients
+from attn.execution.sinks import add_sinks_
 from attn.execution.splitting import must_split, split
 from attn.spec.call import Call, Offsets, lse_shape
 from attn.spec.operands import Operands
@@ -16,6 +17,9 @@ from attn.spec.operands import Operands
 
 def forward(backend: Backend, operands: Operands, call: Call, offsets: Offsets | None) -> Forward:
     """On whichever of the process's GPUs holds the tensors. A call that is split has seeds for each part."""
+    if operands.sinks is not None:
+        out, lse, seeds = forward(backend, operands._replace(sinks=None), call, offsets)
+        return *add_sinks_(out, lse, operands.sinks), seeds
     if call.extent.is_empty:
         return *_unseen(operands.q, call), None
     if call.gpu is not None and call.device.index != torch.cuda.current_device():
@@ -38,18 +42,23 @@ def backward(
     call: Call,
     offsets: Offsets | None,
     dlse: Tensor | None = None,
+    dmask: Tensor | None = None,
 ) -> Gradients:
-    """Autograd has already made the tensors' GPU the current one."""
+    """Adds the mask's gradient to `dmask`. Autograd has already made the tensors' GPU the current one."""
+    if operands.sinks is not None:  # `saved` holds all that they change
+        operands = operands._replace(sinks=None)
     q, k, v = operands[:3]
     out, lse, seeds = saved
     if call.extent.is_empty:
         return torch.zeros_like(q), torch.zeros_like(k), torch.zeros_like(v)
     capacity = backend.capacity(call)
     if capacity is not None and must_split(capacity, operands, call):
-        return _backward_in_parts(backend, capacity, dout, operands, saved, call, offsets, dlse)
+        return _backward_in_parts(backend, capacity, dout, operands, saved, call, offsets, dlse, dmask)
     if call.gpu is not None and backend.needs_aligned:
         dout, q, k, v, out = (_laid_out(x, capacity) for x in (dout, q, k, v, out))
     lse, optional = lse.contiguous(), operands.optional
+    if dmask is not None:
+        optional["dmask"] = dmask
     if dlse is not None:
         dlse = dlse.masked_fill(lse == -math.inf, 0).contiguous()  # a query without keys may be given NaN
         if backend.takes_dlse(call):
@@ -63,6 +72,13 @@ def backward(
     dout[..., 0], out[..., 0] = dlse.mT, -1
     more = backend.backward(dout, q, k, v.new_zeros(v.shape), (out, lse, seeds), call, offsets, **optional)
     return dq.add_(more[0]), dk.add_(more[1]), dv
+
+
+def mask_gradient_buffer(operands: Operands, call: Call) -> Tensor | None:
+    """For `backward`, if the call needs one."""
+    if operands.attn_mask is None or not call.mask_grad:
+        return None
+    return operands.attn_mask.new_zeros(operands.attn_mask.shape, dtype=call.lse_dtype)
 
 
 def _unseen(q: Tensor, call: Call) -> tuple[Tensor, Tensor]:
@@ -95,6 +111,7 @@ def _backward_in_parts(
     call: Call,
     offsets: Offsets | None,
     dlse: Tensor | None,
+    dmask: Tensor | None,
 ) -> Gradients:
     out, lse, seeds = saved
     dq, dk, dv = map(torch.zeros_like, operands[:3])
@@ -108,6 +125,7 @@ def _backward_in_parts(
             part.call,
             part.offsets,
             None if dlse is None else part.of_lse(dlse),
+            None if dmask is None else part.of_mask(dmask),
         )
         part.of_queries(dq).copy_(gradients[0])
         part.of_keys(dk).add_(gradients[1])  # parts of one group of heads share their keys

@@ -82,13 +82,25 @@ def _can_move_as_complex(x: Tensor) -> bool:
     return x.is_cuda and aligned and not torch.are_deterministic_algorithms_enabled()  # that path multiplies
 
 
+class PagePlaces(NamedTuple):
+    """Where the live keys of a paged cache lie. Forward only."""
+
+    page: Tensor
+    slot: Tensor
+    surplus: Tensor | None  # entries after the last key, when the count of keys is unknown
+
+    def gather(self, x: Tensor) -> Tensor:
+        x = x[self.page, self.slot]
+        return x if self.surplus is None else x.masked_fill_(self.surplus[:, None, None], 0)
+
+
 class Padding(NamedTuple):
     q: Places
-    kv: Places
+    kv: Places | PagePlaces
 
     def remove(self, operands: Operands) -> Operands:
         q, k, v = self.q.gather(operands.q), self.kv.gather(operands.k), self.kv.gather(operands.v)
-        return Operands(q, k, v, *operands[3:])
+        return Operands(q, k, v, None, None, *operands[5:])
 
     def restore(self, out: Tensor, lse: Tensor, needs_lse: bool) -> tuple[Tensor, Tensor]:
         return self.q.scatter(out, 0.0), self.q.scatter(lse.mT, -math.inf).mT if needs_lse else lse
@@ -99,9 +111,12 @@ class Placement(NamedTuple):
     padding: Padding | None  # None when the tensors can go to a kernel as they are
 
 
-def place(packing: Packing, q: Tensor, k: Tensor) -> Placement:
-    """For a `packing` that fits q and k. Every layer asks for the same, so the answer is kept."""
-    rows_q, rows_kv = tuple(q.shape[:-2]), tuple(k.shape[:-2])
+def place(packing: Packing, operands: Operands) -> Placement:
+    """For a `packing` that fits the tensors. Every layer asks for the same, so the answer is kept."""
+    q = operands.q
+    rows_q, rows_kv = tuple(q.shape[:-2]), tuple(operands.k.shape[:-2])
+    if operands.block_table is not None:
+        return _place_pages(packing, rows_q, operands.block_table, rows_kv[1])
     if may_read(q.device) and packing.offsets is not None:
         return _kept(packing, rows_q, rows_kv, torch_private.current_stream(q.device))
     return _place(packing, rows_q, rows_kv)
@@ -126,6 +141,22 @@ def _place(packing: Packing, rows_q: tuple[int, ...], rows_kv: tuple[int, ...]) 
     alike = alike and rows_q == rows_kv and (query.starts is None) == (key.starts is None)
     padding = Padding(places_q, places_q if alike else _places(key, rows_kv))
     return Placement(offsets_of(query, key, rows_q[-1], rows_kv[-1]), padding)
+
+
+def _place_pages(packing: Packing, rows_q: tuple[int, ...], table: Tensor, page_size: int) -> Placement:
+    query, key = packing.packed_sides()
+    query = query.as_seen() if len(rows_q) == 1 else _dense_side(packing.q, rows_q, packing.device)
+    key, room = key.as_seen(), table.shape[1] * page_size
+    if key.host_cu is None:
+        count = table.shape[0] * (room if key.longest is None else min(room, key.longest))
+    else:
+        count = key.host_cu[-1]
+    tokens = torch.arange(count, device=table.device)
+    sequence = torch.searchsorted(key.cu[1:-1].long(), tokens, right=True)
+    position, surplus = tokens - key.cu[sequence], tokens >= key.cu[-1]
+    page = table[sequence, (position // page_size).masked_fill(surplus, 0)].masked_fill(surplus, 0)
+    keys = PagePlaces(page, position % page_size, surplus if key.host_cu is None else None)
+    return Placement(offsets_of(query, key, rows_q[-1], room), Padding(_places(query, rows_q), keys))
 
 
 def _dense_side(side: Side | None, shape: tuple[int, ...], device: torch.device) -> Side:

@@ -11,7 +11,7 @@ from torch import Tensor
 from attn.backends.base import Capacity
 from attn.errors import BackendError
 from attn.spec.call import Call, Offsets
-from attn.spec.operands import Operands
+from attn.spec.operands import Operands, cut_mask
 
 _PrefixSums: TypeAlias = tuple[tuple[int, ...], tuple[int, ...]]
 
@@ -25,6 +25,7 @@ class Part(NamedTuple):
     heads_kv: slice
     call: Call
     offsets: Offsets | None
+    sequences: slice
 
     def of_queries(self, x: Tensor) -> Tensor:
         return x[self.queries, ..., self.heads_q, :]
@@ -35,10 +36,23 @@ class Part(NamedTuple):
     def of_lse(self, lse: Tensor) -> Tensor:
         return lse.mT[self.queries, ..., self.heads_q].mT
 
+    def of_mask(self, mask: Tensor) -> Tensor:
+        return cut_mask(mask, self.sequences, self.heads_q)
+
     def of_operands(self, operands: Operands) -> Operands:
-        q, k, v, used_kv = operands
-        used_kv = None if used_kv is None else used_kv[self.keys]
-        return Operands(self.of_queries(q), self.of_keys(k), self.of_keys(v), used_kv)
+        q, k, v, used_kv, table, sinks, slopes, mask = operands
+        assert table is None, "pages are gathered before a call is split"
+        assert sinks is None, "they are added to the whole"
+        if slopes is not None:
+            slopes = (slopes if slopes.dim() == 1 else slopes[self.sequences])[..., self.heads_q]
+        return Operands(
+            self.of_queries(q),
+            self.of_keys(k),
+            self.of_keys(v),
+            used_kv=None if used_kv is None else used_kv[self.keys],
+            alibi_slopes=slopes,
+            attn_mask=None if mask is None else self.of_mask(mask),
+        )
 
 
 def must_split(capacity: Capacity, operands: Operands, call: Call) -> bool:
@@ -47,6 +61,8 @@ def must_split(capacity: Capacity, operands: Operands, call: Call) -> bool:
         tokens = operands.q.shape[0], operands.k.shape[0]
     else:
         tokens = extent.batch * extent.max_q, extent.batch * extent.max_kv
+    if call.page_size:  # kernels address pages in 64 bits
+        tokens = tokens[0], 0
     return not capacity.holds(call, extent.batch, tokens, (call.heads_q, call.heads_kv))
 
 
@@ -96,6 +112,5 @@ def _part(call: Call, sums: _PrefixSums, sequences: range, heads: range, heads_k
         queries = keys = slice(start, stop)
         offsets, extent = None, call.extent._replace(batch=len(sequences))
     call = call._replace(heads_q=len(heads), heads_kv=len(heads_kv)).fit(extent, call.left, call.right)
-    return Part(
-        queries, keys, slice(heads.start, heads.stop), slice(heads_kv.start, heads_kv.stop), call, offsets
-    )
+    by_head = slice(heads.start, heads.stop), slice(heads_kv.start, heads_kv.stop)
+    return Part(queries, keys, *by_head, call, offsets, slice(start, stop))

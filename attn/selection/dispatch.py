@@ -44,6 +44,7 @@ def plan_for(
     plan = _cached_plan(
         operands.metadata,
         tuple(operands.optional),
+        None if operands.attn_mask is None else operands.attn_mask.dtype,
         operands.needs_grad if needs_grad is None else needs_grad,
         torch.are_deterministic_algorithms_enabled(),
         options,
@@ -95,6 +96,7 @@ def forget() -> None:
 def _cached_plan(
     metadata: tuple[Metadata, Metadata, Metadata],
     optional: tuple[str, ...],
+    mask_dtype: torch.dtype | None,
     needs_grad: bool,
     always_deterministic: bool,
     options: Options,
@@ -103,8 +105,16 @@ def _cached_plan(
     forced: str | None,
     snapshot: switches.Snapshot,
 ) -> Plan:
-    call = describe(metadata, options, needs_grad, always_deterministic)
-    call = call._replace(needs_lse=needs_grad or needs_lse, optional=optional)
+    paged = "block_table" in optional
+    call = describe(metadata, options, needs_grad, always_deterministic, paged)
+    if paged and "used_kv" not in optional:  # its keys are gathered before the kernel
+        optional, paged = tuple(name for name in optional if name != "block_table"), False
+    call = call._replace(
+        needs_lse=needs_grad or needs_lse or "sinks" in optional,
+        optional=optional,
+        mask_dtype=mask_dtype,
+        page_size=metadata[1][0][1] if paged else 0,
+    )
     call = call.fit(extent or call.extent, call.left, call.right)
     plan = _plan(call, forced, snapshot)
     plain = call.gpu is None and not (needs_grad or optional or call.extent.is_empty)

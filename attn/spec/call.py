@@ -76,9 +76,9 @@ class Extent(NamedTuple):
         return Extent(True, batch, max_q, max_kv, 0 if square else max_q, True, False, square, True)
 
     @staticmethod
-    def of_cache(batch: int, length_q: int, max_kv: int) -> Extent:
-        """Dense rows that each use up to `max_kv` of their keys."""
-        return Extent(False, batch, length_q, max_kv, length_q, True, False)
+    def of_cache(batch: int, length_q: int, max_kv: int, packed: bool = False) -> Extent:
+        """Rows of a cache that each use up to `max_kv` keys. Only a paged one takes packed queries."""
+        return Extent(packed, batch, length_q, max_kv, length_q, True, False)
 
 
 class Offsets(NamedTuple):
@@ -130,6 +130,9 @@ class Call(NamedTuple):
     needs_lse: bool = True  # if not, a backend may skip it and return NO_LSE
     optional: tuple[str, ...] = ()  # the optional tensors of `Operands` that come with it
     lse_grad: bool = False
+    mask_grad: bool = False
+    mask_dtype: torch.dtype | None = None
+    page_size: int = 0  # of a cache that is read through `block_table`
 
     @property
     def features(self) -> list[str]:
@@ -174,9 +177,10 @@ def describe(
     options: Options,
     needs_grad: bool,
     always_deterministic: bool,
+    paged: bool = False,
 ) -> Call:
     """The call as if it were dense, with its window not yet fitted to its lengths."""
-    check_agreement(metadata)
+    check_agreement(metadata, paged)
     (q, dtype, device), (k, *_), (v, *_) = metadata
     options = options._replace(
         scale=q[-1] ** -0.5 if options.scale is None else options.scale,

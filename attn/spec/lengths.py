@@ -124,20 +124,13 @@ def as_packing(lengths: Lengths, device: torch.device) -> Packing:
     return lengths if isinstance(lengths, Packing) else Packing(**lengths.given, device=device)
 
 
-def unread_cache(lengths: Tensor, longest: int) -> Packing:
-    """`Packing(seqlens_kv=lengths)`, for a compiled graph that is running, and must not wait for a GPU."""
+def unread_cache(raw: RawLengths, device: torch.device) -> Packing:
+    """A cache's lengths, for a compiled graph that is running, and must not wait for a GPU."""
     packing = Packing.__new__(Packing)
-    packing.device, packing.q, packing.offsets = lengths.device, None, None
-    packing.kv = unread_side("kv", {"seqlens_kv": lengths}, longest, lengths.device)
+    packing.device, packing.offsets = device, None
+    packing.q = None if raw.cu_seqlens_q is None else unread_side("q", raw.given, raw.max_seqlen_q, device)
+    packing.kv = unread_side("kv", raw.given, raw.max_seqlen_kv, device)
     return packing
-
-
-def check_fit(packing: Packing, q: Tensor, k: Tensor) -> None:
-    if packing.device != q.device:
-        raise ValueError(
-            f"packing is on {packing.device} and q is on {q.device}; build it with device=q.device"
-        )
-    packing.check_rows(q.shape[:-2], k.shape[:-2])
 
 
 def offsets_of(query: Side, key: Side, room_q: int, room_kv: int) -> Offsets:

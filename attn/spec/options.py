@@ -26,6 +26,7 @@ class Options(NamedTuple):
     num_splits: int | None = None
     deterministic: bool = False
     lse_grad: bool = False
+    mask_grad: bool = False  # no argument: set when `attn_mask` requires a gradient
 
 
 def check_options(

@@ -24,6 +24,10 @@ class Case:
     softmax_scale: float | None = None
     deterministic: bool = False
     num_splits: int | None = None
+    sinks: bool = False
+    alibi: str | None = None  # the slopes' axes: "h" or "bh"
+    mask: str | None = None  # "bool", "additive", "float32" or "learned"
+    mask_axes: str = "bhqk"  # those that are not broadcast
 
     @property
     def sides(self):
@@ -49,6 +53,7 @@ class Case:
             num_splits=self.num_splits,
             deterministic=self.deterministic,
             needs_grad=True,
+            optional=("alibi_slopes",) * bool(self.alibi),
         )
         return call.fit(extent, left, 0 if self.causal else right)
 
@@ -87,6 +92,9 @@ class Problem:
             self.arguments |= {name: torch.tensor(value, device=device) for name, value in lengths.items()}
         if case.layout in ("packed", "gaps"):
             self.arguments["qkv_format"] = "thd"
+        tensors = _optional_tensors(case, shape_q[-1], shape_kv[-1], generator)
+        self.optional = {name: x.detach().to(device).requires_grad_(x.requires_grad) for name, x in tensors}
+        self.arguments |= self.optional
 
     @property
     def inputs(self):
@@ -107,7 +115,27 @@ class Problem:
         )
         self.spans_q = reference.dense_spans(self.q)
         del self.arguments["seqlens_q"]
+        return self.for_inference()
+
+    def for_inference(self):
+        for x in (*self.inputs, *self.optional.values()):
+            x.requires_grad_(False)
         return self
+
+    def pages(self, size, unused=torch.nan):
+        """k and v as shuffled pages, and their table. Unused slots hold `unused`, and unused entries -1."""
+        counts = [-(-length // size) for _, length in self.spans_kv]
+        order = torch.randperm(sum(counts) + 2, generator=torch.Generator().manual_seed(size))
+        table = torch.full((len(counts), max(counts) + 1), -1, dtype=torch.int32)
+        pools = [x.new_full((len(order) * size, *x.shape[-2:]), unused) for x in (self.k, self.v)]
+        for row, ((start, length), own) in enumerate(
+            zip(self.spans_kv, order[:-2].split(counts), strict=True)
+        ):
+            table[row, : len(own)] = own
+            slots = (own[:, None] * size + torch.arange(size)).flatten()[:length].to(self.q.device)
+            for pool, x in zip(pools, (self.k, self.v), strict=True):
+                pool[slots] = x.detach().flatten(0, -3)[start : start + length]
+        return *(pool.unflatten(0, (-1, size)) for pool in pools), table.to(self.q.device)
 
     def run(self, function=None, **arguments):
         function = attn.attention if function is None else function
@@ -115,12 +143,29 @@ class Problem:
         return self.result(out, lse)
 
     def result(self, out, lse=None):
-        return reference.Result(out, lse, *torch.autograd.grad(out, self.inputs, self.dout))
+        learned = [x for x in self.optional.values() if x.requires_grad]
+        results = out, lse, *torch.autograd.grad(out, (*self.inputs, *learned), self.dout)
+        return results if learned else reference.Result(*results)
 
     def check(self, result):
         reference.assert_matches(
-            result, *self.inputs, self.dout, self.spans_q, self.spans_kv, **self.case.meaning
+            result, *self.inputs, self.dout, self.spans_q, self.spans_kv, **self.case.meaning, **self.optional
         )
+
+
+def _optional_tensors(case, queries, keys, generator):
+    sizes = {"b": len(case.lengths_q), "h": case.heads[0], "q": queries, "k": keys}
+    if case.sinks:
+        yield "sinks", (2 * torch.randn(sizes["h"], generator=generator) + 2).requires_grad_()
+    if case.alibi:
+        yield "alibi_slopes", 0.3 * torch.rand([sizes[axis] for axis in case.alibi], generator=generator)
+    if case.mask:
+        shape = [size if axis in case.mask_axes else 1 for axis, size in sizes.items()]
+        seen = torch.rand(shape, generator=generator) < 0.7
+        seen[:, :, 3::50] = False  # these queries see nothing
+        bias = torch.randn(shape, generator=generator).masked_fill(~seen, -torch.inf)
+        bias = bias.to(torch.float32 if case.mask == "float32" else case.dtype)
+        yield "attn_mask", seen if case.mask == "bool" else bias.requires_grad_(case.mask == "learned")
 
 
 def _lay_out(layout, lengths):
@@ -179,4 +224,28 @@ CASES = (
     Case("C2-dim-128", (0, 5, 3, 0), (4, 6, 3, 3), "packed", dims=(128, 128)),
     Case("C2-dim-256", (0, 5, 3, 0), (4, 6, 3, 3), "packed", dims=(256, 256)),
 )
-BY_NAME = {case.name: case for case in CASES}
+CROSS = (150, 9, 4, 0, 300)
+WITH_OPTIONAL_TENSORS = (
+    Case("sinks", causal=True, sinks=True),
+    Case("sinks-gqa", heads=(8, 2), dims=(128, 128), causal=True, sinks=True),
+    Case("sinks-more-queries", (333, 333), (200, 200), causal=True, sinks=True),
+    Case("sinks-packed-window", RAGGED, CROSS, "packed", window_size=(30, 10), sinks=True),
+    Case("sinks-padded", RAGGED, layout="padded", causal=True, sinks=True),
+    Case("alibi", alibi="h"),
+    Case("alibi-causal", lengths_kv=(333, 333), causal=True, alibi="bh"),
+    Case("alibi-far-queries", (700,), (20,), heads=(4, 2), alibi="h"),
+    Case("alibi-packed", RAGGED, CROSS, "packed", causal=True, alibi="bh"),
+    Case("alibi-padded-sinks", RAGGED, CROSS, "padded", causal=True, alibi="bh", sinks=True),
+    Case("alibi-softcap", alibi="h", softcap=2.0),
+    Case("mask", mask="bool", mask_axes="bqk"),
+    Case("mask-of-keys", lengths_kv=(333, 333), heads=(4, 2), mask="bool", mask_axes="bk"),
+    Case("mask-of-queries", mask="bool", mask_axes="q"),
+    Case("mask-decode", (1, 1), (700, 700), heads=(8, 2), dims=(128, 128), mask="bool", mask_axes="bk"),
+    Case("mask-additive-causal", causal=True, mask="additive"),
+    Case("mask-float32-window", (600,), window_size=(30, 10), mask="float32", mask_axes="qk"),
+    Case("mask-learned", lengths_kv=(333, 333), heads=(4, 2), mask="learned", mask_axes="hqk"),
+    Case("mask-learned-long", (600,), causal=True, mask="learned", mask_axes="hk", softcap=2.0),
+    Case("mask-padded", RAGGED, CROSS, "padded", window_size=(30, 10), mask="bool", mask_axes="qk"),
+    Case("everything", RAGGED, CROSS, "padded", causal=True, sinks=True, alibi="bh", mask="learned"),
+)
+BY_NAME = {case.name: case for case in (*CASES, *WITH_OPTIONAL_TENSORS)}

@@ -18,6 +18,7 @@ def expected_refusal(backend, case, capability, *, dropout_p=0.0, training=True)
             "softcap": case.softcap,
             "float64 on a GPU": major and case.dtype == torch.float64,
             "unequal head dimensions on a CPU": not major and unequal,
+            "a mask's gradient on a CPU": not major and training and case.mask == "learned",
             "dropout on a CPU": not major and dropout_p,
         },
         "fa2": {

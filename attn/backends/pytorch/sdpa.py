@@ -15,6 +15,7 @@ from attn import torch_private
 from attn.backends.base import BASIC_FEATURES, Backend, Capacity, Forward, Gradients, Launch
 from attn.backends.flash import cache, fa2_kernel
 from attn.backends.flash.binding import signed_window
+from attn.backends.pytorch.bias import Bias, blind_rows
 from attn.backends.pytorch.tiles import ROWS, Tile, TiledKernel
 from attn.spec.call import Call, Offsets
 
@@ -23,7 +24,7 @@ _MASK_ENTRIES = 2**24
 
 class Sdpa(Backend):
     name = "sdpa"
-    features = BASIC_FEATURES | {"dropout_p", "used_kv"}
+    features = BASIC_FEATURES | {"dropout_p", "used_kv", "alibi_slopes", "attn_mask", "mask_grad"}
 
     def installed_version(self) -> str:
         return str(torch.__version__)
@@ -75,11 +76,12 @@ class Sdpa(Backend):
         call: Call,
         offsets: Offsets | None,
         used_kv: Tensor | None = None,
+        **optional: Tensor,
     ) -> Forward:
         kernel = _kernel(call)
         if used_kv is None:
-            return kernel.forward(q, k, v, call, offsets)
-        return kernel.read_cache(q, k, v, call, used_kv)
+            return kernel.forward(q, k, v, call, offsets, Bias.of(optional))
+        return kernel.read_cache(q, k, v, call, used_kv, Bias.of(optional))
 
     def backward(
         self,
@@ -90,8 +92,9 @@ class Sdpa(Backend):
         saved: Forward,
         call: Call,
         offsets: Offsets | None,
+        **optional: Tensor,
     ) -> Gradients:
-        return _kernel(call).backward(dout, q, k, v, saved, call, offsets)
+        return _kernel(call).backward(dout, q, k, v, saved, call, offsets, Bias.of(optional))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -102,6 +105,8 @@ def _kernel(call: Call) -> _GpuFlash | TiledKernel:
 
 
 def _suits_flash(call: Call) -> bool:
+    if "alibi_slopes" in call.optional or "attn_mask" in call.optional:  # it is built without ALiBi
+        return False
     # Its backward is deterministic only under PyTorch's global switch, which is not ours to set.
     return not (call.deterministic and call.needs_grad) and next(fa2_kernel.limits(call), None) is None
 
@@ -111,6 +116,8 @@ def _cpu_limits(call: Call) -> Iterator[str]:
         yield f"needs a CPU or a CUDA device, got {call.device.type}"
     if call.dropout_p:
         yield "has no dropout on a CPU"
+    if call.mask_grad:
+        yield "has no gradient for attn_mask on a CPU"
     if call.extent.packed and not call.extent.known:
         yield "takes no unread offsets on a CPU"
     if call.dim_v != call.dim_qk:
@@ -141,7 +148,9 @@ class _GpuFlash:
         if call.windowed:
             self._keywords["window_size_left"], self._keywords["window_size_right"] = signed_window(call)
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, offsets: Offsets | None) -> Forward:
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, call: Call, offsets: Offsets | None, bias: Bias | None
+    ) -> Forward:
         cu_q, cu_kv = (None, None) if offsets is None else offsets[:2]
         out, lse, rng_state, _, _ = torch_private.flash_forward(
             q, k, v, cu_q, cu_kv, *self._arguments, False, **self._keywords
@@ -152,7 +161,9 @@ class _GpuFlash:
             rng_state.view(torch.int64) if call.dropout_p else None,
         )
 
-    def read_cache(self, q: Tensor, k: Tensor, v: Tensor, call: Call, used_kv: Tensor) -> Forward:
+    def read_cache(
+        self, q: Tensor, k: Tensor, v: Tensor, call: Call, used_kv: Tensor, bias: Bias | None
+    ) -> Forward:
         out, lse = cache.bundled_flash(q, k, v, call, used_kv)
         return out, fa2_kernel.lse_from_kernel(lse, call), None
 
@@ -165,6 +176,7 @@ class _GpuFlash:
         saved: Forward,
         call: Call,
         offsets: Offsets | None,
+        bias: Bias | None,
     ) -> Gradients:
         out, lse, seeds = saved
         rng_state = q.new_empty(2, dtype=torch.uint64) if seeds is None else seeds.view(torch.uint64)
@@ -183,6 +195,9 @@ class _CpuFlash(TiledKernel):
 
     def forward_tile(self, q: Tensor, k: Tensor, v: Tensor, tile: Tile, call: Call) -> tuple[Tensor, Tensor]:
         q, k, v = _dense_rows(q), _dense_rows(k), _dense_rows(v)
+        if tile.bias is not None:
+            out, lse = torch_private.cpu_flash_forward(q, k, v, attn_mask=tile.bias, scale=call.scale)
+            return _clear_blind_rows(out, lse, tile.bias)
         if tile.diagonals is None:
             return torch_private.cpu_flash_forward(q, k, v, 0.0, tile.causal, scale=call.scale)
         bias = tile.last_row_first(_bias(tile.diagonals, call))
@@ -192,14 +207,14 @@ class _CpuFlash(TiledKernel):
     def backward_tile(
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, tile: Tile, call: Call
     ) -> Gradients:
-        bias = None
+        bias = tile.bias
         if tile.diagonals is not None:
             bias = tile.last_row_first(_bias(tile.diagonals, call))
             dout, q, out, lse = (x.flip(2) for x in (dout, q, out, lse))
         dq, dk, dv = torch_private.cpu_flash_backward(
             *map(_dense_rows, (dout, q, k, v, out)), lse, 0.0, tile.causal, attn_mask=bias, scale=call.scale
         )
-        return dq if bias is None else dq.flip(2), dk, dv
+        return dq if tile.diagonals is None else dq.flip(2), dk, dv
 
 
 class _Efficient(TiledKernel):
@@ -223,22 +238,26 @@ class _Efficient(TiledKernel):
             True,
             scale=call.scale,
         )
-        return out.transpose(1, 2), lse[..., : q.shape[2]]
+        out, lse = out.transpose(1, 2), lse[..., : q.shape[2]]
+        return (out, lse) if tile.bias is None else _clear_blind_rows(out.to(call.dtype), lse, tile.bias)
 
     def backward_tile(
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, tile: Tile, call: Call
     ) -> Gradients:
         rows, no_seed = q.shape[2], torch.zeros((), dtype=torch.int64, device="cpu")
-        dq, dk, dv, _ = torch_private.efficient_backward(
-            dout.transpose(1, 2).contiguous(),
+        dtype = call.dtype if tile.bias is None else tile.bias.dtype
+        dq, dk, dv, dscores = torch_private.efficient_backward(
+            dout.transpose(1, 2).to(dtype).contiguous(),
             *self._inputs(q, k, v, tile, call),
-            out.transpose(1, 2).contiguous(),
+            out.transpose(1, 2).to(dtype).contiguous(),
             *(None, None, rows, k.shape[2]),
             pad(lse, (0, -rows % 32), value=math.inf).contiguous(),
-            *(0.0, no_seed, no_seed, int(tile.causal), False),
+            *(0.0, no_seed, no_seed, int(tile.causal), tile.dbias is not None),
             scale=call.scale,
             num_splits_key=1 if call.deterministic else None,
         )
+        if tile.dbias is not None:
+            tile.dbias.add_(dscores.float().sum_to_size(tile.dbias.shape))
         dk, dv = (x.unflatten(2, (call.heads_kv, -1)).sum(3, dtype=torch.float32) for x in (dk, dv))
         return dq.transpose(1, 2), dk.transpose(1, 2), dv.transpose(1, 2)
 
@@ -247,12 +266,19 @@ class _Efficient(TiledKernel):
         group = call.heads_q // call.heads_kv
         if group > 1:
             k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
-        bias = tile.mask()
+        bias = tile.bias if (visible := tile.mask()) is None else _bias(visible, call)
         if bias is not None:
-            bias = _bias(bias, call)
-            keys = bias.shape[-1]
-            bias = pad(bias, (0, -keys % 16))[:, :keys].expand(*q.shape[:2], -1, -1)  # rows must be aligned
+            q, k, v = q.to(bias.dtype), k.to(bias.dtype), v.to(bias.dtype)  # it takes one dtype for all
+            if surplus := -(keys := bias.shape[-1]) % 16:  # rows must be aligned
+                bias = pad(bias, (0, surplus))[..., :keys]
+            bias = bias.expand(*q.shape[:3], -1)
         return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), bias
+
+
+def _clear_blind_rows(out: Tensor, lse: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    """These kernels give such a row an LSE of 0."""
+    blind = blind_rows(bias)
+    return out.masked_fill_(blind[..., None], 0), lse.masked_fill(blind, -math.inf)
 
 
 def _bias(visible: Tensor, call: Call) -> Tensor:

@@ -9,16 +9,18 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from attn.backends.base import Forward, Gradients
+from attn.backends.pytorch.bias import Bias
 from attn.spec.call import Call, Extent, Offsets, lse_shape
 
 ROWS = 512
+_BIAS_ENTRIES_ON_CPU, _BIAS_ENTRIES = 2**24, 2**28
 
 
 class Tile(NamedTuple):
@@ -28,6 +30,10 @@ class Tile(NamedTuple):
     # A window is the same along each diagonal. This holds what each sees, from the bottom left corner's on.
     diagonals: Tensor | None = None
     visible: Tensor | None = None  # (rows, keys), for a mask that is no window
+    shift: int | Tensor = 0  # from a query to the key on its diagonal
+    sequences: slice | Tensor = slice(None)  # those of the batch that it covers, or that of each row
+    bias: Tensor | None = None  # broadcasts to the scores, in place of any mask. It may leave a row blind.
+    dbias: Tensor | None = None  # the scores' gradient is summed into it
 
     def mask(self) -> Tensor | None:
         """(rows, keys), true where a query sees a key."""
@@ -62,13 +68,15 @@ class TiledKernel(ABC):
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, tile: Tile, call: Call
     ) -> Gradients: ...
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, offsets: Offsets | None) -> Forward:
-        if whole := self._whole(call):
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, call: Call, offsets: Offsets | None, bias: Bias | None = None
+    ) -> Forward:
+        if whole := self._whole(call, bias):
             out, lse = self.forward_tile(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), whole, call)
             return out.transpose(1, 2), lse, None
         out = q.new_zeros(*q.shape[:-1], call.dim_v)
         lse = q.new_full(lse_shape(q), -math.inf, dtype=call.lse_dtype)
-        for tile in self._tiles(call, offsets, q.shape[-3], k.shape[-3]):
+        for tile in self._tiles(call, offsets, q.shape[-3], k.shape[-3], bias):
             part, part_lse = self.forward_tile(
                 _heads_first(q, tile.rows), _heads_first(k, tile.keys), _heads_first(v, tile.keys), tile, call
             )
@@ -76,7 +84,9 @@ class TiledKernel(ABC):
             _lse_rows(lse, tile.rows).copy_(part_lse)
         return out, lse, None
 
-    def read_cache(self, q: Tensor, k: Tensor, v: Tensor, call: Call, used_kv: Tensor) -> Forward:
+    def read_cache(
+        self, q: Tensor, k: Tensor, v: Tensor, call: Call, used_kv: Tensor, bias: Bias | None = None
+    ) -> Forward:
         """Row by row, on views. For a CPU, where the lengths are at hand."""
         out = q.new_zeros(*q.shape[:-1], call.dim_v)
         lse = q.new_full(lse_shape(q), -math.inf, dtype=call.lse_dtype)
@@ -84,7 +94,8 @@ class TiledKernel(ABC):
             if used:
                 alone = call.fit(Extent.dense(1, q.shape[1], used), call.left, call.right)
                 rows = slice(row, row + 1)
-                out[rows], lse[rows], _ = self.forward(q[rows], k[rows, :used], v[rows, :used], alone, None)
+                keys, values, own = k[rows, :used], v[rows, :used], bias and bias.of_sequence(row)
+                out[rows], lse[rows], _ = self.forward(q[rows], keys, values, alone, None, own)
         return out, lse, None
 
     def backward(
@@ -96,8 +107,11 @@ class TiledKernel(ABC):
         saved: Forward,
         call: Call,
         offsets: Offsets | None,
+        bias: Bias | None = None,
     ) -> Gradients:
         out, lse, _ = saved
+        if bias is not None:  # any finite number gives a blind row weights of zero
+            lse = lse.masked_fill(lse == -math.inf, 0)
 
         def gradients(tile: Tile) -> Gradients:
             rows_dout, rows_q, rows_out = (_heads_first(x, tile.rows) for x in (dout, q, out))
@@ -106,50 +120,63 @@ class TiledKernel(ABC):
                 rows_dout, rows_q, keys, values, rows_out, _lse_rows(lse, tile.rows), tile, call
             )
 
-        if whole := self._whole(call):
+        if whole := self._whole(call, bias):
             dq, dk, dv = (gradient.transpose(1, 2) for gradient in gradients(whole))
         else:
             dq = torch.zeros_like(q)
             dk, dv = torch.zeros_like(k, dtype=call.lse_dtype), torch.zeros_like(v, dtype=call.lse_dtype)
-            for tile in self._tiles(call, offsets, q.shape[-3], k.shape[-3]):
+            for tile in self._tiles(call, offsets, q.shape[-3], k.shape[-3], bias):
                 part_dq, part_dk, part_dv = gradients(tile)
                 _heads_first(dq, tile.rows).copy_(part_dq)
                 _heads_first(dk, tile.keys).add_(part_dk)
                 _heads_first(dv, tile.keys).add_(part_dv)
-        return dq, dk.to(call.dtype), dv.to(call.dtype)
+        return dq.to(call.dtype), dk.to(call.dtype), dv.to(call.dtype)
 
-    def _whole(self, call: Call) -> Tile | None:
+    def _step(self, call: Call, keys: int, bias: Bias | None) -> int:
+        if bias is None or not self.fused:
+            return self.rows_at_once(keys)
+        rows = (_BIAS_ENTRIES if call.gpu else _BIAS_ENTRIES_ON_CPU) // (bias.planes(call) * keys)
+        return max(32, min(rows, ROWS) if call.causal or call.windowed else rows)
+
+    def _whole(self, call: Call, bias: Bias | None) -> Tile | None:
         """The one block that covers all of a dense call, if there is one."""
         extent = call.extent
         if extent.packed or not self.fused or call.left is not None:
             return None
-        if call.right is None or (call.right == 0 and extent.square):
+        if bias is None and (call.right is None or (call.right == 0 and extent.square)):
             return _WHOLE[call.right == 0]
-        if call.has_blind_rows or extent.max_q > self.rows_at_once(extent.max_kv):
+        if call.has_blind_rows or extent.max_q > self._step(call, extent.max_kv, bias):
             return None
-        return next(self._sequence_tiles(call, range(extent.max_q), range(extent.max_kv)))
+        return next(self._tiles(call, None, extent.max_q, extent.max_kv, bias))
 
-    def _tiles(self, call: Call, offsets: Offsets | None, tokens_q: int, tokens_kv: int) -> Iterator[Tile]:
+    def _tiles(
+        self, call: Call, offsets: Offsets | None, tokens_q: int, tokens_kv: int, bias: Bias | None
+    ) -> Iterator[Tile]:
         if offsets is None:
-            cu_q, cu_kv = (0, tokens_q), (0, tokens_kv)
+            tiles = self._sequence_tiles(call, range(tokens_q), range(tokens_kv), slice(None), bias)
         elif offsets.host_q is None or offsets.host_kv is None:
-            yield from _unread_tiles(call, offsets, tokens_q, tokens_kv)
-            return
+            tiles = _unread_tiles(call, offsets, tokens_q, tokens_kv)
         else:
-            cu_q, cu_kv = offsets.host_q, offsets.host_kv  # type: ignore[assignment]
-        for rows, keys in zip(pairwise(cu_q), pairwise(cu_kv), strict=True):
-            yield from self._sequence_tiles(call, range(*rows), range(*keys))
+            spans = enumerate(zip(pairwise(offsets.host_q), pairwise(offsets.host_kv), strict=True))
+            tiles = chain.from_iterable(
+                self._sequence_tiles(call, range(*rows), range(*keys), slice(index, index + 1), bias)
+                for index, (rows, keys) in spans
+            )
+        return tiles if bias is None else (bias.put_on(tile, call) for tile in tiles)
 
-    def _sequence_tiles(self, call: Call, rows: range, keys: range) -> Iterator[Tile]:
+    def _sequence_tiles(
+        self, call: Call, rows: range, keys: range, sequences: slice, bias: Bias | None
+    ) -> Iterator[Tile]:
         if not rows or not keys:
             return
         shift = keys.stop - rows.stop  # from a query to the key on its diagonal
         first = rows.start if call.right is None else max(rows.start, keys.start - shift - call.right)
-        if self.fused and not call.windowed and (not call.causal or rows.stop - first == len(keys)):
+        plain = self.fused and bias is None and not call.windowed
+        if plain and (not call.causal or rows.stop - first == len(keys)):
             yield Tile(slice(first, rows.stop), slice(keys.start, keys.stop), call.causal)
             return
         reach = len(keys) if call.left is None or call.right is None else call.left + call.right + 1
-        step = self.rows_at_once(min(reach, len(keys)))
+        step = self._step(call, min(reach, len(keys)), bias)
         for start in range(first, rows.stop, step):
             stop = min(start + step, rows.stop)
             low = keys.start if call.left is None else max(keys.start, start + shift - call.left)
@@ -158,7 +185,9 @@ class TiledKernel(ABC):
             if call.windowed or call.causal:
                 distances = torch.arange(low - (stop - 1 + shift), high - (start + shift), device=call.device)
                 diagonals = _within_window(call, distances)
-            yield Tile(slice(start, stop), slice(low, high), diagonals=diagonals)
+            yield Tile(
+                slice(start, stop), slice(low, high), diagonals=diagonals, shift=shift, sequences=sequences
+            )
 
 
 def _unread_tiles(call: Call, offsets: Offsets, tokens_q: int, tokens_kv: int) -> Iterator[Tile]:
@@ -168,9 +197,15 @@ def _unread_tiles(call: Call, offsets: Offsets, tokens_q: int, tokens_kv: int) -
         rows = torch.arange(start, min(start + ROWS, tokens_q), device=call.device)
         sequence = torch.searchsorted(offsets.cu_q[1:-1].long(), rows, right=True)
         low, high = offsets.cu_kv[sequence, None], offsets.cu_kv[sequence + 1, None]
-        diagonal = rows[:, None] + high - offsets.cu_q[sequence + 1, None]
-        visible = (keys >= low) & (keys < high) & _within_window(call, keys - diagonal)
-        yield Tile(slice(start, start + len(rows)), slice(0, tokens_kv), visible=visible)
+        shift = high - offsets.cu_q[sequence + 1, None]
+        visible = (keys >= low) & (keys < high) & _within_window(call, keys - (rows[:, None] + shift))
+        yield Tile(
+            slice(start, start + len(rows)),
+            slice(0, tokens_kv),
+            visible=visible,
+            shift=shift,
+            sequences=sequence,
+        )
 
 
 def _within_window(call: Call, distance: Tensor) -> Tensor:

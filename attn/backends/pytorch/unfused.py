@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from attn.backends.base import BASIC_FEATURES, Backend, Forward, Gradients
+from attn.backends.pytorch.bias import Bias
 from attn.backends.pytorch.tiles import Tile, TiledKernel
 from attn.spec.call import Call, Offsets
 
@@ -19,7 +20,7 @@ _GOLDEN, _MIX_1, _MIX_2 = (n - 2**64 for n in (0x9E3779B97F4A7C15, 0xBF58476D1CE
 
 class Unfused(Backend):
     name = "math"
-    features = BASIC_FEATURES | {"dropout_p", "softcap", "used_kv"}
+    features = BASIC_FEATURES | {"dropout_p", "softcap", "used_kv", "alibi_slopes", "attn_mask", "mask_grad"}
     needs_aligned = False
 
     def installed_version(self) -> str:
@@ -40,12 +41,13 @@ class Unfused(Backend):
         call: Call,
         offsets: Offsets | None,
         used_kv: Tensor | None = None,
+        **optional: Tensor,
     ) -> Forward:
         seeds = torch.randint(2**56, (2,), device=q.device) if call.dropout_p else None
         with _without_autocast(call.device):
             if used_kv is not None:
-                return _Products(None).read_cache(q, k, v, call, used_kv)
-            out, lse, _ = _Products(seeds).forward(q, k, v, call, offsets)
+                return _Products(None).read_cache(q, k, v, call, used_kv, Bias.of(optional))
+            out, lse, _ = _Products(seeds).forward(q, k, v, call, offsets, Bias.of(optional))
         return out, lse, seeds
 
     def backward(
@@ -57,9 +59,10 @@ class Unfused(Backend):
         saved: Forward,
         call: Call,
         offsets: Offsets | None,
+        **optional: Tensor,
     ) -> Gradients:
         with _without_autocast(call.device):
-            return _Products(saved[2]).backward(dout, q, k, v, saved, call, offsets)
+            return _Products(saved[2]).backward(dout, q, k, v, saved, call, offsets, Bias.of(optional))
 
 
 class _Products(TiledKernel):
@@ -86,7 +89,10 @@ class _Products(TiledKernel):
         weights = (_masked(scores, tile) - lse.masked_fill(lse == -math.inf, 0)).exp_()
         kept = self._dropout(weights, tile, call)
         dv = ((weights * kept).mT @ dout).sum(2)
-        dscores = weights * ((dout @ v.mT) * kept - (dout * out).sum(-1, keepdim=True)) * call.scale
+        dscores = weights * ((dout @ v.mT) * kept - (dout * out).sum(-1, keepdim=True))
+        if tile.dbias is not None:
+            tile.dbias.add_(dscores.flatten(1, 2).sum_to_size(tile.dbias.shape))
+        dscores *= call.scale
         if call.softcap:
             dscores *= 1 - (scores / call.softcap).square()
         return (dscores @ k).flatten(1, 2), (dscores.mT @ q).sum(2), dv
@@ -121,5 +127,7 @@ def _scores(q: Tensor, k: Tensor, call: Call) -> Tensor:
 
 
 def _masked(scores: Tensor, tile: Tile) -> Tensor:
+    if tile.bias is not None:
+        return (scores.flatten(1, 2) + tile.bias).view_as(scores)
     mask = tile.mask()
     return scores if mask is None else scores.masked_fill(~mask, -math.inf)

@@ -1,0 +1,33 @@
+"""Sinks, ALiBi and explicit masks."""
+
+import pytest
+import torch
+
+import attn
+from support.cases import BY_NAME, WITH_OPTIONAL_TENSORS
+
+
+@pytest.mark.parametrize("case", WITH_OPTIONAL_TENSORS, ids=lambda case: case.name)
+def test_matches_reference(backend, build, case):
+    problem = build(case)
+    problem.check(problem.run(backend=backend))
+
+
+@pytest.mark.parametrize("name", ["sinks-padded", "alibi-packed", "mask", "everything"])
+def test_fullgraph(backend, build, name):
+    torch.compiler.reset()
+    problem = build(BY_NAME[name])
+    compiled = torch.compile(attn.attention, fullgraph=True, backend="aot_eager")
+    problem.check(problem.run(compiled, backend=backend))
+
+
+def test_sinks_are_learned_when_nothing_else_is(backend, build):
+    problem = build(BY_NAME["sinks"])
+    out = attn.attention(*(x.detach() for x in problem.inputs), **problem.arguments, backend=backend)
+    problem.check((out, *[None] * 4, *torch.autograd.grad(out, problem.optional["sinks"], problem.dout)))
+
+
+def test_the_dtypes_lowest_number_hides_a_key(backend, build):
+    problem = build(BY_NAME["mask-additive-causal"])
+    mask = problem.optional["attn_mask"]
+    problem.check(problem.run(backend=backend, attn_mask=mask.clamp(min=torch.finfo(mask.dtype).min)))
