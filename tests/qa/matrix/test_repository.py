@@ -1,5 +1,6 @@
 """This repository's own matrix and noxfile."""
 
+import json
 import re
 import tomllib
 from pathlib import Path
@@ -7,9 +8,10 @@ from pathlib import Path
 import nox.project
 import pytest
 
-from attn_qa.matrix import Architecture, Ci, Environment, External, Level, Matrix, Step, Suite, load
+from attn_qa.matrix import load
 
 ROOT = Path(__file__).parents[3]
+SCHEMA = json.loads((ROOT / "qa/matrix.schema.json").read_text())
 
 
 def test_the_noxfile_asks_for_attn_qas_dependencies():
@@ -23,7 +25,14 @@ def test_fa4_meets_context_parallelism_in_one_suite_only():
     assert [suite.name for suite in suites] == ["l3_fa4_cp"]
 
 
-@pytest.mark.parametrize("record", [Matrix, Architecture, Environment, External, Level, Suite, Step, Ci])
-def test_every_field_is_in_the_manual(record):
-    documented = set(re.findall(r"`(\w+)`", (ROOT / "docs/matrix.md").read_text()))
-    assert {name for name, field in record.model_fields.items() if not field.exclude} <= documented
+@pytest.mark.parametrize("record", ["Matrix", *SCHEMA["$defs"]])
+def test_every_field_has_a_row_under_its_records_heading_in_the_manual(record):
+    heading = {"Matrix": "Top level", "External": "External package"}.get(record, record)
+    sections = re.findall(r"^#+ (.*)\n((?:(?!#).*\n)*)", (ROOT / "docs/matrix.md").read_text(), re.MULTILINE)
+    (text,) = (text for title, text in sections if squashed(title) == squashed(heading))
+    first_cells = " ".join(re.findall(r"^\| ([^|]*)", text, re.MULTILINE))
+    assert set(re.findall(r"`(\w+)`", first_cells)) == set(SCHEMA["$defs"].get(record, SCHEMA)["properties"])
+
+
+def squashed(title):
+    return title.replace(" ", "").lower()
