@@ -161,5 +161,5 @@ def _add_poetry(declared: Declared, tool: Mapping[str, Any]) -> None:
             elif not entry.get("optional"):
                 declared.base.append(requirement)
             for extra, members in tool.get("extras", {}).items():
-                if requirement.name in map(canonicalize_name, members):
+                if requirement.name in {canonicalize_name(member) for member in members}:
                     declared.extras.setdefault(canonicalize_name(extra), []).append(requirement)

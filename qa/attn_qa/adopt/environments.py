@@ -97,9 +97,8 @@ def _from_uv_lock(project: Project, needs: Needs, supplied: Sequence[str]) -> di
     notes, declared = project.notes, project.declared
     notes.decided.append("The venvs are built from your uv.lock, so they hold your own versions and sources.")
     default = declared.uv.get("default-groups", ["dev"])
-    default = [
-        name for name in declared.groups if default == "all" or name in map(canonicalize_name, default)
-    ]
+    named = declared.groups if default == "all" else {canonicalize_name(name) for name in default}
+    default = [name for name in declared.groups if name in named]
     further = [name for name in needs.groups if name not in default]
     if further:
         notes.decided.append(

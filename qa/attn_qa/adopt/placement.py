@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import PurePosixPath
 
 from attn_qa.adopt import ways
 from attn_qa.adopt.invocations import PytestRun, marker_device
@@ -227,7 +228,7 @@ class _Placer:
     def explain(self, placement: Placement) -> None:
         decided = self.project.notes.decided
 
-        def files(**fields: object) -> list[object]:
+        def files(**fields: object) -> list[PurePosixPath]:
             slots = [slot for slot in placement.slots if fields.items() <= vars(slot).items()]
             return sorted(
                 {test.path for slot in slots for test in placement.files(slot) if not test.is_helper}

@@ -41,7 +41,8 @@ class Recipe:
 
 
 def read_recipes(tree: Tree, notes: Notes) -> list[Recipe]:
-    reader, recipes = _Reader(tree), []
+    reader = _Reader(tree)
+    recipes: list[Recipe] = []
     for path in sorted(tree.root.glob(".github/workflows/*.y*ml")):
         name = os.path.relpath(path, tree.root)
         try:

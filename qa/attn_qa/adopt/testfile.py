@@ -101,7 +101,7 @@ def _decorators(body: Sequence[ast.stmt], patterns: Sequence[str]) -> Iterator[l
     """Of each test function, its class's included. A class that only inherits its tests counts as one."""
     for node in body:
         if isinstance(node, ast.ClassDef):
-            inherits = [[]] if node.bases and "Test" in node.name else []
+            inherits: list[list[ast.expr]] = [[]] if node.bases and "Test" in node.name else []
             yield from (
                 [*node.decorator_list, *each] for each in list(_decorators(node.body, patterns)) or inherits
             )

@@ -35,6 +35,7 @@ def _read(event: Any, events: Iterator[Any]) -> _Span:
             span.entries[inner.value if is_key else str(len(span.entries))] = inner, value
             span.end = value.end
         if event.flow_style:
+            assert inner.end_mark
             span.end = inner.end_mark.index
     return span
 
@@ -70,7 +71,7 @@ def _set(text: str, span: _Span, path: list[str], number: int, anchors: dict[str
 def _merged(span: _Span, anchors: dict[str, _Span]) -> Iterator[_Span]:
     """A mapping, then those that it takes entries from, in the order in which they win."""
     if isinstance(span.event, yaml.AliasEvent):
-        yield from _merged(anchors[span.event.anchor], anchors)
+        yield from _merged(anchors[str(span.event.anchor)], anchors)
     elif isinstance(span.event, yaml.SequenceStartEvent):
         yield from (each for _, value in span.entries.values() for each in _merged(value, anchors))
     else:
