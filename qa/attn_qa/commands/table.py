@@ -7,7 +7,7 @@ from attn_qa.envs.locks import lock_path, pinned_versions
 from attn_qa.envs.variants import each_variant
 from attn_qa.matrix import load
 from attn_qa.report import generated, page
-from attn_qa.report.table import ownership_table
+from attn_qa.report.table import ownership_tables
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -23,5 +23,5 @@ def run(args: argparse.Namespace) -> int:
         for at, name in each_variant(matrix, used)
     }
     document = generated.Document.read(args.output or matrix.root / "README.md")
-    text = generated.with_section(document, "table", page.markdown([ownership_table(matrix, pins)]))
+    text = generated.with_section(document, "table", page.markdown(ownership_tables(matrix, pins)))
     return 0 if generated.update(document, text, command="table", check=args.check) else 1

@@ -1,46 +1,50 @@
-"""The suite ownership table."""
+"""Which suite owns which tests. Hardware and versions get tables of their own, so that each fits a page."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from attn_qa.matrix import Matrix, Suite
 from attn_qa.report import phrases
-from attn_qa.report.page import Cell, Code, Line, Table
-
-_COLUMNS = ("Suite", "Level", "Architectures", "Generation", "Pinned versions", "CP", "Tests owned", "Runs")
+from attn_qa.report.page import Cell, Code, Table
 
 Pins = Mapping[str, Mapping[str, str] | None]  # By environment's label; None until it is locked.
 
 
-def ownership_table(matrix: Matrix, pins: Pins) -> Table:
-    return Table(_COLUMNS, [_row(matrix, suite, pins) for suite in matrix.suites.values()])
+def ownership_tables(matrix: Matrix, pins: Pins) -> list[Table]:
+    return [
+        Table(
+            ("Suite", "Level", "Architectures", "Generation", "Tests owned", "Runs"),
+            [_suite_row(matrix, suite) for suite in matrix.suites.values()],
+        ),
+        Table(("Architecture", "Compute capability", "In CI"), list(_architecture_rows(matrix))),
+        Table(("Environment", "Suites", "Pinned versions"), list(_environment_rows(matrix, pins))),
+    ]
 
 
-def _row(matrix: Matrix, suite: Suite, pins: Pins) -> list[Cell]:
-    architectures: list[Line] = []
-    for name in suite.architectures:
-        architectures.append(phrases.architecture(matrix.architectures[name]))
-        if not matrix.architectures[name].has_runner:
-            architectures.append(f"(no runner: {name} is not covered)")
+def _suite_row(matrix: Matrix, suite: Suite) -> list[Cell]:
     generation = matrix.generation(suite)
     return [
         Code(suite.name),
         suite.level,
-        architectures,
-        generation if generation == "none" else generation.upper(),
-        _pins(matrix, suite, pins),
-        "yes" if suite.context_parallel else "no",
+        ", ".join(suite.architectures),
+        (generation if generation == "none" else generation.upper()) + ", with CP" * suite.context_parallel,
         [Code(path) for path in suite.owned_tests],
         phrases.tiers(matrix.when(suite)),
     ]
 
 
-def _pins(matrix: Matrix, suite: Suite, pins: Pins) -> list[Line]:
-    lines: list[Line] = []
-    for name in suite.environment:
-        for variant in matrix.environments[name].variants or [None]:
-            environment = matrix.for_variant(variant).environments[name]
-            pinned = pins[environment.label]
-            found = ["not locked"] if pinned is None else phrases.versions(pinned)
-            named = variant or len(suite.environment) > 1
-            lines += [f"{environment.label}: {', '.join(found)}".removesuffix(": ")] if named else found
-    return lines
+def _architecture_rows(matrix: Matrix) -> Iterator[list[Cell]]:
+    for name, record in matrix.architectures.items():
+        capability = "no GPU" if record.capability is None else Code(record.capability)
+        yield [name, capability, "covered" if record.has_runner else "not covered: no runner"]
+
+
+def _environment_rows(matrix: Matrix, pins: Pins) -> Iterator[list[Cell]]:
+    for name, environment in matrix.environments.items():
+        suites = [suite.name for suite in matrix.suites.values() if name in suite.environment]
+        if not suites:
+            continue
+        for variant in environment.variants or [None]:
+            label = matrix.for_variant(variant).environments[name].label
+            pinned = pins[label]
+            versions = "not locked" if pinned is None else ", ".join(phrases.versions(pinned))
+            yield [Code(label), [Code(suite) for suite in suites], versions]

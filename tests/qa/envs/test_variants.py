@@ -1,3 +1,4 @@
+import re
 import sys
 
 import pytest
@@ -101,7 +102,8 @@ def test_check_refuses_axes_that_cannot_work(project, fields, cause):
 def test_the_table_and_the_wheelhouse_hold_every_variant(varied):
     varied.write("README.md", "# Mine")
     varied.succeeds("table")
-    assert "torch 1.0<br>main.torch-2.0: torch 2.0" in (varied.root / "README.md").read_text()
+    table = (varied.root / "README.md").read_text()
+    assert re.findall(r"`main\.torch-(.+?)` .* torch (.+) \|", table) == [("1.0", "1.0"), ("2.0", "2.0")]
     carried = varied.folder / "carried"
     varied.set(ATTN_QA_VARIANT="torch-2.0")
     varied.succeeds("wheelhouse", carried)

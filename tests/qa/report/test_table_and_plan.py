@@ -43,19 +43,14 @@ def test_another_system_gets_only_the_runner_labels_that_the_matrix_names(projec
     assert "ubuntu" not in project.run("plan").succeeded()
 
 
-def test_a_row_says_what_a_suite_owns(project):
+def test_the_tables_say_what_a_suite_owns_where_it_runs_and_with_which_versions(project):
     project.run("table").succeeded()
-    row = (project.root / "README.md").read_text().splitlines()[5]
-    assert row.strip("| ").split(" | ") == [
-        "`l3`",
-        "L3",
-        "h100 `==9.0`<br>b200 `>=10.0`<br>(no runner: b200 is not covered)",
-        "FA4",
-        "flash-attn-4 4.0.0b43<br>torch 2.11.0",
-        "no",
-        "`tests/gpu`",
-        "label, merge queue, nightly, manual",
-    ]
+    assert set((project.root / "README.md").read_text().splitlines()) >= {
+        "| `l3` | L3 | h100, b200 | FA4 | `tests/gpu` | label, merge queue, nightly, manual |",
+        "| h100 | `==9.0` | covered |",
+        "| b200 | `>=10.0` | not covered: no runner |",
+        "| `fa4` | `l3` | flash-attn-4 4.0.0b43, torch 2.11.0 |",
+    }
 
 
 def test_check_prints_the_difference_and_writes_nothing(project):
@@ -64,7 +59,7 @@ def test_check_prints_the_difference_and_writes_nothing(project):
     project.run("table").succeeded()
     project.run("table", "--check").succeeded()
     project.lock("fa4", PINS["fa4"] | {"flash-attn-4": "4.0.0b44"})
-    project.run("table", "--check").failed("-| `l3`", "4.0.0b44", "run `attn-qa table`")
+    project.run("table", "--check").failed("-| `fa4`", "4.0.0b44", "run `attn-qa table`")
     assert "b44" not in (project.root / "README.md").read_text()
 
 
@@ -92,7 +87,7 @@ def test_broken_markers_lose_nothing(project, text):
 
 def test_an_environment_with_no_lock_says_so(project):
     (project.root / "envs" / "fa4.txt").unlink()
-    project.run("table", "--check").failed("| FA4 | not locked |")
+    project.run("table", "--check").failed("| `l3` | not locked |")
 
 
 @pytest.mark.parametrize("command", [["plan", "--json"], ["table"]])
