@@ -25,6 +25,12 @@ _HARDWARE: dict[str, Gpu | None] = {"CPU": None} | {
 _TRAINING = Call(
     torch.device("cuda"), None, torch.bfloat16, Extent.dense(2, 1024, 1024), 8, 8, 128, 128, 0.1
 )._replace(needs_grad=True)
+_PAGED: dict[str, Any] = {
+    "extent": Extent.of_cache(2, 1, 1024),
+    "optional": ("used_kv", "block_table"),
+    "needs_grad": False,
+}
+_ADDITIVE: dict[str, Any] = {"optional": ("attn_mask",), "mask_dtype": torch.bfloat16}
 _FEATURES: dict[str, dict[str, Any]] = {
     "Forward alone": {"needs_grad": False},
     "Backward, bf16": {},
@@ -36,11 +42,14 @@ _FEATURES: dict[str, dict[str, Any]] = {
     "Sliding window": {"left": 128, "right": 0},
     "Two-sided window": {"left": 128, "right": 64},
     "Packed or padded": {"extent": Extent.of_lengths((300, 0, 724), (300, 0, 724))},
-    "A cache in place, forward": {
-        "extent": Extent.of_cache(2, 1, 1024),
-        "optional": ("used_kv",),
-        "needs_grad": False,
-    },
+    "A cache in place, forward": _PAGED | {"optional": ("used_kv",)},
+    "Pages of 16 in place, forward": _PAGED | {"page_size": 16},
+    "Pages of 256 in place, forward": _PAGED | {"page_size": 256},
+    "`sinks`": {"optional": ("sinks",)},
+    "`alibi_slopes`": {"optional": ("alibi_slopes",)},
+    "`attn_mask`, boolean": {"optional": ("attn_mask",), "mask_dtype": torch.bool},
+    "`attn_mask`, additive": _ADDITIVE,
+    "`attn_mask`, with its gradient": _ADDITIVE | {"mask_grad": True},
     "GQA": {"heads_kv": 2},
     "MQA": {"heads_kv": 1},
     "Head dimension 256": {"dim_qk": 256, "dim_v": 256},

@@ -94,6 +94,20 @@ def over_cache(name: str, q: Tensor, k: Tensor, v: Tensor, lengths: Tensor) -> C
     return partial(library(name).flash_attn_with_kvcache, q, k, v, cache_seqlens=lengths)
 
 
+def over_pages(
+    name: str, q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, table: Tensor
+) -> Callable[[], Tensor]:
+    if name == AUTOMATIC:
+        return partial(attn.attention, q, k, v, seqlens_kv=lengths, block_table=table)
+    if name == BUNDLED_FLASH:
+        raise Declined("it takes no pages")
+    if name == "fa4":
+        varlen = library(name).flash_attn_varlen_func
+        return lambda: first(varlen(q, k, v, seqused_k=lengths, page_table=table))
+    pages = {"block_table" if name == "fa2" else "page_table": table}
+    return partial(library(name).flash_attn_with_kvcache, q, k, v, cache_seqlens=lengths, **pages)
+
+
 def padded_ways(libraries: Sequence[str], device: torch.device) -> dict[str, PaddedWay]:
     """Only attn's way and unpadding give right results whatever the padding holds."""
     ways: dict[str, PaddedWay] = {AUTOMATIC: _through_attn}

@@ -109,7 +109,7 @@ class Decoding(Loop):
 
     def _decode(self, name: str) -> Callable[[int], Results]:
         lengths = self._drawn[0].clone()
-        layer = direct.over_cache(name, self._q, self._k, self._v, lengths)
+        layer = self.layer(name, lengths)
 
         def through_layers() -> Tensor:
             for _ in range(_LAYERS):
@@ -126,6 +126,9 @@ class Decoding(Loop):
             return (out,)
 
         return run
+
+    def layer(self, name: str, lengths: Tensor) -> Callable[[], Tensor]:
+        return direct.over_cache(name, self._q, self._k, self._v, lengths)
 
     def launcher(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         return step
@@ -152,6 +155,21 @@ class DecodingInGraph(Decoding):
             return out
 
         return replay
+
+
+class PagedDecoding(Decoding):
+    """The same cache in shuffled pages of 256, the smallest that every library takes."""
+
+    def prepare(self) -> None:
+        super().prepare()
+        pages = [x.view(-1, self.scaled(256), *x.shape[2:]) for x in (self._k, self._v)]
+        places = self.integers(self.random.sample(range(len(pages[0])), len(pages[0])))
+        self._pages = [x[places.argsort()] for x in pages]
+        self._table = places.view(len(self._q), -1)
+
+    def layer(self, name: str, lengths: Tensor) -> Callable[[], Tensor]:
+        k, v = self._pages
+        return direct.over_pages(name, self._q, k, v, lengths, self._table)
 
 
 class RawOffsets(Loop):
@@ -249,5 +267,5 @@ class TinyCpuCall(Loop):
         return checking.of_sequences([(q[0], k[0], v[0], None)], causal=True)
 
 
-_KINDS = (NewLengths, Decoding, DecodingInGraph, RawOffsets, RightPadding, TinyCpuCall)
+_KINDS = (NewLengths, Decoding, DecodingInGraph, PagedDecoding, RawOffsets, RightPadding, TinyCpuCall)
 LOOPS: dict[str, type[Loop]] = dict(zip(LOOP_NAMES, _KINDS, strict=True))

@@ -11,7 +11,15 @@ from attn.selection.rankings import Record, Workload
 
 # A contender is attn's own choice, attn held to one backend, a backend called directly, or PyTorch's choice.
 AUTOMATIC, FORCED, TORCH_DEFAULT, BUNDLED_FLASH = "attn", "attn:", "torch", "sdpa"
-LOOP_NAMES = ("new-lengths", "decoding", "decoding-in-graph", "raw-offsets", "right-padding", "tiny-cpu-call")
+LOOP_NAMES = (
+    "new-lengths",
+    "decoding",
+    "decoding-in-graph",
+    "paged-decoding",
+    "raw-offsets",
+    "right-padding",
+    "tiny-cpu-call",
+)
 
 
 class Trial(NamedTuple):

@@ -33,7 +33,7 @@ def checked_packing(lengths: Lengths, operands: Operands) -> Packing:
         return packing
     key = check_page_lengths(packing, q.shape[:-2], table, k.shape[1])
     if key.host_cu is not None and may_read(q.device):
-        passed = [] if table.is_cpu else _record_of((table,), key.host_cu, k.shape[:2])
+        passed = [] if table.is_cpu else record_of((table,), key.host_cu, k.shape[:2])
         if not passed:
             check_page_numbers(table.cpu(), key.host_lengths, *k.shape[:2])
             passed.append(True)
@@ -49,7 +49,7 @@ def begin_check(raw: RawLengths, operands: Operands) -> Callable[[], None] | Non
     if not may_read(q.device):
         return None
     rows_q, rows_kv = q.shape[:-2], k.shape[:-2]
-    passed = _record_of((*raw, table), rows_q, rows_kv)
+    passed = record_of((*raw, table), rows_q, rows_kv)
     if passed:
         return None
     tensors = {id(x): x for x in (*raw, table) if isinstance(x, Tensor)}
@@ -70,7 +70,7 @@ def begin_check(raw: RawLengths, operands: Operands) -> Callable[[], None] | Non
     return finish
 
 
-def _record_of(values: tuple[object, ...], *sizes: object) -> list[bool]:
+def record_of(values: tuple[object, ...], *sizes: object) -> list[bool]:
     """Not empty once these values have passed as they are now."""
     versions = tuple(torch_private.version(x) for x in values if isinstance(x, Tensor))
     return [] if None in versions else _passed(values, versions, sizes)

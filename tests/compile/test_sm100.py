@@ -1,6 +1,7 @@
 """The kernels that l3_fa4 needs on a B200 compile, for the arguments that the adapter passes. None runs."""
 
 import importlib
+import itertools
 import os
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from attn.backends import BACKENDS
-from attn.spec.call import Gpu, Offsets, lse_shape
+from attn.spec.call import Extent, Gpu, Offsets, lse_shape
 from support.cases import CASES
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* is deprecated")
@@ -112,8 +113,34 @@ def test_kernels_compile(name, interface, monkeypatch):
     forward_and_backward(name, watch_compiles(monkeypatch, main_kernels, interface.cute.compile))
 
 
+def read_pages(kernels, queries, page_size, dim=128):
+    """One query in each row is a step of decoding. More are a packed prefill."""
+    extent = Extent.of_cache(4, queries, 4096, packed=queries > 1)
+    call = CALLS["gqa"]._replace(dim_qk=dim, dim_v=dim, needs_grad=False, page_size=page_size)
+    call = call._replace(optional=("used_kv", "block_table")).fit(extent, None, 0)
+    assert FA4.refusals(call) == []
+    with FakeTensorMode(), torch.device(call.device):
+        rows = (4 * queries,) if extent.packed else (4, 1)
+        q = torch.empty(*rows, call.heads_q, dim, dtype=call.dtype)
+        k = torch.empty(99, page_size, call.heads_kv, dim, dtype=call.dtype)
+        used, cu, table = (torch.empty(shape, dtype=torch.int32) for shape in (4, 5, (4, 4096 // page_size)))
+        offsets = Offsets(cu, cu, None, None, extent) if extent.packed else None
+        out, lse, _ = FA4.forward(q, k, k, call, offsets, used, table)
+    assert any("Forward" in kernel and "Sm100" in kernel for kernel in kernels), kernels
+    assert (out.shape, lse.shape) == (q.shape, lse_shape(q))
+
+
+@pytest.mark.parametrize(("queries", "page_size"), [(1, 256), (300, 16)])
+def test_paged_kernels_compile(queries, page_size, interface, monkeypatch):
+    kernels = watch_compiles(monkeypatch, [interface._flash_attn_fwd], interface.cute.compile)
+    read_pages(kernels, queries, page_size)
+
+
 def test_every_case_passes_the_checks_that_come_before_compiling(interface, monkeypatch):
     cached = [value for value in vars(interface).values() if hasattr(value, "compile_cache")]
     for name in CALLS:
         with monkeypatch.context() as patch:
             forward_and_backward(name, watch_compiles(patch, cached, lambda *_, **__: object()))
+    for sizes in itertools.product((1, 300), (1, 16, 128, 256), (64, 80, 128, 256)):
+        with monkeypatch.context() as patch:
+            read_pages(watch_compiles(patch, cached, lambda *_, **__: object()), *sizes)

@@ -26,6 +26,8 @@ _aten = torch.library.Library("aten", "IMPL")
 _CUT_DOWN_FA2 = """
 # run_mha_fwd_IN7cutlass6half_tELi64E run_mha_fwd_IN7cutlass10bfloat16_tELi64E
 # run_mha_fwd_IN7cutlass6half_tELi128E run_mha_fwd_IN7cutlass10bfloat16_tELi128E
+# flash_fwd_kernelITraitsLb1ELb0ELb1ELb0ELb0ELb1ELb0EEv
+# flash_bwd_dq_dk_dv_loop_seqk_parallel_kernelITraitsLb1ELb0ELb1ELb0ELb0ELb1EEv
 # This flash attention build does not support alibi
 # This flash attention build does not support softcap
 # This flash attention build does not support headdim

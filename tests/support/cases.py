@@ -238,6 +238,7 @@ WITH_OPTIONAL_TENSORS = (
     Case("alibi-padded-sinks", RAGGED, CROSS, "padded", causal=True, alibi="bh", sinks=True),
     Case("alibi-softcap", alibi="h", softcap=2.0),
     Case("mask", mask="bool", mask_axes="bqk"),
+    Case("mask-whole-tiles", (256, 256), heads=(8, 2), dims=(128, 128), mask="bool", mask_axes="bqk"),
     Case("mask-of-keys", lengths_kv=(333, 333), heads=(4, 2), mask="bool", mask_axes="bk"),
     Case("mask-of-queries", mask="bool", mask_axes="q"),
     Case("mask-decode", (1, 1), (700, 700), heads=(8, 2), dims=(128, 128), mask="bool", mask_axes="bk"),

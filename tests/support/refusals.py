@@ -11,6 +11,7 @@ def expected_refusal(backend, case, capability, *, dropout_p=0.0, training=True)
     large = max(case.dims) > 128
     narrow_on_sm10x = major == 10 and case.dims == (192, 128)
     splits = case.num_splits is not None
+    biases = {"ALiBi": case.alibi, "an explicit mask": case.mask}
     lacks = {
         "math": {"num_splits": splits},
         "sdpa": {
@@ -25,12 +26,14 @@ def expected_refusal(backend, case, capability, *, dropout_p=0.0, training=True)
             "32 or 64 bits": wide,
             "num_splits": splits,
             "unequal head dimensions": unequal,
+            "an explicit mask": case.mask,
             "a window past the keys": _window_reaches_past_the_keys(case),
         },
-        "fa3": {"32 or 64 bits": wide, "dropout": dropout_p},
+        "fa3": {"32 or 64 bits": wide, "dropout": dropout_p, **biases},
         "fa4": {
             "32 or 64 bits": wide,
             "dropout": dropout_p,
+            **biases,
             "several splits on this GPU": major not in (10, 11) and (case.num_splits or 1) > 1,
             "head dimensions above 128 on SM12x": major == 12 and large,
             "a deterministic backward on SM12x": major == 12 and training and case.deterministic,
@@ -40,6 +43,8 @@ def expected_refusal(backend, case, capability, *, dropout_p=0.0, training=True)
             "32 or 64 bits": wide,
             "num_splits": splits,
             "softcap": case.softcap,
+            "ALiBi": case.alibi,
+            "this explicit mask": case.mask and not _is_plain_mask(case, training),
             "these head dimensions on this GPU": large and major != 9 and not narrow_on_sm10x,
             "a deterministic backward on this GPU": major not in (9, 10) and training and case.deterministic,
             "a packed graph on this GPU": major not in (9, 10, 11) and _needs_packed_graph(case, training),
@@ -49,8 +54,15 @@ def expected_refusal(backend, case, capability, *, dropout_p=0.0, training=True)
 
 
 def a_build_may_lack(backend, case):
-    """FA2 and FA3 may be cut down to head dimensions 64 and 128, with no softcap."""
-    return backend in ("fa2", "fa3") and bool(case.softcap or case.dims not in ((64, 64), (128, 128)))
+    """FA2 and FA3 may be cut down to head dimensions 64 and 128, with no softcap or ALiBi."""
+    unusual = case.softcap or case.alibi or case.dims not in ((64, 64), (128, 128))
+    return backend in ("fa2", "fa3") and bool(unusual)
+
+
+def _is_plain_mask(case, training):
+    queries, keys = map(max, case.sides)
+    alone = case.mask == "bool" and case.layout == "dense" and _window(case) == (None, None)
+    return alone and keys % 128 == 0 and not (training and queries == 1)
 
 
 def _window(case):
@@ -73,5 +85,5 @@ def _needs_packed_graph(case, training):
     queries, keys = map(max, case.sides)
     if case.layout != "dense" or queries == 0 or keys <= 1:
         return True
-    decoding = queries == 1 if training else queries <= 16 and queries < keys
+    decoding = queries == 1 if training else queries <= 16 and queries < keys and keys not in (512, 1024)
     return decoding or (queries > keys and _window(case) != (None, None))

@@ -28,6 +28,15 @@ _FIRST_DEFAULT = {
     "3.0.0+g0251105a": ("k_new", "cu_seqlens_q"),
     "flash-attn-4": ("qv", "cu_seqlens_q", "softmax_scale"),
 }
+_WITH_KVCACHE = """
+def flash_attn_with_kvcache(
+    q, k_cache, v_cache, *, cache_seqlens, block_table, softmax_scale, causal, window_size, softcap,
+    alibi_slopes, return_softmax_lse,
+):
+    given = dict(locals(), k=k_cache, v=v_cache, seqused_k=cache_seqlens, page_table=block_table)
+    result = kernel("flash-attn", "{release}", "flash_attn_with_kvcache", given)
+    return result[0], result[-3]
+"""
 
 
 class Site:
@@ -49,7 +58,8 @@ class Site:
         staged = {
             "flash_attn/__init__.py": "",
             "flash_attn/flash_attn_interface.py": "import flash_attn_2_cuda\n"
-            + source("flash-attn", release),
+            + source("flash-attn", release)
+            + _WITH_KVCACHE.format(release=release),
             "flash_attn_2_cuda.py": "# no kernels\n",
         }
         self.install("flash-attn", version or release, staged | (files or {}))
@@ -123,6 +133,9 @@ def kernel(distribution, release, name, arguments):
     else:
         assert None not in window, "FA2 and FA3 take integers"
     q, k, v = (given[key] for key in "qkv")
+    if (table := given.get("page_table")) is not None:
+        assert given.get("cu_seqlens_k") is None, "pages come without offsets"
+        k, v = (x[table.clamp(min=0)].flatten(1, 2) for x in (k, v))
     spans = [_spans(given.get(key)) for key in ("cu_seqlens_q", "cu_seqlens_k")]
     if given.get("seqused_k") is not None:
         cu = given.get("cu_seqlens_k")
@@ -131,6 +144,9 @@ def kernel(distribution, release, name, arguments):
     dout = given["dout"] if "dout" in given else q.new_zeros(*q.shape[:-1], v.shape[-1])
     options = {key: given[key] for key in ("softmax_scale", "softcap")}
     causal = given["is_causal"] if "is_causal" in given else given["causal"]
+    if given.get("alibi_slopes") is not None:
+        assert window[0] >= 0 or not (causal or window[1] == 0), "causal ALiBi has another LSE"
+        options["alibi_slopes"] = given["alibi_slopes"]
     with torch.enable_grad():
         exact = reference.attend(
             q, k, v, dout, torch.float64, *spans, causal=causal, window_size=window, **options

@@ -35,6 +35,7 @@ _PREFIX_SUMS_FROM = Version("9.24")
 # Its packed graphs round the batch up, and that must still fit the grid.
 _CAPACITY = Capacity(sequences=2**15, span=2**31 - 1)
 _WORKSPACE_LIMIT = 2**31
+_MASK_KEYS = 128  # whole tiles, whose rows are aligned
 
 
 class _Frontend(NamedTuple):
@@ -44,7 +45,7 @@ class _Frontend(NamedTuple):
 
 class Cudnn(Backend):
     name = "cudnn"
-    features = BASIC_FEATURES | {"dropout_p"}
+    features = BASIC_FEATURES | {"dropout_p", "attn_mask"}
 
     def installed_version(self) -> str | None:
         if torch.version.cuda is None or not torch.backends.cudnn.is_available():
@@ -58,6 +59,8 @@ class Cudnn(Backend):
         if call.gpu is None:
             return
         yield from _dimension_limits(call, call.gpu.capability[0])
+        if "attn_mask" in call.optional:
+            yield from _mask_limits(call)
         packed = route(call) is Route.PACKED
         if packed and not has_packed_graphs(call):
             yield f"needs its packed graph for these lengths, and so SM90 to SM11x, got SM{call.gpu.sm}"
@@ -77,9 +80,17 @@ class Cudnn(Backend):
         """Unless the sides are alike, it would have to look for queries without keys in every call."""
         return call.extent.square
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, offsets: Offsets | None) -> Forward:
+    def forward(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        call: Call,
+        offsets: Offsets | None,
+        attn_mask: Tensor | None = None,
+    ) -> Forward:
         if (taken := route(call)) is Route.TORCH:
-            return torch_op.forward(q, k, v, call)
+            return torch_op.forward(q, k, v, call, attn_mask)
         return self._frontend.graphs[taken].forward(q, k, v, call, offsets)
 
     def backward(
@@ -91,9 +102,10 @@ class Cudnn(Backend):
         saved: Forward,
         call: Call,
         offsets: Offsets | None,
+        attn_mask: Tensor | None = None,
     ) -> Gradients:
         if (taken := route(call)) is Route.TORCH:
-            return torch_op.backward(dout, q, k, v, saved, call)
+            return torch_op.backward(dout, q, k, v, saved, call, attn_mask)
         return self._frontend.graphs[taken].backward(dout, q, k, v, saved, call, offsets)
 
     @functools.cached_property
@@ -125,6 +137,18 @@ def _dimension_limits(call: Call, major: int) -> Iterator[str]:
         yield f"takes head dimensions up to 256 on SM90, got {dims}"
     elif call.needs_grad and call.dim_qk != call.dim_v:
         yield f"has no backward for unequal head dimensions above 128 but (192, 128), got {dims}"
+
+
+def _mask_limits(call: Call) -> Iterator[str]:
+    extent = call.extent
+    if call.mask_dtype != torch.bool:  # it hides a key by a finite number, which a bias could outdo
+        yield "takes only a boolean attn_mask"
+    if call.causal or call.windowed or call.dropout_p:
+        yield "cannot combine attn_mask with causal, a window or dropout"
+    elif extent.max_kv % _MASK_KEYS or route(call) is not Route.TORCH:
+        yield f"takes attn_mask only through PyTorch's op, and over a multiple of {_MASK_KEYS} keys"
+    if extent.batch * call.heads_q * extent.max_q * extent.max_kv >= 2**31:
+        yield "takes attn_mask over fewer than 2^31 scores"
 
 
 def _deterministic_limits(call: Call, major: int, packed: bool) -> Iterator[str]:

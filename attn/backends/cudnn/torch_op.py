@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 
 import torch
 from torch import Tensor
@@ -11,24 +12,35 @@ from attn import torch_private
 from attn.backends.base import NO_LSE, Forward, Gradients
 from attn.spec.call import Call
 
+_HIDDEN = -65504.0  # the lowest float16. With -inf, a query that sees no key may get NaN.
 
-def forward(q: Tensor, k: Tensor, v: Tensor, call: Call) -> Forward:
+
+def forward(q: Tensor, k: Tensor, v: Tensor, call: Call, mask: Tensor | None = None) -> Forward:
     result = torch_private.cudnn_forward(
         q.transpose(1, 2),
         k.transpose(1, 2),
         v.transpose(1, 2),
-        None,
+        _bias(mask, call),
         call.needs_lse,
         call.dropout_p,
         call.right == 0,
         scale=call.scale,
     )
     seeds = torch.stack((result[6], result[7])).view(2) if call.dropout_p else None
-    return result[0].transpose(1, 2), result[1].squeeze(3) if call.needs_lse else NO_LSE, seeds
+    out, lse = result[0], result[1].squeeze(3) if call.needs_lse else NO_LSE
+    if mask is not None:
+        blind = ~mask.any(-1)
+        out.masked_fill_(blind[..., None], 0)
+        lse = lse.masked_fill(blind, -math.inf) if call.needs_lse else lse
+    return out.transpose(1, 2), lse, seeds
 
 
-def backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, saved: Forward, call: Call) -> Gradients:
+def backward(
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, saved: Forward, call: Call, mask: Tensor | None = None
+) -> Gradients:
     out, lse, seeds = saved
+    if mask is not None:  # any ordinary number gives a blind row weights of zero
+        lse = lse.masked_fill(lse == -math.inf, 0)
     seed, offset = _no_seeds(call.device) if seeds is None else seeds.unbind()
     dq, dk, dv = torch_private.cudnn_backward(
         laid_out_like(q, dout).transpose(1, 2),
@@ -39,7 +51,8 @@ def backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, saved: Forward, call
         lse.unsqueeze(3),
         seed,
         offset,
-        *(None, None, None),  # no bias and no offsets
+        _bias(mask, call),
+        *(None, None),  # no offsets
         call.extent.max_q,
         call.extent.max_kv,
         call.dropout_p,
@@ -47,6 +60,13 @@ def backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, saved: Forward, call
         scale=call.scale,
     )
     return dq.transpose(1, 2), dk.transpose(1, 2), dv.transpose(1, 2)
+
+
+def _bias(mask: Tensor | None, call: Call) -> Tensor | None:
+    if mask is None:
+        return None
+    shape = (call.extent.batch, mask.shape[1], call.extent.max_q, call.extent.max_kv)
+    return mask.new_full(shape, _HIDDEN, dtype=call.dtype).masked_fill_(mask, 0)
 
 
 @functools.cache

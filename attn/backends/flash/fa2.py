@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 from collections.abc import Iterator
 from typing import Any
@@ -34,12 +35,17 @@ from attn.spec.call import Call, Offsets
 OLDEST, NEWEST = Version("2.6.0"), Version("2.8.3")
 _FORWARD = ("q", "k", "v", "dropout_p", "softmax_scale", "softcap")
 _BACKWARD = (*_FORWARD, "dout", "out", "softmax_lse", "dq", "dk", "dv", "deterministic", "rng_state")
+_PAGED = (
+    *("q", "k_cache", "v_cache", "cache_seqlens", "block_table"),
+    *("softmax_scale", "softcap", "alibi_slopes", "return_softmax_lse"),
+)
+_PAGE_MULTIPLE = 256
 _UNUSED = {"alibi_slopes": None, "return_softmax": False, "block_table": None}
 
 
 class FlashAttention2(Backend):
     name = "fa2"
-    features = BASIC_FEATURES | {"dropout_p", "softcap", "used_kv"}
+    features = BASIC_FEATURES | {"dropout_p", "softcap", "used_kv", "block_table", "alibi_slopes"}
 
     def installed_version(self) -> str | None:
         return distribution_version("flash-attn")
@@ -60,6 +66,9 @@ class FlashAttention2(Backend):
             False: Entry(module, "_flash_attn_backward", _BACKWARD, _UNUSED),
             True: Entry(module, "_flash_attn_varlen_backward", _BACKWARD + PACKED_PARAMETERS, _UNUSED),
         }
+        self._paged = None
+        with contextlib.suppress(Unusable):
+            self._paged = Entry(module, "flash_attn_with_kvcache", _PAGED)
         extension = importlib.import_module("flash_attn_2_cuda").__file__
         self._build = Build.of_extension(extension) if extension else Build()
 
@@ -67,6 +76,10 @@ class FlashAttention2(Backend):
         yield from fa2_kernel.limits(call)
         if call.softcap and call.dropout_p:
             yield "cannot combine softcap with dropout"
+        if call.page_size % _PAGE_MULTIPLE:
+            yield f"reads pages in place only in multiples of {_PAGE_MULTIPLE} keys, got {call.page_size}"
+        if call.page_size and call.extent.packed:
+            yield "over pages, misplaces the LSE of packed queries that see no key"
 
     def installed_limits(self, call: Call) -> Iterator[str]:
         step = 32 if call.dim_qk <= 128 else 64
@@ -78,7 +91,9 @@ class FlashAttention2(Backend):
             ("backward", "backward", call.needs_grad),
             ("dropout", "dropout", call.dropout_p),
             ("softcap", "softcap", call.softcap),
-            ("local", "windows", call.windowed),
+            ("local", "windows", _as_run(call).windowed),
+            ("alibi", "ALiBi", "alibi_slopes" in call.optional),
+            ("split", "pages read in place", call.page_size),
         ):
             if needed and marker in self._build.lacks:
                 yield f"{NOT_IN_BUILD}: {feature}"
@@ -86,6 +101,8 @@ class FlashAttention2(Backend):
             yield "before 2.6.2 its backward takes softcap and ignores it"
         if "used_kv" in call.optional and "seqused_k" not in self._forward[True].parameters:
             yield "this release cannot read a cache in place"
+        if call.page_size and self._paged is None:
+            yield "this release cannot read pages in place"
 
     def prefers_live_offsets(self, call: Call) -> bool:
         return True
@@ -98,9 +115,19 @@ class FlashAttention2(Backend):
         call: Call,
         offsets: Offsets | None,
         used_kv: Tensor | None = None,
+        block_table: Tensor | None = None,
+        alibi_slopes: Tensor | None = None,
     ) -> Forward:
+        if alibi_slopes is not None:
+            call = _as_run(call)
+        if block_table is not None:
+            assert self._paged is not None
+            arguments = self._paged.mask(call.causal, *signed_window(call))
+            values = (q, k, v, used_kv, block_table, call.scale, call.softcap, alibi_slopes, True)
+            out, lse = launch(self, self._paged, arguments | dict(zip(_PAGED, values, strict=True)))
+            return out, fa2_kernel.lse_from_kernel(lse, call), None
         entry = self._forward[offsets is not None or used_kv is not None]
-        arguments = dict(_arguments(entry, call, offsets), q=q, k=k, v=v)
+        arguments = dict(_arguments(entry, call, offsets), q=q, k=k, v=v, alibi_slopes=alibi_slopes)
         if used_kv is not None:
             arguments.update(cache.PackedCache.of(q, k, v, call)._asdict(), seqused_k=used_kv)
         result = entry.items(launch(self, entry, arguments), call)
@@ -117,7 +144,10 @@ class FlashAttention2(Backend):
         saved: Forward,
         call: Call,
         offsets: Offsets | None,
+        alibi_slopes: Tensor | None = None,
     ) -> Gradients:
+        if alibi_slopes is not None:
+            call = _as_run(call)
         out, lse, rng_state = saved
         entry = self._backward[offsets is not None]
         dq, dk, dv = torch.empty_like(q), torch.empty_like(k), torch.empty_like(v)
@@ -133,9 +163,17 @@ class FlashAttention2(Backend):
             dv=dv,
             deterministic=call.deterministic,
             rng_state=rng_state,
+            alibi_slopes=alibi_slopes,
             **_arguments(entry, call, offsets),
         )
         return dq, dk, dv
+
+
+def _as_run(call: Call) -> Call:
+    """Its causal ALiBi counts from the first key, which shifts the LSE. So that mask goes as a window."""
+    if "alibi_slopes" in call.optional and call.causal:
+        return call._replace(left=call.extent.max_kv - 1)
+    return call
 
 
 def _arguments(entry: Entry, call: Call, offsets: Offsets | None) -> dict[str, Any]:

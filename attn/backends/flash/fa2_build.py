@@ -47,9 +47,11 @@ def _never_compiled(head: bytes) -> set[str]:
         compiled[kernel].append({switch for switch, value in values if value == "1"})
     if not compiled[_FORWARD]:
         return set()
-    lacks = {"dropout", "local", "softcap"}.difference(*compiled[_FORWARD])
+    lacks = {"dropout", "local", "alibi", "softcap"}.difference(*compiled[_FORWARD])
     if not compiled[_BACKWARD]:
         lacks.add("backward")
+    if not compiled[_SPLIT]:
+        lacks.add("split")
     # From 2.8, ALiBi and the forward that returns probabilities have even_k off in every build.
     if all(switches & {"even_k", "alibi"} for switches in compiled[_SPLIT] + compiled[_BACKWARD]):
         lacks.add("headdim")

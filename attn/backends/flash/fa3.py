@@ -20,7 +20,7 @@ from attn.backends.base import (
     distribution_version,
     tensor_core_limits,
 )
-from attn.backends.flash import cache
+from attn.backends.flash import cache, pages
 from attn.backends.flash.binding import (
     PACKED_PARAMETERS,
     Entry,
@@ -57,7 +57,7 @@ _KERNEL_DIMS = (64, 96, 128, 192, 256)
 
 class FlashAttention3(Backend):
     name = "fa3"
-    features = BASIC_FEATURES | {"softcap", "num_splits", "used_kv"}
+    features = BASIC_FEATURES | {"softcap", "num_splits", "used_kv", "block_table"}
 
     def installed_version(self) -> str | None:
         return distribution_version("flash-attn-3") or distribution_version("flashattn-hopper")
@@ -98,6 +98,8 @@ class FlashAttention3(Backend):
             yield "has no deterministic backward above head dimension 192"
         if call.num_splits is not None and call.num_splits > 256:
             yield f"takes num_splits up to 256, got {call.num_splits}"
+        if call.page_size and call.num_splits == 1:
+            yield "picks its tiles by the whole batch when it reads pages in place, even with num_splits=1"
 
     def installed_limits(self, call: Call) -> Iterator[str]:
         # A head dimension runs on the next larger kernel that was built.
@@ -112,6 +114,7 @@ class FlashAttention3(Backend):
             ("LOCAL", "windows", call.windowed),
             ("SOFTCAP", "softcap", call.softcap),
             ("VARLEN", "packed input", call.extent.packed or "used_kv" in call.optional),
+            ("PAGEDKV", "pages read in place", call.page_size),
             ("SPLIT", "num_splits above 1", (call.num_splits or 1) > 1),
             ("SM8x", "kernels for SM8x", call.gpu is not None and call.gpu.sm < 90),
             (f"HDIMDIFF{family}", "unequal key and value dimensions", unequal),
@@ -123,7 +126,7 @@ class FlashAttention3(Backend):
             yield "this release is too old for a backward with unequal key and value dimensions"
         if call.num_splits is not None and "num_splits" not in self._forward.parameters:
             yield "this release takes no num_splits"
-        if "used_kv" in call.optional and not cache.can_mend(call):
+        if "used_kv" in call.optional and not (call.page_size or cache.can_mend(call)):
             yield cache.CANNOT_MEND
 
     def prefers_live_offsets(self, call: Call) -> bool:
@@ -137,16 +140,20 @@ class FlashAttention3(Backend):
         call: Call,
         offsets: Offsets | None,
         used_kv: Tensor | None = None,
+        block_table: Tensor | None = None,
     ) -> Forward:
         arguments = dict(_arguments(self._forward, call, offsets), q=q, k=k, v=v)
         if used_kv is not None:
             arguments.update(seqused_k=used_kv, num_splits=0)  # it splits long rows itself
+        if block_table is not None:
+            many_queries = call.extent.max_q * call.heads_q > pages.SMALLEST_TILE * call.heads_kv
+            arguments.update(pages.arguments(k, v, block_table, many_queries), max_seqlen_k=None)
         if call.num_splits is not None:
             arguments["num_splits"] = call.num_splits
         if call.num_splits == 1:  # it drops a side of the mask that hides nothing, and then takes other tiles
             declare_lengths(arguments, *(0 if side is None else side + 2 for side in (call.right, call.left)))
         out, lse, *_ = self._forward.items(launch(self, self._forward, arguments), call)
-        if used_kv is not None:
+        if used_kv is not None and block_table is None:
             out = cache.mend(out, q, k, v, call, used_kv)
         return *shaped_like(q, out, lse, call), None
 

@@ -25,7 +25,7 @@ from attn.backends.base import (
     distribution_version,
     tensor_core_limits,
 )
-from attn.backends.flash import cache, fa4_cache, fa4_rules
+from attn.backends.flash import cache, fa4_cache, fa4_rules, pages
 from attn.backends.flash.binding import (
     PACKED_PARAMETERS,
     Entry,
@@ -45,7 +45,7 @@ _BLACKWELL_QUERY_TILES = 256  # the rows of two
 
 class FlashAttention4(Backend):
     name = "fa4"
-    features = BASIC_FEATURES | {"softcap", "num_splits", "used_kv"}
+    features = BASIC_FEATURES | {"softcap", "num_splits", "used_kv", "block_table"}
     _has_run = False
 
     def installed_version(self) -> str | None:
@@ -86,13 +86,18 @@ class FlashAttention4(Backend):
             yield f"cannot split {call.num_splits} ways on SM{call.gpu.sm}"
         elif (call.num_splits or 1) > 1 and call.dim_qk != call.dim_v:
             yield "overrides num_splits when key and value dimensions differ"
+        if call.page_size and (call.dim_qk % 16 or call.dim_v % 16):
+            yield f"reads pages in place only for head dimensions that are multiples of 16, got {dims}"
         if call.needs_grad:
             yield from _backward_limits(call, major)
 
     def installed_limits(self, call: Call) -> Iterator[str]:
         if call.num_splits is not None and "num_splits" not in self._forward.parameters:
             yield "this release takes no num_splits"
-        if "used_kv" in call.optional and self._loads_unused_values(call) and not cache.can_mend(call):
+        if call.page_size:
+            if self._release < Version("4.0.0b43"):
+                yield "reads pages in place from 4.0.0b43 on"
+        elif "used_kv" in call.optional and self._loads_unused_values(call) and not cache.can_mend(call):
             yield cache.CANNOT_MEND
         if _is_blackwell(call):
             for beta, fault in _blackwell_faults(call):
@@ -116,6 +121,7 @@ class FlashAttention4(Backend):
         call: Call,
         offsets: Offsets | None,
         used_kv: Tensor | None = None,
+        block_table: Tensor | None = None,
     ) -> Forward:
         arguments = _arguments(self._forward, call, offsets)
         if used_kv is not None:
@@ -125,11 +131,13 @@ class FlashAttention4(Backend):
         if call.num_splits is not None:
             arguments["num_splits"] = call.num_splits
         arguments.update(q=q, k=k, v=v, return_lse=call.needs_lse)
+        if block_table is not None:
+            arguments.update(pages.arguments(k, v, block_table, _may_load_whole_tiles(call)))
         if call.num_splits == 1 and _is_blackwell(call):
             # Few queries get other kernels, and so does dense input: always show it long packed sequences.
             declare_lengths(arguments, max(call.extent.max_q, _BLACKWELL_QUERY_TILES) + 1)
         out, lse, *_ = self._forward.items(self._run(self._forward, arguments), call)
-        if used_kv is not None and self._loads_unused_values(call):
+        if used_kv is not None and block_table is None and self._loads_unused_values(call):
             out = cache.mend(out, q, k, v, call, used_kv)
         return *shaped_like(q, out, lse if call.needs_lse else NO_LSE, call), None
 
@@ -187,6 +195,13 @@ def _backward_limits(call: Call, major: int) -> Iterator[str]:
 
 def _is_blackwell(call: Call) -> bool:
     return call.gpu is not None and call.gpu.capability[0] in (10, 11)
+
+
+def _may_load_whole_tiles(call: Call) -> bool:
+    """Of a paged cache: when a page is one tile, and in Blackwell's decoding kernel when it is several."""
+    if _is_blackwell(call) and call.page_size % 128 == 0:
+        return True
+    return call.page_size <= pages.LARGEST_TILE
 
 
 def _blackwell_faults(call: Call) -> Iterator[tuple[int, str]]:

@@ -66,7 +66,7 @@ class Sdpa(Backend):
         return launch
 
     def prefers_live_offsets(self, call: Call) -> bool:
-        return True
+        return "alibi_slopes" not in call.optional
 
     def forward(
         self,
@@ -133,7 +133,8 @@ def _efficient_limits(call: Call) -> Iterator[str]:
         yield f"needs head dimensions that are multiples of 8 on a GPU, got {call.dim_qk} and {call.dim_v}"
     if call.dropout_p:
         yield "has dropout only in its flash kernel, which cannot serve this call"
-    if not call.extent.known:
+    # With a bias it can mask other sequences' keys, and leave rows blind.
+    if not (call.extent.known or (call.extent.packed and "alibi_slopes" in call.optional)):
         yield "takes unread offsets only in its flash kernel, which cannot serve this call"
 
 

@@ -2,13 +2,17 @@
 
 import contextlib
 import dataclasses
+import functools
 import warnings
 
 import pytest
 import torch
 
 import attn
+import attn.backends
+from attn.backends.base import NOT_IN_BUILD
 from attn.selection import rankings
+from attn.spec.call import Extent, gpu_of
 from support.cases import BY_NAME, Case
 from support.refusals import expected_refusal
 from support.serving import capability
@@ -125,6 +129,35 @@ def test_a_cache_is_read_in_place_and_a_graph_follows_its_lengths(backend, build
     lengths += 3
     with pytest.raises(ValueError, match="seqlens_kv holds 4003, but k has a length of 4002"):
         attn.attention(*inputs, seqlens_kv=lengths, backend=backend)
+
+
+def test_pages_are_read_in_place_and_a_graph_follows_their_table(backend, build):
+    if backend not in ("fa2", "fa3", "fa4"):
+        pytest.skip(f"expected refusal: {backend} does not take pages in place")
+    case = Case("pages", (1, 1), (4000, 2500), "padded", heads=(8, 2), dims=(128, 128))
+    call = case.call(DEVICE, gpu_of(DEVICE))._replace(needs_grad=False, extent=Extent.of_cache(2, 1, 4096))
+    call = call._replace(optional=("used_kv", "block_table"), page_size=256)
+    for reason in attn.backends.BACKENDS[backend].refusals(call):
+        assert reason.startswith(NOT_IN_BUILD)
+        pytest.skip(reason)
+    problem = build(case, training=False).as_cache()
+    k, v, pages = problem.pages(256)
+    table, lengths = pages.flip(0), problem.arguments["seqlens_kv"].flip(0).int()
+    step = functools.partial(
+        attn.attention, problem.q, k, v, block_table=table, seqlens_kv=lengths, backend=backend
+    )
+    step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = step()
+    table.copy_(pages)
+    lengths.copy_(lengths.flip(0))
+    graph.replay()
+    problem.check((out, None, None, None, None))
+    assert out.isfinite().all()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    step()
+    assert torch.cuda.max_memory_allocated() - before < k.nbytes / 4
 
 
 @pytest.mark.parametrize("name", ["causal", "packed-causal", "window", "gqa"])

@@ -30,11 +30,13 @@ def limit(backend, monkeypatch):
     dispatch.forget()
 
 
-@pytest.mark.parametrize("name", ["causal", "packed-causal", "padded"])
+@pytest.mark.parametrize("name", ["causal", "packed-causal", "padded", "alibi-packed", "mask-learned"])
 def test_by_sequences(backend, build, limit, name):
     problem, launched = build(BY_NAME[name]), limit(sequences=1)
     problem.check(problem.run(backend=backend))
-    assert [call.extent.batch for call in launched] == [1] * sum(map(bool, problem.case.lengths_q))
+    assert [call.extent.batch for call in launched] == [1] * sum(
+        map(all, zip(*problem.case.sides, strict=True))
+    )
 
 
 @pytest.mark.parametrize(("heads", "parts"), [(4, 2), (2, 4)], ids=["whole groups", "within a group"])

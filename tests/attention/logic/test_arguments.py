@@ -209,13 +209,34 @@ def test_compat_takes_tensors_and_numpy_scalars_for_numbers_as_fa2_does(window):
     assert torch.equal(out, attn.attention(q, q, q, softmax_scale=0.5, window_size=(1, -1)))
 
 
-def test_compat_refuses_what_it_cannot_do():
-    with pytest.raises(NotImplementedError, match="alibi_slopes"):
-        attn.compat.flash_attn_func(DENSE, DENSE, DENSE, alibi_slopes=torch.ones(2))
-    with pytest.raises(NotImplementedError, match="block_table"):
-        attn.compat.flash_attn_varlen_func(
-            PACKED, PACKED, PACKED, [0, 8], [0, 8], 8, 8, block_table=torch.ones(1)
-        )
+TABLE = torch.tensor([[0], [1]])
+PAGED = {"block_table": TABLE, "seqlens_kv": [4, 2]}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"sinks": torch.ones(3)}, r"sinks must have shape \(2,\)"),
+        ({"sinks": [0.0, 0.0]}, "sinks must be a tensor"),
+        ({"sinks": torch.ones(2, device="meta")}, "sinks is on meta"),
+        ({"alibi_slopes": torch.ones(3)}, "with 2 heads"),
+        ({"alibi_slopes": torch.ones(3, 2)}, "alibi_slopes has 3 rows"),
+        ({"alibi_slopes": torch.ones(2, requires_grad=True)}, "alibi_slopes gets no gradient"),
+        ({"attn_mask": torch.ones(2, 5)}, "attn_mask must broadcast"),
+        ({"attn_mask": torch.ones(4, 4, dtype=torch.int64)}, "attn_mask must be bool"),
+        ({"block_table": TABLE}, "block_table needs seqlens_kv"),
+        (PAGED | {"block_table": TABLE.float()}, "block_table must hold int32"),
+        (PAGED | {"block_table": TABLE[:1]}, "a row for each sequence"),
+        (PAGED | {"block_table": TABLE - 1}, r"block_table\[0, 0\] is -1"),
+        (PAGED | {"block_table": TABLE + 2**32}, "but k has 2 pages"),
+        (PAGED | {"seqlens_kv": [5, 2]}, "a row of block_table has 1 pages of 4"),
+        (PAGED | {"q": DENSE.clone().requires_grad_()}, "block_table has no backward"),
+        (dict.fromkeys("qkv", DENSE.to(torch.float8_e4m3fn)), "attn has no FP8"),
+    ],
+)
+def test_a_bad_optional_tensor_is_named(no_kernel, arguments, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        attn.attention(**dict.fromkeys("qkv", DENSE) | arguments)
 
 
 @pytest.mark.parametrize(

@@ -84,6 +84,13 @@ def test_a_build_with_no_backward_kernel_serves_only_inference(site):
     assert BACKENDS["fa2"].refusals(call("causal", dims=(40, 40))._replace(needs_grad=False)) == []
 
 
+def test_alibi_and_pages_are_declined_without_their_kernels(site):
+    site.fa2(files={"flash_attn_2_cuda.py": symbols(ALWAYS)})
+    paged = call("full")._replace(optional=("used_kv", "block_table"), page_size=256, needs_grad=False)
+    assert BACKENDS["fa2"].refusals(call("alibi")) == ["not in this build: ALiBi"]
+    assert BACKENDS["fa2"].refusals(paged) == ["not in this build: pages read in place"]
+
+
 @pytest.mark.parametrize(("version", "trains"), [("2.6.0.post1", False), ("2.6.1", False), ("2.6.2", True)])
 def test_softcap_is_declined_where_backward_would_ignore_it(site, version, trains):
     site.fa2("2.6.3", version=version)

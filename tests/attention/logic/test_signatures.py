@@ -154,6 +154,36 @@ def test_fa2_is_given_a_cache_itself_and_no_copy(cpu_site, release):
     assert CALLS[0][1]["k"].data_ptr() == k.data_ptr()
 
 
+PAGE_LAYOUTS = {
+    "apart": lambda k, v: (k, v),
+    "alternating": lambda k, v: torch.stack([k, v], 1).unbind(1),
+    "heads outside tokens": lambda *both: (x.transpose(1, 2).contiguous().transpose(1, 2) for x in both),
+}
+
+
+@pytest.mark.parametrize("layout", PAGE_LAYOUTS)
+@pytest.mark.parametrize(
+    ("backend", "queries", "size", "shown"),
+    [("fa2", 2, 256, 256), ("fa3", 2, 128, 128), ("fa3", 70, 128, 16), ("fa4", 2, 128, 16), ("fa4", 2, 7, 7)],
+)
+def test_pages_are_read_in_place_and_never_in_whole_tiles(cpu_site, backend, queries, size, shown, layout):
+    getattr(cpu_site, backend)()
+    case = dataclasses.replace(SMALL, lengths_q=(queries,) * 2, lengths_kv=(300, 5), layout="padded")
+    problem = dataclasses.replace(case, causal=True).build("cpu").as_cache()
+    *pools, table = problem.pages(size)
+    k, v = PAGE_LAYOUTS[layout](*pools)
+    arguments = {**problem.arguments, "block_table": table, "return_lse": True, "backend": backend}
+    problem.check((*attn.attention(problem.q, k, v, **arguments), None, None, None))
+    assert (CALLS[0][1]["v"].data_ptr(), CALLS[0][1]["v"].shape[1]) == (v.data_ptr(), shown)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_fa2_is_given_alibi_in_both_directions(cpu_site, causal):
+    cpu_site.fa2()
+    problem = dataclasses.replace(SMALL, alibi="h", causal=causal).build("cpu")
+    problem.check(problem.run(backend="fa2"))
+
+
 @pytest.mark.parametrize(("backend", "backwards"), [("fa2", 2), ("fa3", 2), ("fa4", 1)])
 def test_the_lses_gradient_costs_a_second_backward_only_without_the_kernels_help(
     cpu_site, backend, backwards

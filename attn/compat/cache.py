@@ -1,0 +1,147 @@
+"""A cache as `flash_attn_with_kvcache` describes it. One without pages counts as one page for each row."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import SymInt, Tensor
+
+from attn.compat.arguments import scalar
+from attn.execution.checking import record_of
+from attn.spec.lengths import may_read
+from attn.spec.pages import check_page_numbers
+
+
+class Cache(NamedTuple):
+    k: Tensor
+    v: Tensor
+    lengths: Tensor  # left padding included
+    rows: Tensor | None  # of the cache, or of its table, for each sequence
+    leftpad: Tensor | None
+    table: Tensor | None
+
+    @staticmethod
+    def of(
+        k: Tensor,
+        v: Tensor,
+        batch: int,
+        lengths: int | Tensor | None,
+        rows: Tensor | None,
+        leftpad: Tensor | None,
+        table: Tensor | None,
+    ) -> Cache:
+        """Checks shapes and dtypes alone."""
+        _check_integers("block_table", table, k, None)
+        if lengths is None:
+            lengths = k.shape[1] * (1 if table is None else table.shape[1])
+        if not isinstance(lengths, Tensor):
+            if not isinstance(count := scalar(lengths), (int, SymInt)):
+                raise TypeError(f"cache_seqlens must be an int or a tensor, got {type(lengths).__name__}")
+            lengths = k.new_full((batch,), count, dtype=torch.int32)
+        for name, x in (("cache_seqlens", lengths), ("cache_batch_idx", rows), ("cache_leftpad", leftpad)):
+            _check_integers(name, x, k, batch)
+        name, present = ("k_cache", len(k)) if table is None else ("block_table", len(table))
+        if rows is None and (present < batch or (present > batch and table is not None)):
+            raise ValueError(f"{name} has {present} rows, but the batch has {batch} sequences")
+        return Cache(k, v, lengths, rows, leftpad, table)
+
+    @property
+    def room(self) -> int:
+        return self.k.shape[1] * (1 if self.table is None else self.table.shape[1])
+
+    def check_new(self, k: Tensor, v: Tensor) -> None:
+        for name, new, kept in (("k", k, self.k), ("v", v, self.v)):
+            if not isinstance(new, Tensor) or (new.dtype, new.device) != (kept.dtype, kept.device):
+                raise TypeError(f"{name} must be a tensor of {kept.dtype} on {kept.device}, as its cache is")
+            if new.dim() != 4 or new.shape != (len(self.lengths), k.shape[1], *kept.shape[2:]):
+                raise ValueError(
+                    f"{name} must be ({len(self.lengths)}, new tokens, {kept.shape[2]}, {kept.shape[3]}), "
+                    f"got {tuple(new.shape)}"
+                )
+
+    def check(self, new: int, last_rotated: int | None = None) -> None:
+        """Check the values, before anything is written by them. On a GPU, once while they are unchanged."""
+        if not may_read(self.k.device):
+            return
+        passed = [] if self.k.is_cpu else record_of(self[2:], self.k.shape[:2], new, last_rotated)
+        if passed:
+            return
+        lengths = self.lengths.tolist()
+        for index, length in enumerate(lengths):
+            if not 0 <= length <= self.room - new:
+                holder = "the cache" if self.table is None else "block_table"
+                raise ValueError(
+                    f"cache_seqlens[{index}] is {length}, with {new} new tokens; "
+                    f"a row of {holder} holds {self.room}"
+                )
+            if last_rotated is not None and length > last_rotated:
+                raise ValueError(
+                    f"cache_seqlens[{index}] is {length}, and rotary_cos ends too soon after that"
+                )
+        present = len(self.k if self.table is None else self.table)
+        for name, x, limits in (
+            ("cache_batch_idx", self.rows, [present - 1] * len(lengths)),
+            ("cache_leftpad", self.leftpad, lengths),
+        ):
+            for index, value in enumerate([] if x is None else x.tolist()):
+                if not 0 <= value <= limits[index]:
+                    raise ValueError(f"{name}[{index}] is {value}; it must be from 0 to {limits[index]}")
+        if self.table is not None:
+            check_page_numbers(self._pages().cpu(), [length + new for length in lengths], *self.k.shape[:2])
+        passed.append(True)
+
+    def positions(self, count: int) -> Tensor:
+        """(batch, count): those after each sequence's last token."""
+        ends = self.lengths[:, None]
+        return ends if count == 1 else ends + torch.arange(count, device=ends.device)
+
+    def append(self, k: Tensor, v: Tensor) -> Cache:
+        places = self._places(self.positions(k.shape[1]))
+        self.k[places], self.v[places] = k, v
+        return Cache(self.k, self.v, self.lengths + k.shape[1], *self[3:])
+
+    def for_attention(self, needs_table: bool) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
+        """k, v, `block_table` and `seqlens_kv`."""
+        k, v, lengths, rows, leftpad, table = self
+        if leftpad is not None:  # as pages of one token, a sequence can start anywhere
+            positions = leftpad[:, None] + torch.arange(self.room, device=k.device)
+            page, slot = self._places(positions.clamp(max=self.room - 1))
+            return (
+                k.flatten(0, 1)[:, None],
+                v.flatten(0, 1)[:, None],
+                page * k.shape[1] + slot,
+                lengths - leftpad,
+            )
+        if table is None and rows is None and not needs_table:
+            return k[: len(lengths)], v[: len(lengths)], None, lengths
+        return k, v, self._pages(), lengths
+
+    def _pages(self) -> Tensor:
+        if self.table is not None:
+            return self.table if self.rows is None else self.table[self.rows]
+        if self.rows is not None:
+            return self.rows[:, None]
+        return torch.arange(len(self.lengths), dtype=torch.int32, device=self.k.device)[:, None]
+
+    def _places(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """The page and the slot of each of (batch, count) positions."""
+        if self.table is None:
+            return self._pages(), positions
+        size = self.k.shape[1]
+        return self._pages().gather(1, positions.long() // size), positions % size
+
+
+def _check_integers(name: str, x: Tensor | None, cache: Tensor, batch: int | None) -> None:
+    """Without `batch`, it is a table."""
+    if x is None:
+        return
+    if not isinstance(x, Tensor) or x.dtype not in (torch.int32, torch.int64):
+        raise TypeError(
+            f"{name} must be a tensor of int32 or int64, got {getattr(x, 'dtype', type(x).__name__)}"
+        )
+    if x.device != cache.device:
+        raise ValueError(f"{name} is on {x.device} and the cache is on {cache.device}")
+    if x.dim() != 2 if batch is None else x.shape != (batch,):
+        wanted = "(batch, pages)" if batch is None else f"({batch},)"
+        raise ValueError(f"{name} must have shape {wanted}, got {tuple(x.shape)}")
