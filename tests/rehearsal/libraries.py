@@ -98,8 +98,8 @@ def _pytorch():
     for name in _PYTORCH_KERNELS:
         _aten.impl(name, _without_data(getattr(torch.ops.aten, name).default, "meta"), "CPU")
 
-    def gradients(dout, q, k, v, *_, **__):  # torch's shape function for it does not match its schema.
-        return *map(torch.empty_like, (q, k, v)), q.new_empty(0)
+    def gradients(dout, q, k, v, bias, *_, **__):  # torch's shape function for it does not match its schema.
+        return *map(torch.empty_like, (q, k, v)), q.new_empty(0 if bias is None else bias.shape)
 
     _aten.impl("_efficient_attention_backward", gradients, "CPU")
 
