@@ -198,7 +198,9 @@ def _attend_in_parallel(
 ) -> tuple[Tensor, Tensor]:
     if torch.compiler.is_compiling():  # its schedule is planned on the host, so it runs outside the graph
         return torch.compiler.disable(_attend_in_parallel)(cp, operands, options, lengths, backend)  # type: ignore[no-any-return]
-    return _checked_cp(cp).attend(*operands[:3], *_for_ranks(operands, options, lengths), backend)
+    return _checked_cp(cp).attend(
+        *operands[:3], *_for_ranks(operands, options, lengths), backend, operands.sinks
+    )
 
 
 def _for_ranks(operands: Operands, options: Options, lengths: Lengths | None) -> tuple[Call, Packing | None]:

@@ -35,6 +35,22 @@ def beneath_custom_op(function: Callable[..., Any]) -> Callable[..., Any]:
     return getattr(function, "_init_fn", function)
 
 
+def start_coalescing(group: Any, device: torch.device) -> bool:
+    """Have a process group start its next sends and receives together. Returns whether it can."""
+    if (
+        type(group) is not torch.distributed.ProcessGroup
+        or not group._get_backend(device).supports_coalescing
+    ):
+        return False
+    group._start_coalescing(device)
+    return True
+
+
+def end_coalescing(group: Any, device: torch.device) -> Any:
+    """Starts them, and returns one `Work` for all."""
+    return group._end_coalescing(device)
+
+
 def version(x: torch.Tensor) -> int | None:
     """Rises with each write that autograd sees. A tensor made under inference_mode has none."""
     return None if x.is_inference() else x._version

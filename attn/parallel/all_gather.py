@@ -9,25 +9,25 @@ from torch import Tensor
 
 from attn.backends.base import Backend, Gradients
 from attn.parallel.blocks import TOKENS, BlockMaker
-from attn.parallel.layout import Layout, order_of
+from attn.parallel.masks import Rectangle, ZigzagMask
 from attn.parallel.merge import Total
 from attn.parallel.peers import Peers
-from attn.parallel.pieces import Mask, Piece
 from attn.parallel.sharding import cut, join
-from attn.parallel.strategy import Attended, BackwardPass, ForwardPass, Strategy
+from attn.parallel.strategy import Attended, BackwardPass, ForwardPass, ZigzagStrategy
+from attn.parallel.zigzag import order_of
 from attn.spec.call import Call
 
 
-class AllGather(Strategy):
-    def __init__(self, mask: Mask, call: Call, rank: int) -> None:
-        maker = BlockMaker(call, sum(mask.layout.rooms) // mask.ranks, sum(mask.layout.lengths))
-        self.blocks = [maker.block(pieces) for pieces in mask.against_whole(rank)]
+class AllGather(ZigzagStrategy):
+    def __init__(self, mask: ZigzagMask, call: Call, rank: int) -> None:
+        maker = BlockMaker(call, sum(mask.layout.widths) // mask.ranks, sum(mask.layout.lengths))
+        self.blocks = [maker.block(rectangles) for rectangles in mask.against_whole(rank)]
         self._order = order_of(mask.layout, mask.ranks, call.device)
 
     @staticmethod
-    def all_pieces(mask: Mask, call: Call, layout: Layout) -> Iterator[list[Piece]]:
+    def all_rectangles(mask: ZigzagMask) -> Iterator[list[Rectangle]]:
         for rank in range(mask.ranks):
-            yield from mask._replace(layout=layout).against_whole(rank)
+            yield from mask.against_whole(rank)
 
     def forward(self, backend: Backend, peers: Peers, q: Tensor, k: Tensor, v: Tensor) -> Attended:
         k, v = self._gather(peers, k), self._gather(peers, v)
@@ -49,7 +49,7 @@ class AllGather(Strategy):
         return backward.dq.sum(), self._reduce(peers, dk.sum()), self._reduce(peers, dv.sum())
 
     def _gather(self, peers: Peers, x: Tensor) -> Tensor:
-        return join(peers.gather(x), self._order, TOKENS)
+        return join(peers.gather(x), self._order.to_whole, TOKENS)
 
     def _reduce(self, peers: Peers, x: Tensor) -> Tensor:
         """A reduce-scatter that sends the input's dtype and adds in float32."""

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from attn.parallel.blocks import TOKENS
-from attn.parallel.layout import Order
 from attn.parallel.peers import Peers
 from attn.parallel.sharding import cut, join
+from attn.parallel.zigzag import Order
 from attn.spec.call import Call
 
 _HEADS = -2
@@ -35,13 +35,22 @@ class HeadExchange(NamedTuple):
         if self.order is None:
             return x
         shares = x.unflatten(_HEADS, (self.peers.size, -1)).movedim(_HEADS - 1, 0)
-        return join(self.peers.all_to_all(shares), self.order, TOKENS)
+        return join(self.peers.all_to_all(shares), self.order.to_whole, TOKENS)
 
     def to_tokens(self, x: Tensor) -> Tensor:
         if self.order is None:
             return x
         shares = self.peers.all_to_all(cut(x, self.order, TOKENS, self.peers.size))
         return shares.movedim(0, _HEADS - 1).flatten(_HEADS - 1, _HEADS)
+
+    def shape_of_tokens(self, x: Tensor) -> tuple[int, ...]:
+        """That of `to_tokens(x)`."""
+        *batch, tokens, heads, dim = x.shape
+        return *batch, tokens // self.peers.size, heads * self.peers.size, dim
+
+    def own(self, by_head: Tensor) -> Tensor:
+        """A view of this rank's share of (heads,)."""
+        return by_head.chunk(self.peers.size)[self.peers.rank]
 
     def lse_to_tokens(self, lse: Tensor) -> Tensor:
         return lse if self.order is None else self.to_tokens(lse.mT[..., None])[..., 0].mT.contiguous()

@@ -115,7 +115,7 @@ class _Filler:
             tokens -= sum(chunk.stop - chunk.start for chunk in self.shards[-1])
 
     def _fill(self) -> bool:
-        """Takes the costliest rest whole if it can, or else completes the shard. Returns whether that is done."""
+        """Takes the costliest rest whole, or else completes the shard and returns True."""
         costly = self._pool[-1]
         if not self._later or self._fits_whole(costly):
             self._take(costly, costly.start, costly.stop)
@@ -147,7 +147,9 @@ class _Filler:
             if rest is costly or tokens < -self._over:
                 return False
             room = max(tokens + self._over, 0)
-            return room > costly.tokens or rest.cost + costly.back(room) >= budget - _COST_SLACK * self._target
+            return (
+                room > costly.tokens or rest.cost + costly.back(room) >= budget - _COST_SLACK * self._target
+            )
 
         # The cheapest would do. Taking the largest of those first keeps small ones for the later ranks' gaps.
         count, tokens, budget = 0, self._tokens, self._budget

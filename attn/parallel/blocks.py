@@ -1,4 +1,4 @@
-"""Pieces made ready for a device: the tokens that one kernel call takes, and its description."""
+"""Rectangles made ready for a device: the tokens that one kernel call takes, and its description."""
 
 from __future__ import annotations
 
@@ -10,44 +10,46 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attn.parallel.layout import indices
-from attn.parallel.pieces import Piece
+from attn.parallel.masks import Rectangle
+from attn.parallel.zigzag import indices
 from attn.spec.call import Call, Extent, Offsets
 
 TOKENS = -3  # the axis of tokens, dense or packed
 
 
 class Selection:
-    """Some of a tensor's `size` tokens, none of them twice."""
+    """Some of a tensor's `size` tokens."""
 
     def __init__(self, spans: Sequence[range], size: int, device: torch.device) -> None:
-        self._spans, self._device = spans, device
+        self.spans, self._device = spans, device
         self.size = size
         self.count = sum(map(len, spans))
         self.is_whole = list(spans) == [range(size)]
+        if len(spans) > 1:  # now, since a copy to the device makes the host wait
+            self.index = indices(spans).to(device)
 
     @functools.cached_property
     def index(self) -> Tensor:
-        return indices(self._spans).to(self._device)
+        return indices(self.spans).to(self._device)
 
     @functools.cached_property
     def inverse(self) -> Tensor:
-        """Each token's place among the selected ones, or -1."""
+        """Each token's place among the selected ones, or -1. None may be selected twice."""
         places = torch.arange(self.count, dtype=torch.int32, device=self._device)
         return places.new_full((self.size,), -1).index_copy_(0, self.index, places)
 
     def take(self, x: Tensor, dim: int = TOKENS) -> Tensor:
         if self.is_whole:
             return x
-        if len(self._spans) == 1:
-            return x.narrow(dim, self._spans[0].start, self.count)
+        if len(self.spans) == 1:
+            return x.narrow(dim, self.spans[0].start, self.count)
         return x.index_select(dim, self.index)
 
     def shape_in(self, x: Tensor) -> tuple[int, ...]:
         return (*x.shape[:TOKENS], self.count, *x.shape[-2:])
 
 
-class Cutter:
+class Selector:
     """Takes selections from tensors. It keeps the last one, which a causal ring asks for at every step."""
 
     def __init__(self, *tensors: Tensor, dim: int = TOKENS) -> None:
@@ -78,26 +80,29 @@ class BlockMaker:
         self._selection = functools.cache(functools.partial(Selection, device=call.device))
         self._offsets = functools.cache(functools.partial(Offsets.from_host, device=call.device))
 
-    def block(self, pieces: Sequence[Piece]) -> Block:
+    def block(self, rectangles: Sequence[Rectangle]) -> Block:
         offsets = None
         if self._call.extent.packed:
-            cu_q = (0, *accumulate(len(piece.rows) for piece in pieces))
-            offsets = self._offsets(cu_q, (0, *accumulate(len(piece.keys) for piece in pieces)))
-        rows = self._selection(_coalesced(piece.rows for piece in pieces), self._size_q)
-        return Block(rows, self.keys(pieces), describe(self._call, pieces), offsets)
+            cu_q = (0, *accumulate(len(rectangle.rows) for rectangle in rectangles))
+            offsets = self._offsets(cu_q, (0, *accumulate(len(rectangle.keys) for rectangle in rectangles)))
+        rows = self._selection(coalesced(rectangle.rows for rectangle in rectangles), self._size_q)
+        return Block(rows, self.keys(rectangles), describe(self._call, rectangles), offsets)
 
-    def keys(self, pieces: Sequence[Piece]) -> Selection:
-        return self._selection(_coalesced(piece.keys for piece in pieces), self._size_kv)
+    def keys(self, rectangles: Sequence[Rectangle]) -> Selection:
+        return self._selection(coalesced(rectangle.keys for rectangle in rectangles), self._size_kv)
 
 
-def describe(call: Call, pieces: Sequence[Piece]) -> Call:
-    rows, keys = [len(piece.rows) for piece in pieces], [len(piece.keys) for piece in pieces]
+def describe(call: Call, rectangles: Sequence[Rectangle]) -> Call:
+    rows, keys = (
+        [len(rectangle.rows) for rectangle in rectangles],
+        [len(rectangle.keys) for rectangle in rectangles],
+    )
     if call.extent.packed:
-        return call.fit(Extent.of_lengths(rows, keys), *pieces[0].window)
-    return call.fit(Extent.dense(call.extent.batch, rows[0], keys[0]), *pieces[0].window)
+        return call.fit(Extent.of_lengths(rows, keys), *rectangles[0].window)
+    return call.fit(Extent.dense(call.extent.batch, rows[0], keys[0]), *rectangles[0].window)
 
 
-def _coalesced(spans: Iterable[range]) -> tuple[range, ...]:
+def coalesced(spans: Iterable[range]) -> tuple[range, ...]:
     runs: list[range] = []
     for span in spans:
         touches = runs and runs[-1].stop == span.start

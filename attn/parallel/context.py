@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import functools
+import math
+from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from attn.backends.base import Backend
-from attn.parallel import sharding
+from attn.execution.sinks import add_sinks_, sinks_gradient
+from attn.parallel import documents, sharding
 from attn.parallel.agreement import Agreements, Need
 from attn.parallel.all_gather import AllGather
 from attn.parallel.all_to_all import HeadExchange, split_heads
-from attn.parallel.blocks import describe
-from attn.parallel.layout import Layout, order_of, read
+from attn.parallel.documents import DocumentMask, Documents
+from attn.parallel.masks import ZigzagMask
 from attn.parallel.peers import Peers, peers_of
-from attn.parallel.pieces import FROM_DIAGONAL, TO_DIAGONAL, UNMASKED, Mask
 from attn.parallel.ring import Ring
-from attn.parallel.strategy import Attended, Strategy
+from attn.parallel.strategy import Attended, Strategy, ZigzagStrategy
+from attn.parallel.zigzag import Zigzag, order_of, read
 from attn.selection.choice import Explanation
 from attn.spec.call import Call, Extent
 from attn.spec.lengths import Integers, Packing
@@ -27,7 +30,8 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
     from torch.distributed.device_mesh import DeviceMesh
 
-STRATEGIES = ("ring", "all_gather", "all_to_all")
+STRATEGIES = ("ring", "all_gather", "all_to_all", "documents")
+_PLANS = 32
 
 
 class ContextParallel:
@@ -35,16 +39,24 @@ class ContextParallel:
 
     Give `attention` the shards that `shard` makes, the offsets of the whole sequences, and this as `cp`.
     A two-dimensional mesh runs `strategy` along its first dimension and all-to-all along its second.
-    With `pad`, packed sequences of any length are taken: shards then hold padding, which nothing sees.
+    "documents" deals out a packed batch by cost, and takes any lengths. With `pad` the other strategies take
+    them too: shards then hold padding, which nothing sees. FA3 leaves `sm_margin` multiprocessors to NCCL.
     """
 
     def __init__(
-        self, group: ProcessGroup | DeviceMesh | None = None, strategy: str = "ring", *, pad: bool = False
+        self,
+        group: ProcessGroup | DeviceMesh | None = None,
+        strategy: str = "ring",
+        *,
+        pad: bool = False,
+        sm_margin: int = 0,
     ) -> None:
         if strategy not in STRATEGIES:
             raise ValueError(f"strategy must be one of {', '.join(map(repr, STRATEGIES))}, got {strategy!r}")
+        if type(sm_margin) is not int or sm_margin < 0:
+            raise ValueError(f"sm_margin must be an int of at least 0, got {sm_margin!r}")
         lines = peers_of(group)
-        if strategy == "all_to_all" and len(lines) == 2:
+        if strategy in ("all_to_all", "documents") and len(lines) == 2:
             raise ValueError(
                 "a two-dimensional mesh runs all-to-all along its second dimension; "
                 "strategy names the first, and must be 'ring' or 'all_gather'"
@@ -52,9 +64,10 @@ class ContextParallel:
         if len(lines) == 1:
             lines.insert(0 if strategy == "all_to_all" else 1, Peers())
         self._outer, self._inner = self._lines = lines
-        self._strategy, self._pad = strategy, bool(pad)
+        self._strategy, self._pad, self._sm_margin = strategy, bool(pad), sm_margin
         self._scheme = AllGather if strategy == "all_gather" and self._outer.size > 1 else Ring
         self._agreements = Agreements(lines, strategy)
+        self._plans: dict[Hashable, _Plan] = {}
 
     @property
     def rank(self) -> int:
@@ -90,13 +103,13 @@ class ContextParallel:
         if torch.compiler.is_compiling():  # the layout is worked out on the host
             return torch.compiler.disable(self.shard)(x, cu_seqlens, seq_dim, fill=fill)  # type: ignore[no-any-return]
         dim = _token_axis(x, cu_seqlens, seq_dim)
+        if cu_seqlens is not None and self._strategy == "documents":
+            lengths = documents.lengths_of(_as_packing(cu_seqlens))
+            _check_whole(x, dim, sum(lengths))
+            return sharding.select(x, documents.tokens_of(lengths, self.size, self.rank, x.device), dim)
         layout = self._token_layout(cu_seqlens, x.shape[dim])
-        if sum(layout.lengths) != x.shape[dim]:
-            raise ValueError(
-                f"cu_seqlens describes {sum(layout.lengths)} tokens, but x has {x.shape[dim]} along "
-                f"dimension {x.dim() + dim}"
-            )
-        count = sum(layout.rooms) // self.size
+        _check_whole(x, dim, sum(layout.lengths))
+        count = sum(layout.widths) // self.size
         own = slice(self.rank * count, (self.rank + 1) * count)
         return sharding.take(x, order_of(layout, self.size, x.device), dim, own, fill)
 
@@ -107,75 +120,123 @@ class ContextParallel:
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.unshard)(x, cu_seqlens, seq_dim)  # type: ignore[no-any-return]
         dim = _token_axis(x, cu_seqlens, seq_dim)
+        if cu_seqlens is not None and self._strategy == "documents":
+            lengths = documents.lengths_of(_as_packing(cu_seqlens))
+            documents.check_shard(lengths, self.size, self.rank, x.shape[dim], "x")
+            places, widest = documents.places_of(lengths, self.size, x.device)
+            return sharding.join(sharding.gather(sharding.widen(x, dim, widest), self._lines), places, dim)
         layout = self._token_layout(cu_seqlens, x.shape[dim] * self.size)
         self._check_shard(layout, x.shape[dim], "x")
-        return sharding.join(sharding.gather(x, self._lines), order_of(layout, self.size, x.device), dim)
+        return sharding.join(
+            sharding.gather(x, self._lines), order_of(layout, self.size, x.device).to_whole, dim
+        )
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, call: Call, packing: Packing | None, backend: str | None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        call: Call,
+        packing: Packing | None,
+        backend: str | None,
+        sinks: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """For `attention`, which has checked the tensors and described them as if they were dense."""
-        mask, whole = self._describe(call, packing, q.dim() == 3)
-        chosen = self._agreements.backend_for(_need(self._scheme, mask, whole), backend)
-        order = None
-        if self._inner.size > 1:
-            order = order_of(mask.layout.share(mask.ranks), self._inner.size, q.device)
-        schedule = _schedule(self._scheme, mask, whole, self._outer.rank)
-        run = _Run(schedule, chosen, self._outer, HeadExchange(self._inner, order))
-        if not (mask.packed and q.dim() == 4):
-            return _Attention.apply(q, k, v, run)  # type: ignore[no-any-return]
-        out, lse = _Attention.apply(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), run)
+        need, schedule, heads = self.plan(call, packing, q.dim() == 3)
+        run = _Run(schedule, self._agreements.backend_for(need, backend), self._outer, heads)
+        if not (need.whole.extent.packed and q.dim() == 4):
+            return _Attention.apply(q, k, v, sinks, run)  # type: ignore[no-any-return]
+        out, lse = _Attention.apply(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), sinks, run)
         return out.unflatten(0, q.shape[:2]), lse.unflatten(1, q.shape[:2]).transpose(0, 1)
 
     def explain(self, call: Call, packing: Packing | None, backend: str | None, packed: bool) -> Explanation:
         """For `attn.explain`. Talks to no other rank."""
         return self._agreements.explain(_need(self._scheme, *self._describe(call, packing, packed)), backend)
 
-    def _describe(self, call: Call, packing: Packing | None, packed: bool) -> tuple[Mask, Call]:
+    def plan(self, call: Call, packing: Packing | None, packed: bool) -> _Plan:
+        """All that is worked out on the host for one batch. Its later layers only look it up."""
+        sides = () if packing is None else (packing.q, packing.kv)
+        key = call, packed, *(side and (side.argument, side.host_cu, side.host_starts) for side in sides)
+        if (plan := self._plans.get(key)) is None:
+            mask, whole = self._describe(call, packing, packed)
+            order = None
+            if self._inner.size > 1:
+                assert isinstance(mask, ZigzagMask)
+                order = order_of(mask.layout.share(mask.ranks), self._inner.size, call.device)
+            schedule = _schedule(self._scheme, mask, whole, self._outer.rank)
+            plan = _Plan(_need(self._scheme, mask, whole), schedule, HeadExchange(self._inner, order))
+            if len(self._plans) == _PLANS:
+                del self._plans[next(iter(self._plans))]
+            self._plans[key] = plan
+        return plan
+
+    def _describe(
+        self, call: Call, packing: Packing | None, packed: bool
+    ) -> tuple[ZigzagMask | DocumentMask, Call]:
         """The mask that the outer ranks share, and the whole call on the heads that each of them has."""
-        if unlisted := [name for name in call.features if name not in self._scheme.features]:
+        if unlisted := [name for name in call.features if name not in Strategy.features]:
             raise ValueError(f"context parallelism by {self._strategy} takes no {', '.join(unlisted)}")
+        if self._sm_margin and call.gpu is not None:
+            count = torch.cuda.get_device_properties(call.device).multi_processor_count
+            if self._sm_margin >= count:
+                raise ValueError(f"sm_margin is {self._sm_margin}, but the GPU has {count} multiprocessors")
+        call = call._replace(optional=(), sm_margin=self._sm_margin)  # sinks reach no block
         batch, tokens = call.extent.batch, call.extent.max_q
         if tokens != call.extent.max_kv:
             raise ValueError(
                 f"context parallelism serves self-attention only, but q has {tokens} tokens "
                 f"and k has {call.extent.max_kv}"
             )
+        if packed and packing is not None and self._strategy == "documents":
+            lengths = documents.lengths_of(packing)
+            documents.check_shard(lengths, self.size, self.rank, tokens, "q")
+            extent = Extent.of_lengths(lengths, lengths)
+            fitted = call.fit(extent, call.left, call.right)
+            return DocumentMask(lengths, (fitted.left, fitted.right), self.size), call._replace(extent=extent)
         call = split_heads(call, self._inner.size)
         if packed and packing is not None:
-            layout = Layout.packed(packing, tokens * self.size, self.size, self._pad)
+            layout = Zigzag.packed(packing, tokens * self.size, self.size, self._pad)
             self._check_shard(layout, tokens, "q")
         else:
-            layout = Layout.dense(tokens * self.size, self.size)
-            if packing is not None and (padded := _right_padded(packing, batch, layout.rooms[0])):
+            layout = Zigzag.dense(tokens * self.size, self.size)
+            if packing is not None and (padded := _right_padded(packing, batch, layout.widths[0])):
                 layout, packed = padded, True
         if packed:
             extent = Extent.of_lengths(layout.lengths, layout.lengths)
         else:
-            extent = Extent.dense(batch, layout.rooms[0], layout.rooms[0])
+            extent = Extent.dense(batch, layout.widths[0], layout.widths[0])
         fitted = call.fit(extent, call.left, call.right)
-        return Mask(layout, (fitted.left, fitted.right), packed, self._outer.size), call._replace(
-            extent=extent
-        )
+        mask = ZigzagMask(layout, (fitted.left, fitted.right), packed, self._outer.size)
+        return mask, call._replace(extent=extent)
 
-    def _token_layout(self, cu_seqlens: Integers | Packing | None, tokens: int) -> Layout:
+    def _token_layout(self, cu_seqlens: Integers | Packing | None, tokens: int) -> Zigzag:
         """`lengths` counts an unsharded tensor's tokens. With starts, those include its padding."""
         if cu_seqlens is None:
-            return Layout.dense(tokens, self.size)
-        if not isinstance(cu_seqlens, Packing):
-            cu_seqlens = Packing(cu_seqlens_q=cu_seqlens, device="cpu")
-        layout = Layout.packed(cu_seqlens, tokens, self.size, self._pad)
-        return layout.share(1) if cu_seqlens.packed_sides()[0].host_starts else layout
+            return Zigzag.dense(tokens, self.size)
+        packing = _as_packing(cu_seqlens)
+        layout = Zigzag.packed(packing, tokens, self.size, self._pad)
+        return layout.share(1) if packing.packed_sides()[0].host_starts else layout
 
-    def _check_shard(self, layout: Layout, tokens: int, name: str) -> None:
-        total = sum(layout.rooms)
+    def _check_shard(self, layout: Zigzag, tokens: int, name: str) -> None:
+        total = sum(layout.widths)
         if tokens * self.size != total:
-            padded = "" if layout.rooms == layout.lengths else " once padded"
+            padded = "" if layout.widths == layout.lengths else " once padded"
             raise ValueError(
                 f"the sequences hold {total} tokens{padded}, so each of {self.size} ranks needs "
                 f"{total // self.size}, but {name} has {tokens}. Pass the offsets of the whole sequences, "
                 "and a shard made with them"
             )
+
+
+def _as_packing(cu_seqlens: Integers | Packing) -> Packing:
+    return cu_seqlens if isinstance(cu_seqlens, Packing) else Packing(cu_seqlens_q=cu_seqlens, device="cpu")
+
+
+def _check_whole(x: Tensor, dim: int, tokens: int) -> None:
+    if tokens != x.shape[dim]:
+        raise ValueError(
+            f"cu_seqlens describes {tokens} tokens, but x has {x.shape[dim]} along dimension {x.dim() + dim}"
+        )
 
 
 def _token_axis(x: Tensor, cu_seqlens: object, seq_dim: int | None) -> int:
@@ -187,8 +248,8 @@ def _token_axis(x: Tensor, cu_seqlens: object, seq_dim: int | None) -> int:
     return dim % x.dim() - x.dim()
 
 
-def _right_padded(packing: Packing, batch: int, room: int) -> Layout | None:
-    """A dense batch with lengths is a packed one whose sequences all have the same room."""
+def _right_padded(packing: Packing, batch: int, width: int) -> Zigzag | None:
+    """A dense batch with lengths is a packed one whose sequences all have the same width."""
     for side in packing.packed_sides():
         if side.argument.startswith("cu_") or side.starts is not None:
             raise ValueError(
@@ -196,37 +257,37 @@ def _right_padded(packing: Packing, batch: int, room: int) -> Layout | None:
                 "a dense format takes only seqlens_q and seqlens_kv, meaning right padding"
             )
     lengths, _ = read(packing)
-    if len(lengths) != batch or max(lengths, default=0) > room:
+    if len(lengths) != batch or max(lengths, default=0) > width:
         raise ValueError(
-            f"the lengths {list(lengths)} do not fit a batch of {batch} with {room} tokens in all"
+            f"the lengths {list(lengths)} do not fit a batch of {batch} with {width} tokens in all"
         )
-    if sum(lengths) == batch * room:
+    if sum(lengths) == batch * width:
         return None
     if packing.q is None or packing.kv is None:
         raise ValueError(
             "context parallelism serves self-attention only: pass seqlens_q and seqlens_kv alike"
         )
-    return Layout((room,) * batch, lengths)
+    return Zigzag((width,) * batch, lengths)
 
 
-@functools.lru_cache(maxsize=32)
-def _schedule(scheme: type[Strategy], mask: Mask, whole: Call, rank: int) -> Strategy:
-    return scheme(mask, whole, rank)
+@functools.lru_cache(maxsize=_PLANS)
+def _schedule(
+    scheme: type[ZigzagStrategy], mask: ZigzagMask | DocumentMask, whole: Call, rank: int
+) -> Strategy:
+    return Documents(mask, whole, rank) if isinstance(mask, DocumentMask) else scheme(mask, whole, rank)
 
 
-@functools.lru_cache(maxsize=32)
-def _need(scheme: type[Strategy], mask: Mask, whole: Call) -> Need:
-    """Planning every rank's blocks for every sequence would be slow, so the longest stands for the rest."""
-    length, room = max(zip(mask.layout.lengths, mask.layout.rooms, strict=True), default=(0, 0))
-    longest = Layout((room,), (length,))
-    blocks = dict.fromkeys(describe(whole, pieces) for pieces in scheme.all_pieces(mask, whole, longest))
-    calls = sorted(blocks, key=lambda call: -call.extent.max_q * call.extent.max_kv)
-    calls = calls or [whole.fit(whole.extent, *mask.window)]
-    if mask.packed and mask.ranks > 1:  # the window may cut shorter sequences in other ways
-        left, right = mask.window
-        cuts = [UNMASKED, *[FROM_DIAGONAL] * (left is not None), *[TO_DIAGONAL] * bool(right)]
-        calls += [whole.fit(calls[0].extent, *window) for window in cuts]
-    return Need(whole, tuple(calls), hash(mask.layout))
+@functools.lru_cache(maxsize=_PLANS)
+def _need(scheme: type[ZigzagStrategy], mask: ZigzagMask | DocumentMask, whole: Call) -> Need:
+    if isinstance(mask, DocumentMask):
+        return Need(whole, tuple(Documents.block_calls(mask, whole)), hash(mask.lengths))
+    return Need(whole, tuple(scheme.block_calls(mask, whole)), hash(mask.layout))
+
+
+class _Plan(NamedTuple):
+    need: Need
+    schedule: Strategy
+    heads: HeadExchange
 
 
 class _Run(NamedTuple):
@@ -238,21 +299,30 @@ class _Run(NamedTuple):
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, run: _Run) -> tuple[Tensor, Tensor]:
-        q, k, v = map(run.heads.to_heads, (q, k, v))
-        attended = run.schedule.forward(run.backend, run.peers, q, k, v)
-        ctx.run = run
-        ctx.save_for_backward(q, k, v, attended.out, attended.lse, *attended.seeds)
-        lse = run.heads.lse_to_tokens(attended.lse)
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, run: _Run
+    ) -> tuple[Tensor, Tensor]:
+        schedule, backend, peers, heads = ctx.run = run
+        q, k, v = map(heads.to_heads, (q, k, v))
+        out, lse, seeds = schedule.forward(backend, peers, q, k, v)
+        if sinks is not None:
+            out, with_sinks = add_sinks_(out, lse, heads.own(sinks))
+            lse = with_sinks.masked_fill_(lse == -math.inf, -math.inf)  # only padding sees no key
+        ctx.save_for_backward(q, k, v, sinks, out, lse, *seeds)
+        ctx.set_materialize_grads(False)
+        lse = heads.lse_to_tokens(lse)
         ctx.mark_non_differentiable(lse)
-        return run.heads.to_tokens(attended.out), lse
+        return heads.to_tokens(out), lse
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, dout: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dout: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
         schedule, backend, peers, heads = ctx.run
-        q, k, v, out, lse, *seeds = ctx.saved_tensors
-        gradients = schedule.backward(
-            backend, peers, heads.to_heads(dout), q, k, v, Attended(out, lse, seeds)
-        )
-        return *map(heads.to_tokens, gradients), None
+        q, k, v, sinks, out, lse, *seeds = ctx.saved_tensors
+        dout = heads.to_heads(out.new_zeros(heads.shape_of_tokens(out)) if dout is None else dout)
+        dsinks = None
+        if ctx.needs_input_grad[3]:
+            dsinks = torch.zeros_like(sinks)
+            heads.own(dsinks).copy_(sinks_gradient(heads.own(sinks), dout, out, lse))
+        gradients = schedule.backward(backend, peers, dout, q, k, v, Attended(out, lse, seeds))
+        return *map(heads.to_tokens, gradients), dsinks, None

@@ -6,6 +6,7 @@ import functools
 import math
 import warnings
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -16,7 +17,7 @@ from attn.errors import FallbackWarning
 from attn.parallel.blocks import TOKENS, Selection
 from attn.spec.call import lse_shape
 
-# Parts wait until there are this many, and are then folded in one pass over memory. A float32 total is
+# Up to this many parts wait, memory permitting, and are then folded in one pass. A float32 total is
 # twice the size of a part and is both read and written, so passes cost more than the parts do.
 DEPTH = 8
 
@@ -28,22 +29,35 @@ class Part(NamedTuple):
 
 
 Folded: TypeAlias = tuple[Tensor, Tensor | None]
-Fold: TypeAlias = Callable[[Folded | None, Sequence[Part], Sequence[int], torch.dtype], Folded]
 
 
 class Total:
-    """A tensor of `shape`, made from parts that each cover some of its tokens. Other tokens are zero."""
+    """A tensor of `shape`, made from parts that each cover some of its tokens. Other tokens are zero.
 
-    def __init__(self, shape: Sequence[int], like: Tensor) -> None:
-        self._shape, self._like = shape, like
+    Parts that other streams allocated need `release`, which is called after their last use.
+    """
+
+    def __init__(self, shape: Sequence[int], like: Tensor, release: Callable[[], None] | None = None) -> None:
+        self._shape, self._like, self._release = shape, like, release
         self._wide = torch.promote_types(like.dtype, torch.float32)
+        self._wide_bytes = math.prod(shape) * self._wide.itemsize
         self._folded: Folded | None = None
         self._parts: list[Part] = []
+        self.nbytes = 0  # of all that it holds
+
+    @property
+    def spare_bytes(self) -> int:
+        """What `fold` would free."""
+        return self.nbytes - self._wide_bytes
 
     def add(self, where: Selection, values: Tensor, lse: Tensor | None = None) -> None:
         if len(self._parts) == DEPTH:
-            self._folded = self._fold(self._wide)
+            self.fold()
         self._parts.append(Part(where, values, lse))
+        self.nbytes += values.nbytes
+
+    def fold(self) -> None:
+        self._folded, self.nbytes = self._fold(self._wide), self._wide_bytes
 
     def sum(self) -> Tensor:
         return self._finish()[0]
@@ -54,16 +68,29 @@ class Total:
 
     def _finish(self) -> Folded:
         if not self._parts:
-            return self._like.new_zeros(self._shape), None
-        if self._folded is None and len(self._parts) == 1 and self._parts[0].where.is_whole:
+            total, lse = self._folded or (self._like.new_zeros(self._shape), None)
+            self._folded = None
+            return total.to(self._like.dtype), lse
+        alone = self._folded is None and len(self._parts) == 1 and self._parts[0].where.is_whole
+        if alone and self._release is None:
             return self._parts.pop()[1:]
         return self._fold(self._like.dtype)
 
     def _fold(self, dtype: torch.dtype) -> Folded:
-        fold = _gpu_fold(self._like.device) if self._like.is_cuda and self._wide == torch.float32 else None
+        fused = fused_kernels(self._like)
         folded, parts = self._folded, self._parts
         self._folded, self._parts = None, []
-        return (fold or fold_in_torch)(folded, parts, self._shape, dtype)
+        result: Folded = (fused.fold if fused else fold_in_torch)(folded, parts, self._shape, dtype)
+        if self._release is not None:
+            self._release()
+        return result
+
+
+def fold_to_fit(totals: Sequence[Total], nbytes: float) -> None:
+    """Fold as few as will bring them all within `nbytes`, or as near to that as they can come."""
+    for total in sorted(totals, key=lambda total: -total.spare_bytes):
+        if total.spare_bytes > 0 and sum(each.nbytes for each in totals) > nbytes:
+            total.fold()
 
 
 def fold_in_torch(
@@ -88,8 +115,13 @@ def fold_in_torch(
     return total.to(dtype), total_lse
 
 
+def fused_kernels(x: Tensor) -> ModuleType | None:
+    """`merge_kernel`, if it serves tensors like `x`."""
+    return _load_kernels(x.device) if x.is_cuda and x.dtype != torch.float64 else None
+
+
 @functools.cache
-def _gpu_fold(device: torch.device) -> Fold | None:
+def _load_kernels(device: torch.device) -> ModuleType | None:
     """Triton comes with PyTorch on Linux, but needs a C compiler, which slim images leave out."""
     try:
         from attn.parallel import merge_kernel
@@ -99,4 +131,4 @@ def _gpu_fold(device: torch.device) -> Fold | None:
         message = f"Triton cannot run on {device}, so blocks are merged more slowly: {describe_error(error)}"
         warnings.warn(message, FallbackWarning, stacklevel=2)
         return None
-    return merge_kernel.fold
+    return merge_kernel

@@ -1,4 +1,4 @@
-"""`merge.fold_in_torch` as one Triton kernel, which reads each part once."""
+"""The operations of `merge` and `scatter`, each as one Triton kernel that reads its parts once."""
 
 from __future__ import annotations
 
@@ -52,6 +52,39 @@ def fold(folded: Folded | None, parts: Sequence[Part], shape: Sequence[int], dty
             CELLS=cells,
         )
     return out, lse
+
+
+def add_rows(first: int, places: torch.Tensor, tensors: Sequence[torch.Tensor]) -> None:
+    """`tensors` are a target and its rows, and perhaps a second such pair. All are contiguous."""
+    x, rows_x, y, rows_y = (*tensors, None, None)[:4]
+    assert x is not None
+    depth, span = places.shape
+    size_x, size_y = (0 if each is None else each.shape[1] * each.shape[2] for each in (x, y))
+    with torch.cuda.device(x.get_device()):
+        _add_rows[(span, -(-max(size_x, size_y) // (2 * _ELEMENTS)))](
+            x, rows_x, y, rows_y, places, first, span, depth, size_x, size_y, BLOCK=2 * _ELEMENTS
+        )
+
+
+def merge_rows(
+    first: int,
+    places: torch.Tensor,
+    out: torch.Tensor,
+    lse: torch.Tensor,
+    rows: torch.Tensor,
+    rows_lse: torch.Tensor,
+) -> torch.Tensor:
+    """All are contiguous. The LSE is not written in place, since several warps may read one of its values."""
+    merged = lse.clone()
+    (depth, span), (tokens, heads, dim) = places.shape, out.shape
+    width = 1 << (dim - 1).bit_length()
+    cells = max(1, 2 * _ELEMENTS // width)
+    sizes = (first, span, depth, tokens, rows.shape[0], heads)
+    with torch.cuda.device(out.get_device()):
+        _merge_rows[(-(-span * heads // cells),)](
+            out, merged, lse, rows, rows_lse, places, *sizes, DIM=dim, WIDTH=width, CELLS=cells
+        )
+    return merged
 
 
 def _filled(tensors: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
@@ -114,4 +147,66 @@ def _fold(  # type: ignore[no-untyped-def]
     if lse is not None:
         total *= (1.0 / weight)[:, None]
         tl.store(lse + lse_here, peak + tl.log(weight), inside)
+    tl.store(out + here, total.to(out.dtype.element_ty), inside[:, None] & (column < DIM))
+
+
+@triton.jit(do_not_specialize=["first", "span", "depth"])
+def _add_rows(x, rows_x, y, rows_y, places, first, span, depth, size_x, size_y, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+    _add_to_token(x, rows_x, places, first, span, depth, size_x, BLOCK)
+    if y is not None:
+        _add_to_token(y, rows_y, places, first, span, depth, size_y, BLOCK)
+
+
+@triton.jit
+def _add_to_token(x, rows, places, first, span, depth, size, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+    token = tl.program_id(0)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    here = x + (first + token).to(tl.int64) * size + column
+    total = tl.load(here, column < size, 0.0).to(tl.float32)
+    for layer in range(depth):
+        row = tl.load(places + layer * span + token).to(tl.int64)
+        total += tl.load(rows + row * size + column, (column < size) & (row >= 0), 0.0).to(tl.float32)
+    tl.store(here, total.to(x.dtype.element_ty), column < size)
+
+
+@triton.jit(do_not_specialize=["first", "span", "depth", "tokens", "count", "heads"])
+def _merge_rows(  # type: ignore[no-untyped-def]
+    out,
+    merged_lse,
+    lse,
+    rows,
+    rows_lse,
+    places,
+    first,
+    span,
+    depth,
+    tokens,
+    count,
+    heads,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    CELLS: tl.constexpr,
+):
+    cell = tl.program_id(0) * CELLS + tl.arange(0, CELLS)
+    token, head = cell // heads, (cell % heads).to(tl.int64)
+    inside = token < span
+    column = tl.arange(0, WIDTH)[None, :]
+    here = ((first + token).to(tl.int64) * heads + head)[:, None] * DIM + column
+    lse_here = head * tokens + first + token
+
+    total = tl.load(out + here, inside[:, None] & (column < DIM), 0.0).to(tl.float32)
+    peak = tl.load(lse + lse_here, inside, 0.0)
+    weight = tl.full((CELLS,), 1.0, tl.float32)
+    for layer in range(depth):
+        row = tl.load(places + layer * span + token, inside, -1).to(tl.int64)
+        there = (row * heads + head)[:, None] * DIM + column
+        values = tl.load(rows + there, (row >= 0)[:, None] & (column < DIM), 0.0).to(tl.float32)
+        its_lse = tl.load(rows_lse + head * count + row, row >= 0, -float("inf"))
+        higher = tl.maximum(peak, its_lse)
+        old, new = tl.exp(peak - higher), tl.exp(its_lse - higher)
+        total = total * old[:, None] + values * new[:, None]
+        peak, weight = higher, weight * old + new
+
+    total *= (1.0 / weight)[:, None]
+    tl.store(merged_lse + lse_here, peak + tl.log(weight), inside)
     tl.store(out + here, total.to(out.dtype.element_ty), inside[:, None] & (column < DIM))

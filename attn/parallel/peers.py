@@ -2,25 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from attn import torch_private
 
-class Run(NamedTuple):
-    """One message: consecutive tokens of a tensor, counted through its batch, and the rank at the far end."""
-
-    peer: int
-    tokens: int
-
-
-Route: TypeAlias = tuple[Run, ...]  # covers a tensor from its first token to its last
-Message: TypeAlias = tuple[int, Tensor]
-Pending: TypeAlias = Callable[[], list[Tensor]]
+Message: TypeAlias = tuple[int, Tensor]  # the rank at the far end, and contiguous memory
+Pending: TypeAlias = Callable[[], None]
 
 
 class Peers:
@@ -37,33 +30,27 @@ class Peers:
         """Send `x[i]` to rank i, and return what each rank sent here."""
         return x
 
-    def exchange(
-        self,
-        sent: Sequence[tuple[Tensor, Route]],
-        expected: Sequence[tuple[Sequence[int], Route]],
-        like: Tensor,
-    ) -> Pending:
-        """Start sending tensors, and receiving others of these shapes. Calling the result waits for both.
+    def exchange(self, sends: list[Message], receives: list[Message]) -> Pending:
+        """Start sending and receiving. Calling the result waits for both.
 
         NCCL runs a group's exchanges one after another, so all ranks must start theirs in one order.
         """
-        received = [(self.buffer(shape, like), route) for shape, route in expected]
-        sends, receives = (
-            [message for x, route in side for message in _messages(x.contiguous(), route)]
-            for side in (sent, received)
-        )
+        if own := [x for peer, x in sends if peer == self.rank]:
+            for buffer, x in zip((x for peer, x in receives if peer == self.rank), own, strict=True):
+                buffer.copy_(x)
+            sends, receives = ([each for each in side if each[0] != self.rank] for side in (sends, receives))
         works = self.post(sends, receives) if sends or receives else []
+        in_flight = [sends, receives]  # their memory must outlive the transfers
 
-        def wait() -> list[Tensor]:
+        def wait() -> None:
             while works:
                 works.pop().wait()
-            sends.clear()  # it kept their memory alive until now
-            return [x for x, _ in received]
+            in_flight.clear()
 
         return wait
 
     def buffer(self, shape: Sequence[int], like: Tensor) -> Tensor:
-        """Contiguous room for a tensor that is to arrive."""
+        """Contiguous memory for a tensor that is to arrive."""
         return like.new_empty(shape)
 
     def post(self, sends: Sequence[Message], receives: Sequence[Message]) -> list[dist.Work]:
@@ -89,13 +76,12 @@ class GroupPeers(Peers):
         return received
 
     def post(self, sends: Sequence[Message], receives: Sequence[Message]) -> list[dist.Work]:
-        return dist.batch_isend_irecv(
-            [
-                dist.P2POp(operation, x, group=self._group, group_peer=peer)
-                for operation, messages in ((dist.isend, sends), (dist.irecv, receives))
-                for peer, x in messages
-            ]
-        )
+        """`dist.batch_isend_irecv` without its checks of each message, which cost the host microseconds."""
+        group, device = self._group, (sends or receives)[0][1].device
+        coalesces = torch_private.start_coalescing(group, device)
+        works = [group.send([x], peer, 0) for peer, x in sends]
+        works += [group.recv([x], peer, 0) for peer, x in receives]
+        return [torch_private.end_coalescing(group, device)] if coalesces else works
 
 
 def peers_of(group: dist.ProcessGroup | DeviceMesh | Peers | None) -> list[Peers]:
@@ -120,13 +106,6 @@ def peers_of(group: dist.ProcessGroup | DeviceMesh | Peers | None) -> list[Peers
     else:
         raise TypeError(f"group must be a ProcessGroup, a DeviceMesh or None, got {type(group).__name__}")
     return [GroupPeers(each) if each.size() > 1 else Peers() for each in groups]
-
-
-def _messages(x: Tensor, route: Route) -> Iterable[Message]:
-    if len(route) == 1:
-        return [(route[0].peer, x)]
-    parts = x.flatten(0, -3).split_with_sizes([run.tokens for run in route])
-    return zip((run.peer for run in route), parts, strict=True)
 
 
 def _bytes(x: Tensor) -> Tensor:

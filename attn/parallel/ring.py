@@ -1,4 +1,4 @@
-"""The ring: at each step every rank works on the keys of one or two ranks some distance behind it.
+"""The ring: at each step every rank works on the keys of the rank some distance behind it.
 
 Keys come straight from their owner, and their gradients go straight back. Nothing is relayed, so only
 keys that the mask shows are sent, and gradients travel in the input's dtype yet are summed in float32.
@@ -12,123 +12,189 @@ from typing import NamedTuple, TypeVar
 from torch import Tensor
 
 from attn.backends.base import Backend, Gradients
-from attn.parallel import lanes
-from attn.parallel.blocks import Block, BlockMaker, Cutter, Selection
-from attn.parallel.layout import Layout
-from attn.parallel.merge import Total
-from attn.parallel.peers import Peers, Pending, Route, Run
-from attn.parallel.pieces import Mask, Piece
-from attn.parallel.strategy import Attended, BackwardPass, ForwardPass, Strategy, pairs
-from attn.parallel.turns import Turn, dense_batch, fetches, pays_to_pair, turns
+from attn.parallel.blocks import Block, BlockMaker, Selection, Selector
+from attn.parallel.masks import TO_DIAGONAL, UNMASKED, Rectangle, ZigzagMask
+from attn.parallel.merge import Total, fold_to_fit
+from attn.parallel.peers import Peers
+from attn.parallel.strategy import Attended, BackwardPass, ForwardPass, ZigzagStrategy, pairs
+from attn.parallel.streams import SideStream, overlapped
 from attn.spec.call import Call
 
+# A rank's peak memory is at most 9 times its q, k and v. The rest of that is for LSEs and indices.
+_BUDGET = 8.8
 _Result = TypeVar("_Result")
 
 
-class Leg(NamedTuple):
-    """Keys and values on their way. Their gradients take the same route back."""
-
-    keys: Selection
-    route: Route
-
-
 class Step(NamedTuple):
-    blocks: list[Block]  # this rank's
-    borrowed: list[Leg]  # the keys of each
-    lent: list[Leg]  # this rank's keys in other ranks' blocks
+    source: int  # whose keys this rank takes
+    blocks: list[Block]
+    target: int  # who takes this rank's keys
+    lent: list[Selection]  # those keys, for each of the target's blocks
+
+    @property
+    def fetched(self) -> list[Selection]:
+        return [block.keys for block in self.blocks]
 
 
-class Ring(Strategy):
-    def __init__(self, mask: Mask, call: Call, rank: int) -> None:
-        size, batch = sum(mask.layout.rooms) // mask.ranks, dense_batch(mask, call)
+class Ring(ZigzagStrategy):
+    def __init__(self, mask: ZigzagMask, call: Call, rank: int) -> None:
+        size = sum(mask.layout.widths) // mask.ranks
         maker = BlockMaker(call, size, size)
 
-        def step(turn: Turn) -> Step:
-            own = fetches(mask, rank, turn.sources, batch)
-            blocks = [maker.block(fetch.pieces) for fetch in own]
-            borrowed = [Leg(block.keys, fetch.route) for block, fetch in zip(blocks, own, strict=True)]
-            lent = [
-                Leg(maker.keys(shares[rank]), tuple(Run(target, n) for peer, n in route if peer == rank))
-                for target in turn.targets
-                for _, shares, route in fetches(mask, target, turn.targets_sources, batch)
-                if rank in shares
-            ]
-            return Step(blocks, borrowed, lent)
+        def step(distance: int) -> Step:
+            source, target = (rank - distance) % mask.ranks, (rank + distance) % mask.ranks
+            blocks = [maker.block(rectangles) for rectangles in mask.against_shard(rank, source)]
+            return Step(
+                source, blocks, target, [maker.keys(each) for each in mask.against_shard(target, rank)]
+            )
 
-        # Idle steps stay in the list, which keeps all ranks' exchanges in one order.
-        self.steps = [step(turn) for turn in turns(rank, mask.ranks, pays_to_pair(mask, call))]
+        # Nearest ranks come first, since a short window reaches no others. Idle steps stay in the list,
+        # which keeps all ranks' exchanges in one order.
+        self.steps = list(map(step, sorted(range(mask.ranks), key=lambda n: min(n, mask.ranks - n))))
+        # Under other masks two steps at once could pass the ceiling. This too must be alike on all ranks.
+        self._overlaps = mask.ranks > 1 and (
+            mask.window == TO_DIAGONAL or (mask.window == UNMASKED and call.heads_q == call.heads_kv)
+        )
+        self._spare_forward, self._spare_backward = _spare_bytes(self.steps, call, size)
 
     @staticmethod
-    def all_pieces(mask: Mask, call: Call, layout: Layout) -> Iterator[list[Piece]]:
-        paired, mask = pays_to_pair(mask, call), mask._replace(layout=layout)
+    def all_rectangles(mask: ZigzagMask) -> Iterator[list[Rectangle]]:
         for rank in range(mask.ranks):
-            for turn in turns(rank, mask.ranks, paired):
-                yield from (fetch.pieces for fetch in fetches(mask, rank, turn.sources))
+            for source in range(mask.ranks):
+                yield from mask.against_shard(rank, source)
 
     def forward(self, backend: Backend, peers: Peers, q: Tensor, k: Tensor, v: Tensor) -> Attended:
-        forward = ForwardPass(backend, q, v)
-        for step, results in self._run(forward.launch, peers, k, v):
-            for block, result in zip(step.blocks, results, strict=True):
-                forward.add(block, result)
+        streams, release = self._streams(q)
+        forward = ForwardPass(backend, q, v, release)
+        copied = _copied_bytes(k, v)
+        for number, results in overlapped(self._launches(forward.launch, peers, k, v), streams):
+            for block in self.steps[number].blocks:
+                forward.add(block, results.pop(0))
+            if number < len(self.steps) - 1:
+                fold_to_fit([forward.out], self._spare_forward[number] - copied)
         return forward.result()
 
     def backward(
         self, backend: Backend, peers: Peers, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, saved: Attended
     ) -> Gradients:
-        backward = BackwardPass(backend, dout, q, saved)
-        dk, dv = Total(k.shape, k), Total(v.shape, v)
+        streams, release = self._streams(q)
+        backward = BackwardPass(backend, dout, q, saved, release)
+        dk, dv = Total(k.shape, k, release), Total(v.shape, v, release)
+        copied = _copied_bytes(k, v)
 
-        def collect(lent: Sequence[Leg], returning: Pending) -> None:
-            for leg, (part_dk, part_dv) in zip(lent, pairs(returning()), strict=True):
-                dk.add(leg.keys, part_dk)
-                dv.add(leg.keys, part_dv)
+        def collect(lent: Sequence[Selection], gradients: Sequence[Tensor]) -> None:
+            for keys, (part_dk, part_dv) in zip(lent, pairs(gradients), strict=True):
+                dk.add(keys, part_dk)
+                dv.add(keys, part_dv)
 
-        owed: tuple[Sequence[Leg], Pending] = ((), list)
-        for step, results in self._run(backward.launch, peers, k, v):
-            gradients = [x for each in zip(step.blocks, results, strict=True) for x in backward.add(*each)]
-            collect(*owed)  # these travelled while this step's blocks ran
-            if step is self.steps[0]:
-                owed = step.lent, gradients.copy
+        returning: Callable[[], list[Tensor]] | None = None
+        for number, results in overlapped(self._launches(backward.launch, peers, k, v), streams):
+            step = self.steps[number]
+            gradients = [x for block in step.blocks for x in backward.add(block, results.pop(0))]
+            if returning is not None:  # these travelled while this step's blocks ran
+                collect(self.steps[number - 1].lent, returning())
+            if number:
+                returning = _swap(peers, step.source, gradients, step.target, step.lent, k, v)
             else:
-                owed = step.lent, _swap(peers, gradients, step.borrowed, step.lent, k, v)
+                collect(step.lent, gradients)
+            if release is not None:
+                release()
+            del gradients
+            if number < len(self.steps) - 1:
+                fold_to_fit([backward.dq, dk, dv], self._spare_backward[number] - copied)
         dq = backward.dq.sum()
-        collect(*owed)
+        if returning is not None:
+            collect(self.steps[-1].lent, returning())
         return dq, dk.sum(), dv.sum()
 
-    def _run(
+    def _streams(self, q: Tensor) -> tuple[list[SideStream], Callable[[], None] | None]:
+        """And what to call before their results are freed."""
+        if not self._overlaps:
+            return [], None
+        streams = [SideStream(q.device, number) for number in range(2)]
+
+        def release() -> None:
+            for stream in streams:
+                stream.follow()
+
+        return streams, release
+
+    def _launches(
         self,
         launch: Callable[[Block, Tensor, Tensor], Callable[[], _Result]],
         peers: Peers,
         k: Tensor,
         v: Tensor,
-    ) -> Iterator[tuple[Step, list[_Result]]]:
-        launches = (
-            (step, [launch(block, *next(keys)) for block in step.blocks])
-            for step, keys in self._rounds(peers, k, v)
-        )
-        return lanes.overlapped(launches, lanes.home_stream(k.device) if peers.size > 1 else None)
-
-    def _rounds(
-        self, peers: Peers, k: Tensor, v: Tensor
-    ) -> Iterator[tuple[Step, Iterator[Sequence[Tensor]]]]:
-        """Each step with its blocks' keys and values, while those of the next step are on their way."""
+    ) -> Iterator[tuple[int, list[Callable[[], _Result]]]]:
+        """Each step's kernel calls, while the keys and values of the next step are on their way."""
         if peers.size > 1:
             k, v = k.contiguous(), v.contiguous()  # once, and not for each send
-        own = Cutter(k, v)
-        step, *later = self.steps
-        keys: Iterator[Sequence[Tensor]] = (own(leg.keys) for leg in step.lent)
-        for following in later:
-            sent = [x for leg in following.lent for x in own(leg.keys)]
-            arriving = _swap(peers, sent, following.lent, following.borrowed, k, v)
-            yield step, keys
-            step, keys = following, pairs(arriving())
-        yield step, keys
+        own = Selector(k, v)
+        keys = [x for selection in self.steps[0].lent for x in own(selection)]
+
+        def calls(step: Step) -> list[Callable[[], _Result]]:
+            return [launch(block, keys.pop(0), keys.pop(0)) for block in step.blocks]
+
+        for number, following in enumerate(self.steps[1:]):
+            sent = [x for selection in following.lent for x in own(selection)]
+            arriving = _swap(peers, following.target, sent, following.source, following.fetched, k, v)
+            del sent
+            yield number, calls(self.steps[number])
+            keys = arriving()
+        yield len(self.steps) - 1, calls(self.steps[-1])
 
 
 def _swap(
-    peers: Peers, sent: Sequence[Tensor], outward: Sequence[Leg], inward: Sequence[Leg], k: Tensor, v: Tensor
-) -> Pending:
-    """Each leg carries two tensors: one like `k`, and then one like `v`."""
-    routes = (leg.route for leg in outward for _ in (k, v))
-    expected = [(leg.keys.shape_in(x), leg.route) for leg in inward for x in (k, v)]
-    return peers.exchange(list(zip(sent, routes, strict=True)), expected, k)
+    peers: Peers,
+    target: int,
+    sent: list[Tensor],
+    source: int,
+    expected: list[Selection],
+    k: Tensor,
+    v: Tensor,
+) -> Callable[[], list[Tensor]]:
+    """Calling the result waits, and gives two tensors for each selection: one like `k`, then one like `v`."""
+    received = [peers.buffer(keys.shape_in(x), x) for keys in expected for x in (k, v)]
+    wait = peers.exchange([(target, x.contiguous()) for x in sent], [(source, x) for x in received])
+
+    def arrived() -> list[Tensor]:
+        wait()
+        return [received.pop(0) for _ in range(len(received))]
+
+    return arrived
+
+
+def _copied_bytes(*tensors: Tensor) -> int:
+    return sum(x.nbytes for x in tensors if not x.is_contiguous())
+
+
+def _spare_bytes(steps: Sequence[Step], call: Call, size: int) -> tuple[list[float], list[float]]:
+    """What results may take up while they wait to be folded, after each step, forward and backward.
+
+    That is the budget, less all that is in flight at the next launch. By then one more step is running.
+    """
+    element = call.dtype.itemsize * (1 if call.extent.packed else call.extent.batch)
+    query = element * call.heads_q * max(call.dim_qk, call.dim_v)  # bytes for one token
+    key = element * call.heads_kv * (call.dim_qk + call.dim_v)
+    budget = _BUDGET * size * (element * call.heads_q * call.dim_qk + key)
+    # A kernel sums dq in float32. With grouped heads, so it does dk and dv, or keeps them for every head.
+    key_workspace = 0 if call.heads_q == call.heads_kv else 2 * max(query, key)
+    padded = [*steps, *[Step(0, [], 0, [])] * 3]
+    forward, backward = [], []
+    for number in range(len(steps)):
+        done, running, launched, fetching = padded[number : number + 4]
+        blocks = running.blocks + launched.blocks
+        rows, keys = sum(block.rows.count for block in blocks), sum(block.keys.count for block in blocks)
+        copied_rows = sum(rows.count for rows in {block.rows for block in blocks} if len(rows.spans) > 1)
+        copied_keys = sum(keys.count for keys in fetching.lent if not keys.is_whole)
+        both = rows * query + (keys + sum(keys.count for keys in fetching.fetched) + copied_keys) * key
+        returning = sum(keys.count for keys in (*done.fetched, *done.lent)) if number else 0
+        workspaces = (
+            2 * query * each.rows.count + key_workspace * each.keys.count for each in launched.blocks
+        )
+        workspace = max(workspaces, default=size * max(query, key))  # or else the last folds' results
+        forward.append(budget - both - (copied_rows + 2 * size) * query)  # with space for a float32 total
+        backward.append(
+            budget - both - (size + 3 * copied_rows) * query - (keys + returning) * key - workspace
+        )
+    return forward, backward

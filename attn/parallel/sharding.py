@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn.parallel.layout import Order
 from attn.parallel.peers import Peers
+from attn.parallel.zigzag import Order
 
 _UNSIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
@@ -21,7 +21,7 @@ def take(x: Tensor, order: Order, dim: int, tokens: slice, fill: float = 0) -> T
         return take(x.view(bits), order, dim, tokens, fill).view(x.dtype)
     index = order.to_shards[tokens]
     if not x.shape[dim]:
-        x = torch.cat([x, x.new_zeros(*x.shape[:dim], 1, *x.shape[dim:][1:])], dim)  # for padding to point at
+        x = widen(x, dim, 1)  # for padding to point at
     taken = x.index_select(dim, index)
     if order.is_padding is None:
         return taken
@@ -34,11 +34,22 @@ def cut(x: Tensor, order: Order, dim: int, ranks: int) -> Tensor:
     return torch.unflatten(shards, dim, (ranks, shards.shape[dim] // ranks)).movedim(dim - 1, 0)
 
 
-def join(shards: Tensor, order: Order, dim: int) -> Tensor:
-    """The inverse of `cut`."""
-    if bits := _stand_in(shards):
-        return join(shards.view(bits), order, dim).view(shards.dtype)
-    return shards.movedim(0, dim - 1).flatten(dim - 1, dim).index_select(dim, order.to_whole)
+def join(shards: Tensor, places: Tensor, dim: int) -> Tensor:
+    """The inverse of `cut`. `places` tells where each token lies once the shards are laid end to end."""
+    return select(shards.movedim(0, dim - 1).flatten(dim - 1, dim), places, dim)
+
+
+def select(x: Tensor, index: Tensor, dim: int) -> Tensor:
+    if bits := _stand_in(x):
+        return x.view(bits).index_select(dim, index).view(x.dtype)
+    return x.index_select(dim, index)
+
+
+def widen(x: Tensor, dim: int, tokens: int) -> Tensor:
+    """With zeros at its end, since a collective takes the same size from every rank."""
+    if bits := _stand_in(x):
+        return widen(x.view(bits), dim, tokens).view(x.dtype)
+    return torch.cat([x, x.new_zeros(*x.shape[:dim], tokens - x.shape[dim], *x.shape[dim:][1:])], dim)
 
 
 def gather(x: Tensor, lines: Sequence[Peers]) -> Tensor:

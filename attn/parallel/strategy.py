@@ -1,4 +1,4 @@
-"""What the ring and the all-gather share: running blocks, and totalling what belongs to the queries."""
+"""What strategies share: their contract, running blocks, and totalling what belongs to the queries."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from torch import Tensor
 
 from attn.backends.base import BASIC_FEATURES, Backend, Forward, Gradients
 from attn.execution import kernels
-from attn.parallel.blocks import Block, Cutter
-from attn.parallel.layout import Layout
+from attn.parallel.blocks import Block, Selector, describe
+from attn.parallel.masks import Rectangle, ZigzagMask, cuts_of
 from attn.parallel.merge import Total
 from attn.parallel.peers import Peers
-from attn.parallel.pieces import Mask, Piece
+from attn.parallel.zigzag import Zigzag
 from attn.spec.call import Call
 from attn.spec.operands import Operands
 
@@ -30,15 +30,7 @@ class Strategy(ABC):
     """One rank's schedule for one call. It holds none of the call's tensors, so every layer reuses it."""
 
     # Whatever is not listed is refused, as for a backend.
-    features: ClassVar[frozenset[str]] = BASIC_FEATURES | {"dropout_p", "softcap", "num_splits"}
-
-    @abstractmethod
-    def __init__(self, mask: Mask, call: Call, rank: int) -> None: ...
-
-    @staticmethod
-    @abstractmethod
-    def all_pieces(mask: Mask, call: Call, layout: Layout) -> Iterator[list[Piece]]:
-        """All ranks' kernel calls for the sequences of `layout`, on the schedule that `mask` would get."""
+    features: ClassVar[frozenset[str]] = BASIC_FEATURES | {"dropout_p", "softcap", "num_splits", "sinks"}
 
     @abstractmethod
     def forward(self, backend: Backend, peers: Peers, q: Tensor, k: Tensor, v: Tensor) -> Attended: ...
@@ -49,11 +41,38 @@ class Strategy(ABC):
     ) -> Gradients: ...
 
 
+class ZigzagStrategy(Strategy):
+    @abstractmethod
+    def __init__(self, mask: ZigzagMask, call: Call, rank: int) -> None: ...
+
+    @staticmethod
+    @abstractmethod
+    def all_rectangles(mask: ZigzagMask) -> Iterator[list[Rectangle]]:
+        """All ranks' kernel calls."""
+
+    @classmethod
+    def block_calls(cls, mask: ZigzagMask, whole: Call) -> list[Call]:
+        """The kinds of block that any rank may run, the largest first.
+
+        Planning every rank's blocks for every sequence would be slow, so the longest stands for the rest.
+        """
+        length, width = max(zip(mask.layout.lengths, mask.layout.widths, strict=True), default=(0, 0))
+        longest = mask._replace(layout=Zigzag((width,), (length,)))
+        blocks = dict.fromkeys(describe(whole, rectangles) for rectangles in cls.all_rectangles(longest))
+        calls = sorted(blocks, key=lambda call: -call.extent.max_q * call.extent.max_kv)
+        calls = calls or [whole.fit(whole.extent, *mask.window)]
+        if mask.packed and mask.ranks > 1:  # the window may cut shorter sequences in other ways
+            calls += [whole.fit(calls[0].extent, *window) for window in cuts_of(mask.window)]
+        return calls
+
+
 class ForwardPass:
-    def __init__(self, backend: Backend, q: Tensor, v: Tensor) -> None:
+    def __init__(
+        self, backend: Backend, q: Tensor, v: Tensor, release: Callable[[], None] | None = None
+    ) -> None:
         self._backend = backend
-        self._queries = Cutter(q)
-        self._out = Total((*q.shape[:-1], v.shape[-1]), q)
+        self._queries = Selector(q)
+        self.out = Total((*q.shape[:-1], v.shape[-1]), q, release)
         self._seeds: list[Tensor | None] = []
 
     def run(self, block: Block, k: Tensor, v: Tensor) -> None:
@@ -66,22 +85,29 @@ class ForwardPass:
 
     def add(self, block: Block, result: Forward) -> None:
         out, lse, seeds = result
-        self._out.add(block.rows, out, lse)
+        self.out.add(block.rows, out, lse)
         self._seeds.append(seeds)
 
     def result(self) -> Attended:
-        return Attended(*self._out.merged(), self._seeds)
+        return Attended(*self.out.merged(), self._seeds)
 
 
 class BackwardPass:
     """Given the merged output and LSE, a kernel's backward gives its block's share of each gradient."""
 
-    def __init__(self, backend: Backend, dout: Tensor, q: Tensor, saved: Attended) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        dout: Tensor,
+        q: Tensor,
+        saved: Attended,
+        release: Callable[[], None] | None = None,
+    ) -> None:
         self._backend = backend
-        self._queries = Cutter(dout, q, saved.out)
-        self._lse = Cutter(saved.lse, dim=-1)
+        self._queries = Selector(dout, q, saved.out)
+        self._lse = Selector(saved.lse, dim=-1)
         self._seeds = iter(saved.seeds)
-        self.dq = Total(q.shape, q)
+        self.dq = Total(q.shape, q, release)
 
     def run(self, block: Block, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         return self.add(block, self.launch(block, k, v)())

@@ -133,6 +133,7 @@ class Call(NamedTuple):
     mask_grad: bool = False
     mask_dtype: torch.dtype | None = None
     page_size: int = 0  # of a cache that is read through `block_table`
+    sm_margin: int = 0  # multiprocessors to leave free for transfers, where a backend can
 
     @property
     def features(self) -> list[str]:

@@ -4,15 +4,19 @@ from unittest import mock
 
 import torch
 
-from attn.parallel import merge, merge_kernel
+from attn.parallel import merge, merge_kernel, scatter
 from context_parallel import merging
 
 if __name__ == "__main__":
     cpu = torch.device("cpu")
-    with mock.patch.object(merge, "fold_in_torch", merge_kernel.fold):
+    with (
+        mock.patch.object(merge, "fused_kernels", return_value=merge_kernel),
+        mock.patch.object(scatter, "fused_kernels", return_value=merge_kernel),
+    ):
         merging.check_parts_without_keys(cpu)
         # Not bfloat16, which the interpreter truncates where a GPU rounds.
         merging.check_many_parts((37, 3, 64), 2, torch.float16, cpu)
         merging.check_many_parts((2, 20, 3, 24), 2 * merge.DEPTH + 1, torch.float16, cpu)
         merging.check_many_parts((2, 20, 1, 256), merge.DEPTH + 1, torch.float32, cpu)
+        merging.check_scatter(3, (24, 704), torch.float16, cpu)
     print("checked")

@@ -7,6 +7,7 @@ import torch
 
 from attn.parallel.blocks import Selection
 from attn.parallel.merge import Total
+from attn.parallel.scatter import Scatter
 
 INF = math.inf
 
@@ -56,3 +57,37 @@ def check_many_parts(shape, count, dtype, device):
     torch.testing.assert_close(out.cpu().double(), exact, **close)
     torch.testing.assert_close(lse.cpu().double().mT, lses.logsumexp(0), rtol=0, atol=1e-4)
     torch.testing.assert_close(summed.sum().cpu().double(), values.sum(0), **close)
+
+
+def check_scatter(heads, dims, dtype, device):
+    """Tokens 3 to 29 get no rows, one, two or three, and the others must stay as they are."""
+    generator = torch.Generator().manual_seed(heads)
+    spans = [range(9, 30), range(3, 5), range(7, 12), range(11, 13), range(29, 30)]
+    tokens = torch.tensor([token for span in spans for token in span])
+    scatter = Scatter(spans, device)
+    close = {"rtol": torch.finfo(dtype).eps / 2, "atol": 1e-4}
+    pairs = [
+        [torch.randn(n, heads, dim, generator=generator).to(dtype) for n in (37, len(tokens))] for dim in dims
+    ]
+    for some in (pairs, pairs[:1]):
+        given = [[x.to(device, copy=True) for x in pair] for pair in some]
+        scatter.add_(*given)
+        for (x, rows), (summed, _) in zip(some, given, strict=True):
+            torch.testing.assert_close(
+                summed.cpu().double(), x.double().index_add(0, tokens, rows.double()), **close
+            )
+
+    own, rows = pairs[0]
+    base = 200.0 * (torch.arange(37) % 3 - 1)
+    lse, rows_lse = (torch.randn(heads, len(x), generator=generator) + x for x in (base, base[tokens]))
+    weight, weights = (
+        (lse - base).double().exp().T[..., None],
+        (rows_lse - base[tokens]).double().exp().T[..., None],
+    )
+    total = weight.index_add(0, tokens, weights)
+    out = own.to(device, copy=True)
+    merged = scatter.merge_(out, *(x.to(device) for x in (lse, rows, rows_lse)))
+    torch.testing.assert_close(
+        out.cpu().double(), (own * weight).index_add(0, tokens, rows * weights) / total, **close
+    )
+    torch.testing.assert_close(merged.cpu().double(), total[..., 0].T.log() + base, rtol=0, atol=1e-4)

@@ -5,9 +5,10 @@ import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
 from attn.parallel.all_gather import AllGather
-from attn.parallel.layout import Layout
-from attn.parallel.pieces import Mask
+from attn.parallel.documents import DocumentMask
+from attn.parallel.masks import ZigzagMask
 from attn.parallel.ring import Ring
+from attn.parallel.zigzag import Zigzag
 from context_parallel.trials import WORLDS, common_cases
 from support.target import DEVICE
 
@@ -27,12 +28,22 @@ def block_cases():
         for case in common_cases(size):
             call = case.call("cpu", None)
             lengths = case.lengths_q if call.extent.packed else case.lengths_q[:1]
-            layout = Layout(tuple(length + -length % (2 * size) for length in lengths), lengths)
-            mask = Mask(layout, (call.left, call.right), call.extent.packed, size)
-            for pieces in (*Ring.all_pieces(mask, call, layout), *AllGather.all_pieces(mask, call, layout)):
-                rows, keys = (tuple(len(piece[side]) for piece in pieces) for side in (0, 1))
+            layout = Zigzag(tuple(length + -length % (2 * size) for length in lengths), lengths)
+            mask = ZigzagMask(layout, (call.left, call.right), call.extent.packed, size)
+            calls = [*Ring.all_rectangles(mask), *AllGather.all_rectangles(mask)]
+            if call.extent.packed:
+                documents = DocumentMask(lengths, mask.window, size)
+                for rank, fetches in enumerate(documents.fetches()):
+                    calls += [documents.local(rank), *documents.remote(fetches)]
+            for rectangles in calls:
+                rows, keys = (tuple(len(rectangle[side]) for rectangle in rectangles) for side in (0, 1))
                 block = dataclasses.replace(
-                    case, lengths_q=rows, lengths_kv=keys, causal=False, window_size=pieces[0].window
+                    case,
+                    lengths_q=rows,
+                    lengths_kv=keys,
+                    causal=False,
+                    window_size=rectangles[0].window,
+                    sinks=False,
                 )
                 fitted = block.call("cpu", None)
                 sides = (fitted.left is None, fitted.right is None, max(rows) > _TILE, max(keys) > _TILE)

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import itertools
 import math
 from unittest import mock
 
@@ -12,17 +13,19 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import attn
 from attn.execution import kernels
+from attn.parallel.balancer import balance
 from support import reference
 from support.cases import Case
 from support.target import BACKENDS, DEVICE
 
 WORLDS = (2, 4) if DEVICE.type == "cuda" else (2, 3, 4)
-STRATEGIES = ("ring", "all_gather", "all_to_all")
+ZIGZAG = ("ring", "all_gather", "all_to_all")
+STRATEGIES = (*ZIGZAG, "documents")
 # Both split over every world. On a GPU, the smallest chunk still fills more than one of a kernel's tiles.
 LONG = 1104 if DEVICE.type == "cuda" else 72
 EVEN = (LONG, 24, 0, 48)
 UNEVEN = (LONG - 1, 1, 0, 29, 7)
-MANY = (LONG, *(48,) * 5)  # too many for the ring to pair two ranks' keys
+MIXED = (LONG // 2, 3, LONG - 1, 0, 29, LONG // 3)  # several are cut when they are dealt out
 WINDOW = LONG * 5 // 32  # more than a chunk on four ranks, less on two
 
 
@@ -34,11 +37,16 @@ def common_cases(size):
         case("causal", (LONG, LONG), causal=True),
         case("packed-full", EVEN, layout="packed"),
         case("packed-causal", EVEN, layout="packed", causal=True),
-        case("packed-many", MANY, layout="packed", causal=True),
+        case("uneven-sinks", MIXED, layout="packed", causal=True, sinks=True),
         case("packed-window", EVEN, layout="packed", causal=True, window_size=(WINDOW, -1)),
         case("uneven-full", UNEVEN, layout="packed"),
         case("softcap", (LONG,), heads=(size, size), dims=(128, 128), causal=True, softcap=2.0),
     ]
+
+
+def suits(strategy, case):
+    """On dense input, "documents" is the ring."""
+    return strategy != "documents" or case.layout == "packed"
 
 
 def served(cases):
@@ -51,13 +59,18 @@ def check(ranks, backend, strategy, case):
     answers = ranks.run(attend, backend, strategy, case)
     for rank, (_, calls) in enumerate(answers):
         assert set(calls) == {(backend, "forward"), (backend, "backward")}, f"rank {rank} ran {calls}"
-    judge(case, [shards for shards, _ in answers])
+    judge(case, [shards for shards, _ in answers], strategy)
 
 
-def judge(case, results):
+def judge(case, results, strategy="ring"):
     problem = case.build(DEVICE)
     packed = case.layout == "packed"
-    held = torch.tensor(positions(case.lengths_q if packed else problem.q.shape[1:2], len(results)))
+    if packed and strategy == "documents":
+        held = [token for shard in dealt(case.lengths_q, len(results)) for token in shard]
+        assert sorted(held) == list(range(sum(case.lengths_q)))
+    else:
+        held = positions(case.lengths_q if packed else problem.q.shape[1:2], len(results))
+    held = torch.tensor(held, dtype=torch.int64)
 
     def whole(name, shards):
         dim = -1 if name == "lse" else -3
@@ -65,7 +78,18 @@ def judge(case, results):
         assert (joined[held < 0] == (-math.inf if name == "lse" else 0)).all(), f"{name} is wrong in padding"
         return joined[held >= 0][held[held >= 0].argsort()].movedim(0, dim).to(DEVICE)
 
-    problem.check(reference.Result(*map(whole, reference.Result._fields, zip(*results, strict=True))))
+    by_name = list(zip(*results, strict=True))
+    of_sinks = (sum(shares).to(DEVICE) for shares in by_name[5:])
+    problem.check([*map(whole, reference.Result._fields, by_name), *of_sinks])
+
+
+def dealt(lengths, size):
+    """Each rank's tokens under "documents"."""
+    starts = [0, *itertools.accumulate(lengths)]
+    return [
+        [starts[document] + i for document, start, stop in shard for i in range(start, stop)]
+        for shard in balance(tuple(lengths), size)
+    ]
 
 
 def positions(lengths, size):
@@ -103,7 +127,8 @@ def run_sharded(cp, case, function=attn.attention, **arguments):
     *inputs, dout = (cp.shard(x.detach(), packing, fill=math.nan) for x in (*problem.inputs, problem.dout))
     inputs = [x.requires_grad_() for x in inputs]
     out, lse = function(*inputs, cp=cp, return_lse=True, **problem.arguments, **arguments)
-    return [x.detach().cpu() for x in (out, lse, *torch.autograd.grad(out, inputs, dout))]
+    gradients = torch.autograd.grad(out, [*inputs, *problem.optional.values()], dout)
+    return [x.detach().cpu() for x in (out, lse, *gradients)]
 
 
 @contextlib.contextmanager

@@ -177,6 +177,8 @@ class FlashAttention3(Backend):
 def _arguments(entry: Entry, call: Call, offsets: Offsets | None) -> dict[str, Any]:
     arguments = entry.mask(call.causal, *signed_window(call))
     arguments.update(packed_arguments(offsets) or _DENSE, softmax_scale=call.scale, softcap=call.softcap)
+    if call.sm_margin and "sm_margin" in entry.parameters:
+        arguments["sm_margin"] = call.sm_margin
     return arguments
 
 

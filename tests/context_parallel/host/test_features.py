@@ -7,29 +7,39 @@ import torch
 
 import attn
 from attn.execution import kernels
-from attn.parallel import lanes
 from attn.parallel.peers import GroupPeers, Peers
-from context_parallel.trials import STRATEGIES, check, judge, parallel, run_sharded
+from context_parallel.trials import STRATEGIES, ZIGZAG, check, counted_calls, judge, parallel, run_sharded
 from support.cases import Case
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_values_narrower_than_keys(worlds, strategy):
-    check(worlds[2], "math", strategy, Case("narrow", (24,), dims=(24, 16), causal=True))
+    check(
+        worlds[2],
+        "math",
+        strategy,
+        Case(
+            "narrow",
+            (24,),
+            layout="packed" if strategy == "documents" else "dense",
+            dims=(24, 16),
+            causal=True,
+        ),
+    )
 
 
 @pytest.mark.parametrize("lengths", [(1,), (0, 0)], ids=["one-token", "no-tokens"])
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_ranks_that_hold_no_real_token(worlds, strategy, lengths):
     case = Case("uneven", lengths, layout="packed", heads=(4, 4), causal=True)
-    judge(case, worlds[4].run(run_padded, strategy, case))
+    judge(case, worlds[4].run(run_padded, strategy, case), strategy)
 
 
 def run_padded(strategy, case):
     return run_sharded(parallel(strategy, pad=True), case)
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("strategy", ZIGZAG)
 def test_one_rank_takes_any_length(strategy):
     case = Case("alone", (7, 7), window_size=(2, 1))
     cp = attn.ContextParallel(Peers(), strategy)
@@ -41,10 +51,14 @@ def slopes_with_dropout(strategy):
     cp = parallel(strategy)
     torch.manual_seed(cp.rank)
     inputs, direction = torch.randn(2, 3, 1, 8, 4, 4, dtype=torch.float64)
+    arguments = {}
+    if strategy == "documents":
+        inputs, direction = inputs[:, 0], direction[:, 0]
+        arguments = {"qkv_format": "thd", "seqlens_q": [8 * cp.size - 3, 3], "window_size": (9, 0)}
 
     def loss(x, dropout_p=0.4):
         torch.manual_seed(100 + cp.rank)
-        return attn.attention(*x, causal=True, dropout_p=dropout_p, cp=cp).sin().sum()
+        return attn.attention(*x, causal=True, dropout_p=dropout_p, cp=cp, **arguments).sin().sum()
 
     assert loss(inputs) != loss(inputs, 0.0)
     measured = (loss(inputs + 1e-6 * direction) - loss(inputs - 1e-6 * direction)) / 2e-6
@@ -59,7 +73,7 @@ def test_backward_repeats_each_blocks_dropout(worlds, strategy, size):
     assert derived == pytest.approx(measured, rel=1e-6)
 
 
-def order_of_events():
+def order_of_events(strategy, case):
     events = []
     exchange = GroupPeers.exchange
 
@@ -77,29 +91,35 @@ def order_of_events():
         noted("forward", "F"),
         noted("backward", "B"),
     ):
-        run_sharded(parallel("ring"), Case("causal", (24,), causal=True))
+        run_sharded(parallel(strategy), case)
     return "".join(events)
 
 
 def test_transfers_start_before_a_block_and_are_awaited_after_it(worlds):
     forward = "(F)(F)F"
-    backward = "(B)" + "(B()" + "B)()"  # the second block's gradients travel during the third
-    assert worlds[3].run(order_of_events) == [forward + backward] * 3
+    backward = "(B)(B)" + "B()()"  # a step's results are taken once the next step has been launched
+    assert (
+        worlds[3].run(order_of_events, "ring", Case("causal", (24,), causal=True)) == [forward + backward] * 3
+    )
 
 
-def on_staged_streams(case):
-    with (
-        mock.patch.object(lanes, "home_stream", return_value=mock.MagicMock()),
-        mock.patch.object(lanes, "_lanes", return_value=(mock.MagicMock(), mock.MagicMock())),
-    ):
-        return run_sharded(parallel("ring"), case)
+def test_documents_fetch_during_one_call_and_make_one_more(worlds):
+    case = Case("long", (96,), layout="packed")
+    assert worlds[3].run(order_of_events, "documents", case) == ["(F)F" + "(B)B()"] * 3
 
 
-@pytest.mark.parametrize("window", [None, (2, 0), (9, 5)])
-def test_exchanges_still_match_when_results_are_taken_a_step_late(worlds, window):
-    """That is their order on a GPU. A short window leaves idle steps, which differ from rank to rank."""
-    case = Case("late", (32, 8), layout="packed", window_size=window)
-    judge(case, worlds[4].run(on_staged_streams, case))
+def test_documents_that_stay_whole_need_one_call_and_no_message():
+    class Silent(Peers):
+        size = 4
+
+        def gather(self, x):
+            return x.expand(4, *x.shape)
+
+    x = torch.ones(10, 1, 8, requires_grad=True)
+    with counted_calls() as calls:  # `Peers.post` raises
+        cp = attn.ContextParallel(Silent(), "documents")
+        attn.attention(x, x, x, qkv_format="thd", seqlens_q=[5] * 8, causal=True, cp=cp).sum().backward()
+    assert list(calls.values()) == [1, 1]
 
 
 COMPILED = Case("compiled", (24,), causal=True)

@@ -7,7 +7,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import attn
 from attn.parallel.peers import Peers
-from context_parallel.trials import STRATEGIES, check, mesh
+from context_parallel.trials import STRATEGIES, ZIGZAG, check, mesh
 from support.cases import Case
 
 
@@ -33,7 +33,7 @@ def attend(cp, shape, kv_shape=None, **arguments):
     return attn.attention(q, kv, kv, cp=cp, qkv_format="thd" if q.dim() == 3 else "bshd", **arguments)
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("strategy", ZIGZAG)
 def test_c6_seven_tokens_on_two_ranks_are_refused(line, strategy):
     cp = attn.ContextParallel(line, strategy)
     for attempt in (
@@ -47,7 +47,7 @@ def test_c6_seven_tokens_on_two_ranks_are_refused(line, strategy):
 
 
 @pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("strategy", ZIGZAG)
 def test_c6_seven_tokens_padded_to_eight_all_match(worlds, strategy, causal):
     check(worlds[2], "sdpa", strategy, Case("uneven-C6", (7,), layout="packed", causal=causal))
 
@@ -106,7 +106,7 @@ def test_explain_talks_to_nobody(line):
 def test_it_needs_a_process_group_and_a_known_strategy():
     with pytest.raises(RuntimeError, match="init_process_group"):
         attn.ContextParallel()
-    with pytest.raises(ValueError, match="'ring', 'all_gather', 'all_to_all', got 'p2p'"):
+    with pytest.raises(ValueError, match="'ring', 'all_gather', 'all_to_all', 'documents', got 'p2p'"):
         attn.ContextParallel(strategy="p2p")
 
 
@@ -116,8 +116,9 @@ def bad_groups():
             attn.ContextParallel(ranks)
     with pytest.raises(ValueError, match="3 dimensions"):
         attn.ContextParallel(init_device_mesh("cpu", (2, 2, 1)))
-    with pytest.raises(ValueError, match="must be 'ring' or 'all_gather'"):
-        attn.ContextParallel(mesh(), "all_to_all")
+    for strategy in ("all_to_all", "documents"):
+        with pytest.raises(ValueError, match="must be 'ring' or 'all_gather'"):
+            attn.ContextParallel(mesh(), strategy)
     with pytest.raises(ValueError, match="ranks must rise"):
         attn.ContextParallel(DeviceMesh("cpu", [[0, 3], [2, 1]]))
     try:
@@ -131,6 +132,34 @@ def test_groups_that_cannot_be_used(worlds):
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_a_feature_that_the_strategy_does_not_list_is_refused(line, strategy):
-    with pytest.raises(ValueError, match=f"by {strategy} takes no lse_grad"):
-        attend(attn.ContextParallel(line, strategy), DENSE, return_lse=True, lse_grad=True)
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("lse_grad", True), ("alibi_slopes", torch.ones(2)), ("attn_mask", torch.ones(4, 4, dtype=torch.bool))],
+)
+def test_a_feature_that_the_strategy_does_not_list_is_refused(line, strategy, name, value):
+    with pytest.raises(ValueError, match=f"by {strategy} takes no {name}"):
+        attend(attn.ContextParallel(line, strategy), DENSE, return_lse=True, **{name: value})
+
+
+def test_a_paged_cache_is_refused(line):
+    table = torch.zeros(1, 1, dtype=torch.int32)
+    with pytest.raises(ValueError, match="takes no block_table"):
+        attend(attn.ContextParallel(line), DENSE, block_table=table, seqlens_kv=[4])
+
+
+def test_what_documents_cannot_take(line):
+    cp = attn.ContextParallel(line, "documents")
+    with pytest.raises(ValueError, match=f"8 tokens, of which rank {line.rank} has 4, but q has 8"):
+        attend(cp, (8, 2, 8), seqlens_q=[4, 4])
+    with pytest.raises(ValueError, match="has 4, but x has 3"):
+        cp.unshard(torch.zeros(3), [0, 4, 8])
+    with pytest.raises(ValueError, match="describes 7 tokens, but x has 8"):
+        cp.shard(torch.zeros(8), [0, 7])
+    with pytest.raises(ValueError, match="takes no starts"):
+        cp.shard(torch.zeros(8), CROWDED)
+
+
+@pytest.mark.parametrize("margin", [-1, 1.0, True, None])
+def test_sm_margin_is_a_count(line, margin):
+    with pytest.raises(ValueError, match="sm_margin must be an int"):
+        attn.ContextParallel(line, sm_margin=margin)

@@ -5,6 +5,7 @@ import tempfile
 import pytest
 
 import attn
+from attn.parallel.peers import Peers
 from context_parallel.trials import judge, run_sharded
 from support import stand_ins
 from support.cases import Case
@@ -36,3 +37,10 @@ def test_b3_a_release_with_a_padded_lse_is_refused_by_name(worlds, release):
     for message, calls in worlds[2].run(with_release, "fa2", release):
         assert f"flash-attn {release} is outside the supported range" in message
         assert calls == 0
+
+
+def test_fa3_is_told_the_margin_in_both_directions():
+    with tempfile.TemporaryDirectory() as folder, stand_ins.staged(folder, on_cpu=True) as site:
+        site.fa3("3.0.0+g0251105a")
+        run_sharded(attn.ContextParallel(Peers(), sm_margin=8), CASE, backend="fa3")
+        assert [arguments["sm_margin"] for _, arguments in stand_ins.CALLS] == [8, 8]

@@ -16,3 +16,8 @@ def test_parts_are_combined_in_float32(shape, count, monkeypatch):
     if DEVICE.type == "cuda":  # a fall back from the fused kernel would pass unseen
         monkeypatch.setattr(merge, "fold_in_torch", None)
     merging.check_many_parts(shape, count, torch.bfloat16, DEVICE)
+
+
+def test_a_few_rows_are_folded_in_place():
+    assert (merge.fused_kernels(torch.empty(0, device=DEVICE)) is not None) == (DEVICE.type == "cuda")
+    merging.check_scatter(40, (64, 32), torch.bfloat16, DEVICE)

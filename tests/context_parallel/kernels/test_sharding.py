@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from context_parallel.trials import WORLDS, parallel, positions
+from context_parallel.trials import WORLDS, dealt, parallel, positions
 from support.target import DEVICE
 
 MESHES = [*((size, "ring") for size in WORLDS), (4, "ring-2d")]
@@ -39,6 +39,13 @@ def test_shards_are_zigzag_and_unshard_undoes_them(worlds, size, strategy):
     assert [token for shard in packed for token in shard] == positions([7, 0, 24, 17], size)
 
 
+@pytest.mark.parametrize("size", WORLDS)
+def test_documents_are_dealt_out_without_padding(worlds, size):
+    _, dense, packed = zip(*worlds[size].run(round_trips, "documents"), strict=True)
+    assert [token for shard in dense for token in shard] == positions([48], size)
+    assert list(packed) == dealt([7, 0, 24, 17], size)
+
+
 def gradient(strategy):
     cp, offsets = parallel(strategy, pad=True), [0, 5, 18]
     x = torch.arange(18.0, device=DEVICE, requires_grad=True)
@@ -49,7 +56,7 @@ def gradient(strategy):
     return x.grad.cpu()
 
 
-@pytest.mark.parametrize(("size", "strategy"), MESHES)
+@pytest.mark.parametrize(("size", "strategy"), [*MESHES, (4, "documents")])
 def test_gradients_are_those_of_all_ranks_losses_together(worlds, size, strategy):
     gradients = worlds[size].run(gradient, strategy)
     assert torch.equal(sum(gradients), 2 * torch.arange(18.0) * sum(range(1, size + 1)))

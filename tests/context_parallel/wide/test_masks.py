@@ -5,7 +5,21 @@ import functools
 import pytest
 import torch
 
-from context_parallel.trials import EVEN, LONG, STRATEGIES, UNEVEN, WINDOW, WORLDS, check, label, served
+from context_parallel.trials import (
+    EVEN,
+    LONG,
+    STRATEGIES,
+    UNEVEN,
+    WINDOW,
+    WORLDS,
+    check,
+    judge,
+    label,
+    parallel,
+    run_sharded,
+    served,
+    suits,
+)
 from support.cases import Case
 from support.serving import require_kernel
 from support.target import DEVICE
@@ -23,6 +37,7 @@ def cases(size):
     yield packed("packed-softcap", EVEN, softcap=2.0)
     yield packed("uneven-causal", UNEVEN, causal=True)
     yield packed("uneven-window-two-sided", UNEVEN, window_size=(WINDOW, 5))
+    yield case("sinks", (LONG,), heads=(2 * size, size), causal=True, sinks=True)
     if DEVICE.type == "cpu":  # FlashAttention has 16 bits only, and a build may have bfloat16 only
         yield case("float16", (LONG,), causal=True, dtype=torch.float16)
         yield packed("uneven-float32", UNEVEN, window_size=(7, WINDOW), dtype=torch.float32)
@@ -35,6 +50,7 @@ TRIALS = [
     for strategy in (*STRATEGIES, *["ring-2d", "all_gather-2d"] * (size == 4))
     for each in cases(size)
     for backend, case in served([each])[:1]
+    if suits(strategy, case)
 ]
 
 
@@ -42,3 +58,17 @@ TRIALS = [
 def test_matches_one_process(request, worlds, size, strategy, backend, case):
     require_kernel(request.node, backend, case)
     check(worlds[size], backend, strategy, case)
+
+
+def attend_to_documents(backend, case):
+    return run_sharded(parallel("documents"), case, backend=backend)
+
+
+@pytest.mark.parametrize(
+    ("backend", "case"), served([Case("few", (3,), layout="packed", causal=True)])[:1], ids=label
+)
+def test_a_rank_may_hold_no_token(request, worlds, backend, case):
+    require_kernel(request.node, backend, case)
+    results = worlds[4].run(attend_to_documents, backend, case)
+    assert sorted(len(out) for out, *_ in results) == [0, 1, 1, 1]
+    judge(case, results, "documents")

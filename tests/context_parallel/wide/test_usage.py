@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
 import attn
-from context_parallel.trials import LONG, STRATEGIES, judge, mesh, parallel, run_sharded
+from context_parallel.trials import LONG, MIXED, ZIGZAG, judge, mesh, parallel, run_sharded
 from support import reference
 from support.cases import Case
 from support.serving import kernel_marks
@@ -54,13 +54,31 @@ def call_through(wrapper, strategy):
     return run_sharded(parallel(strategy), CAUSAL, globals()[wrapper], backend=BACKEND)
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("strategy", ZIGZAG)
 @pytest.mark.parametrize(
     "wrapper",
     ["sequence_first", "heads_first", "fused_projection", "checkpointed", "copied_layer", "autocast"],
 )
 def test_wrapped_calls(worlds, wrapper, strategy):
     judge(CAUSAL, worlds[2].run(call_through, wrapper, strategy))
+
+
+PACKED = Case("packed", MIXED, layout="packed", heads=(4, 2), causal=True)
+
+
+def documents_in_a_model():
+    """Strided inputs, a second forward during backward, and multiprocessors left free."""
+
+    def layer(q, k, v, **arguments):
+        return checkpointed(*torch.cat([q, k, v], 1).split([4, 2, 2], 1), **arguments)
+
+    return run_sharded(
+        attn.ContextParallel(strategy="documents", sm_margin=8), PACKED, layer, backend=BACKEND
+    )
+
+
+def test_documents_in_a_model(worlds):
+    judge(PACKED, worlds[2].run(documents_in_a_model), "documents")
 
 
 def in_subgroups(dimension, as_mesh):
@@ -103,7 +121,7 @@ def attend_with_gaps(strategy):
     return out, cp.unshard(lse, packing, seq_dim=1).cpu(), dq, dk, dv
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("strategy", ZIGZAG)
 def test_padding_that_the_caller_laid_out(worlds, strategy):
     spans = list(zip(STARTS, LENGTHS, strict=True))
     for result in worlds[2].run(attend_with_gaps, strategy):

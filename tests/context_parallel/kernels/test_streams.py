@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from attn.parallel import lanes
+from attn.parallel.streams import SideStream, overlapped
 from support.target import DEVICE
 
 
@@ -27,7 +27,8 @@ def test_steps_see_their_own_tensors_whichever_stream_is_behind(slow):
         return [partial(double, torch.full((2**20,), number, device=DEVICE)) for _ in range(number % 3)]
 
     seen = []
-    for number, results in lanes.overlapped(((n, launches(n)) for n in range(12)), lanes.home_stream(DEVICE)):
+    streams = [SideStream(DEVICE, number) for number in range(2)]
+    for number, results in overlapped(((n, launches(n)) for n in range(12)), streams):
         if slow == "results":
             stall()
         seen += [(number, *result.aminmax()) for result in results]
@@ -35,10 +36,13 @@ def test_steps_see_their_own_tensors_whichever_stream_is_behind(slow):
     assert [tuple(map(int, each)) for each in seen] == expected
 
 
-def test_nobody_else_is_handed_a_lane():
+def test_steps_take_turns_on_the_same_two_streams():
     on_gpu = DEVICE.type == "cuda"
     where = torch.accelerator.current_stream if on_gpu else lambda: None
-    steps = lanes.overlapped([(n, [where]) for n in range(4)], lanes.home_stream(DEVICE))
-    used = {stream.stream_id for _, (stream,) in steps if stream}
-    others = {torch.Stream(DEVICE).stream_id for _ in range(64)}
-    assert len(used - others) == 2 * on_gpu
+    used = []
+    for _ in range(2):
+        streams = [SideStream(DEVICE, number) for number in range(2)]
+        used += [stream for _, (stream,) in overlapped([(n, [where]) for n in range(2)], streams)]
+    used = [stream and stream.stream_id for stream in (*used, where())]
+    assert used[:2] == used[2:4]
+    assert len(set(used)) == (3 if where() else 1)

@@ -1,4 +1,4 @@
-"""Which rank holds which token.
+"""The zigzag layout: which rank holds which token.
 
 Each sequence is cut into twice as many chunks as there are ranks. Rank r holds the r-th chunk from the
 front and the r-th from the back, so a causal mask leaves all ranks the same amount of work.
@@ -17,25 +17,25 @@ from torch import Tensor
 from attn.spec.lengths import Packing
 
 
-class Layout(NamedTuple):
-    """Whole sequences: the tokens that each takes up, and how many at its front are real."""
+class Zigzag(NamedTuple):
+    """Whole sequences: the tokens that each takes up with its padding, and how many at its front are real."""
 
-    rooms: tuple[int, ...]
+    widths: tuple[int, ...]
     lengths: tuple[int, ...]
 
     @staticmethod
-    def dense(length: int, ranks: int) -> Layout:
+    def dense(length: int, ranks: int) -> Zigzag:
         if length % multiple_for(ranks):
             raise ValueError(
                 f"a sequence of {length} tokens cannot be split over {ranks} ranks: its length must be a "
                 f"multiple of {multiple_for(ranks)}. ContextParallel(pad=True) pads packed sequences, "
-                "which are those given with cu_seqlens"
+                "which are those given with cu_seqlens, and strategy='documents' takes them as they are"
             )
-        return Layout((length,), (length,))
+        return Zigzag((length,), (length,))
 
     @staticmethod
-    def packed(packing: Packing, tokens: int, ranks: int, pad: bool) -> Layout:
-        """`tokens` counts the whole input. It tells the last sequence's room when `packing` has starts."""
+    def packed(packing: Packing, tokens: int, ranks: int, pad: bool) -> Zigzag:
+        """`tokens` counts the whole input. It tells the last sequence's width when `packing` has starts."""
         lengths, starts = read(packing)
         multiple = multiple_for(ranks)
         if starts:
@@ -44,22 +44,22 @@ class Layout(NamedTuple):
                     f"with context parallelism, sequences must begin at token 0 and end by token {tokens}; "
                     f"these run from {starts[0]} to {starts[-1] + lengths[-1]}"
                 )
-            rooms = tuple(stop - start for start, stop in pairwise((*starts, tokens)))
+            widths = tuple(stop - start for start, stop in pairwise((*starts, tokens)))
         else:
-            rooms = tuple(length + -length % multiple for length in lengths) if pad else lengths
-        for index, room in enumerate(rooms):
-            if room % multiple:
+            widths = tuple(length + -length % multiple for length in lengths) if pad else lengths
+        for index, width in enumerate(widths):
+            if width % multiple:
                 advice = "move the next start" if starts else "use ContextParallel(pad=True)"
                 raise ValueError(
-                    f"sequence {index} takes up {room} tokens, which cannot be split over {ranks} ranks: "
+                    f"sequence {index} takes up {width} tokens, which cannot be split over {ranks} ranks: "
                     f"make it a multiple of {multiple}, or {advice}"
                 )
-        return Layout(rooms, lengths)
+        return Zigzag(widths, lengths)
 
-    def share(self, ranks: int) -> Layout:
+    def share(self, ranks: int) -> Zigzag:
         """One rank's part of every sequence, padding included."""
-        rooms = tuple(room // ranks for room in self.rooms)
-        return Layout(rooms, rooms)
+        widths = tuple(width // ranks for width in self.widths)
+        return Zigzag(widths, widths)
 
 
 def read(packing: Packing) -> tuple[tuple[int, ...], tuple[int, ...] | None]:
@@ -79,12 +79,12 @@ def multiple_for(ranks: int) -> int:
     return 1 if ranks == 1 else 2 * ranks
 
 
-def chunks(room: int, rank: int, ranks: int) -> tuple[range, range]:
+def chunks(width: int, rank: int, ranks: int) -> tuple[range, range]:
     """The positions within one sequence that `rank` holds."""
     if ranks == 1:
-        return range(room), range(room, room)
-    size = room // (2 * ranks)
-    return range(rank * size, (rank + 1) * size), range(room - (rank + 1) * size, room - rank * size)
+        return range(width), range(width, width)
+    size = width // (2 * ranks)
+    return range(rank * size, (rank + 1) * size), range(width - (rank + 1) * size, width - rank * size)
 
 
 def indices(spans: Iterable[range]) -> Tensor:
@@ -109,21 +109,21 @@ class Order(NamedTuple):
 
 @functools.lru_cache(maxsize=16)
 @torch.inference_mode(False)  # autograd saves these, perhaps long after they were cached
-def order_of(layout: Layout, ranks: int, device: torch.device) -> Order:
-    starts = _starts(layout.rooms)
+def order_of(layout: Zigzag, ranks: int, device: torch.device) -> Order:
+    starts = _starts(layout.widths)
     held = indices(
         moved(chunk, start)
         for rank in range(ranks)
-        for start, room in zip(starts, layout.rooms, strict=True)
-        for chunk in chunks(room, rank, ranks)
+        for start, width in zip(starts, layout.widths, strict=True)
+        for chunk in chunks(width, rank, ranks)
     )
     place = torch.empty_like(held).index_copy_(0, held, torch.arange(len(held), device="cpu"))
-    if layout.lengths == layout.rooms:
+    if layout.lengths == layout.widths:
         return Order(held.to(device), place.to(device), None)
     place = place[indices(range(start, start + n) for start, n in zip(starts, layout.lengths, strict=True))]
     source = torch.full_like(held, -1).index_copy_(0, place, torch.arange(len(place), device="cpu"))
     return Order(source.clamp(min=0).to(device), place.to(device), (source < 0).to(device))
 
 
-def _starts(rooms: Sequence[int]) -> list[int]:
-    return [0, *accumulate(rooms)][:-1]
+def _starts(widths: Sequence[int]) -> list[int]:
+    return [0, *accumulate(widths)][:-1]
