@@ -22,6 +22,7 @@ COMMANDS = {
     "workflow": "write the GitHub Actions workflow",
     "gate": "judge a folder of results against the plan",
     "hardware": "write which suite last passed on which hardware",
+    "compare": "replay a recording in each environment: its speed, error, memory and refusals",
     "canary": "run a suite on the newest packages, and find the one that breaks it",
     "schema": "write the JSON Schema of matrix.yaml, for editors",
 }

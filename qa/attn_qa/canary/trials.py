@@ -3,18 +3,29 @@
 from contextlib import AbstractContextManager
 
 from attn_qa import envs
+from attn_qa.canary.speed import SpeedCheck
 from attn_qa.envs.lockfile import Lock
 from attn_qa.envs.upgrades import Upgrades, versions_in
 from attn_qa.errors import QaError
 from attn_qa.matrix import Matrix, Suite
 from attn_qa.model.result import Result
 from attn_qa.process import say
+from attn_qa.report.text import printable
 from attn_qa.run.suite import run_suite
 
 
 class Trials:
-    def __init__(self, matrix: Matrix, suite: Suite, environment: str, upgrades: Upgrades) -> None:
+    def __init__(
+        self,
+        matrix: Matrix,
+        suite: Suite,
+        environment: str,
+        upgrades: Upgrades,
+        speed: SpeedCheck | None = None,
+    ) -> None:
         self._matrix, self._suite, self._environment, self._upgrades = matrix, suite, environment, upgrades
+        self._speed = speed
+        self.undecided: list[str] = []
         self._results: dict[frozenset[tuple[str, str]], Result] = {}
         # Away from the suites' results, where the gate would find them.
         self.folder = (
@@ -48,5 +59,18 @@ class Trials:
         )
         if result.status == "not run":
             raise QaError("\n".join([f"{self._suite.name} cannot run here.", *result.reasons]))
+        if (
+            self._speed
+            and result.status == "passed"
+            and versions_in(lock) != versions_in(self._upgrades.locked)
+        ):
+            trial = self._upgrades.prepare(lock, self._speed.host.capability)
+            verdict = self._speed.run(self._matrix, self._environment, trial, self.folder / str(number))
+            note = f"on the workload, against the lock: {verdict.status}: {'; '.join(verdict.reasons)}"
+            say(printable(f"Run {number}: {note}"))
+            if verdict.status == "regressed":
+                result = result.model_copy(update={"status": "failed", "reasons": (note,)})
+            elif verdict.status == "undecided":
+                self.undecided.append(f"Run {number} ({what}) counts as passed, though {note}")
         say(f"Run {number}: {result.status}")
         return result

@@ -3,13 +3,17 @@
 import argparse
 import shutil
 import textwrap
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
+from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
 from attn_qa.canary.culprits import CulpritSearch, FirstBad, changes
+from attn_qa.canary.speed import SpeedCheck
 from attn_qa.canary.trials import Trials
 from attn_qa.ci.github.annotations import commands_stopped
+from attn_qa.compare import options
+from attn_qa.compare.targets import Host
 from attn_qa.envs.upgrades import Upgrades, versions_in
 from attn_qa.envs.variants import chosen_variant
 from attn_qa.errors import QaError
@@ -24,6 +28,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--hold", action="append", default=[], metavar="NAME", help="keep this package's pin; may be repeated"
     )
     parser.add_argument("-e", "--environment", metavar="NAME", help="default: each of the suite's, in turn")
+    parser.add_argument(
+        "--workload", type=Path, metavar="FILE", help="also fail an upgrade that is worse on this recording"
+    )
+    options.configure(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -36,11 +44,16 @@ def run(args: argparse.Namespace) -> int:
             f"{suite.name} does not use {args.environment}; {choices(args.environment, suite.environment)}"
         )
     hold = [canonicalize_name(name) for name in args.hold]
-    status = 0
+    status, speed = 0, None
+    if args.workload:
+        workload, settings = options.read(args.workload, args)
+        speed = SpeedCheck(workload, settings, Host.find(workload.device))
     for at_variant, environment in _searches(matrix, suite, args.environment):
         with commands_stopped():  # Tests and installers wrote some of these words.
-            passed, lines = _investigate(at_variant, suite, environment, hold)
-            print(printable("\n".join(lines)), flush=True)
+            upgrades = Upgrades(at_variant, environment, hold)
+            trials = Trials(at_variant, suite, environment, upgrades, speed)
+            passed, lines = _investigate(at_variant, suite, environment, upgrades, trials)
+            print(printable("\n".join([*lines, *trials.undecided])), flush=True)
         status |= not passed
     return status
 
@@ -55,9 +68,10 @@ def _searches(matrix: Matrix, suite: Suite, only: str | None) -> Iterator[tuple[
             yield matrix.for_variant(variant), name
 
 
-def _investigate(matrix: Matrix, suite: Suite, name: str, hold: Collection[str]) -> tuple[bool, list[str]]:
-    upgrades, label = Upgrades(matrix, name, hold), matrix.environments[name].label
-    trials = Trials(matrix, suite, name, upgrades)
+def _investigate(
+    matrix: Matrix, suite: Suite, name: str, upgrades: Upgrades, trials: Trials
+) -> tuple[bool, list[str]]:
+    label = matrix.environments[name].label
     shutil.rmtree(trials.folder, ignore_errors=True)
     newest, locked = upgrades.newest(), versions_in(upgrades.locked)
     moves = changes(upgrades.locked, newest)

@@ -11,7 +11,7 @@ from attn_qa.matrix import load
 from attn_qa.model.kernel import BUILT_IN
 from attn_qa.process import say
 from attn_qa.report import page
-from attn_qa.standalone import expectations, report
+from attn_qa.standalone import expectations, recording, report
 from attn_qa.standalone.witness import Request, witness
 
 _NOT_FOUND = 127  # As a shell has it.
@@ -37,6 +37,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="verify, and save a script and tensors that repeat each wrong answer; they hold your data",
     )
+    parser.add_argument(
+        "--record",
+        type=Path,
+        metavar="FILE",
+        help="write each distinct call's shapes, options and count there, for `attn-qa compare`",
+    )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the report there")
     parser.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND")
 
@@ -48,6 +54,8 @@ def run(args: argparse.Namespace) -> int:
         args.json.write_text("")
     if not words:
         raise QaError("no command is given; expected one after `--`, as in `attn-qa run -- pytest`")
+    if args.record:
+        recording.check_writable(args.record)
     families = dict(BUILT_IN)
     if {
         name.partition(":")[0] for name in args.expect + args.forbid
@@ -60,7 +68,8 @@ def run(args: argparse.Namespace) -> int:
         say(f"attn-qa: cannot start {words[0]}: there is no such executable file")
         return _NOT_FOUND
     verify = args.verify or bool(args.save_faults)
-    found, calls, tests = witness(Request(words, families, expected, forbidden, verify, args.save_faults))
+    request = Request(words, families, expected, forbidden, verify, args.save_faults, args.record)
+    found, calls, tests = witness(request)
     if args.json:
         args.json.write_text(found.model_dump_json(indent=1) + "\n", encoding="utf-8")
     with contextlib.redirect_stdout(sys.stderr):  # stdout is the command's alone.

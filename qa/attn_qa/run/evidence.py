@@ -32,7 +32,7 @@ class Evidence:
 def gather(
     folder: Path, kernels: Collection[str], refusal: Refusal, *, command: bool
 ) -> tuple[Outcomes, Calls]:
-    events = list(_events(folder))
+    events = list(read_events(folder))
     tests = Outcomes()
     for kind, event in events:
         tests.add(kind, event)
@@ -43,7 +43,7 @@ def gather(
     return tests, calls
 
 
-def _events(folder: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+def read_events(folder: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     for path in sorted(folder.glob("*.jsonl")):
         # What follows the last newline was cut short by a kill or a full disk.
         lines = path.read_bytes().split(b"\n")[:-1]

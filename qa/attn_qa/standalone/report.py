@@ -44,6 +44,7 @@ class Report(BaseModel):
     passed_tests: list[str]
     flaky_tests: list[str]
     unwatched: list[str]
+    recording: list[str] = []  # What --record wrote, and what it left out.
 
     @property
     def passed(self) -> bool:
@@ -144,3 +145,4 @@ def _notes(report: Report, expected: Sequence[str]) -> Iterator[str]:
     if report.flaky_tests:
         yield f"{len(report.flaky_tests)} flaky, having failed before they passed: {some(report.flaky_tests)}"
     yield from report.unwatched
+    yield from report.recording

@@ -11,7 +11,7 @@ from attn_qa.report.text import printable
 from attn_qa.run import evidence, witnessing
 from attn_qa.run.calls import Calls
 from attn_qa.run.outcomes import Outcomes
-from attn_qa.standalone import command, expectations, report
+from attn_qa.standalone import command, expectations, recording, report
 from attn_qa.standalone.expectations import Named
 
 
@@ -23,6 +23,7 @@ class Request:
     forbidden: Sequence[Named]
     verify: bool
     save_faults: Path | None
+    record: Path | None = None
 
 
 def witness(request: Request) -> tuple[report.Report, Calls, Outcomes]:
@@ -35,11 +36,13 @@ def witness(request: Request) -> tuple[report.Report, Calls, Outcomes]:
             "command": True,
             "python_path": str(folder / "path"),
             "verify": request.verify,
+            "record": bool(request.record),
             "save_faults": request.save_faults and str(request.save_faults.absolute()),
         }
         path = os.pathsep.join(filter(None, [str(folder / "path"), os.environ.get("PYTHONPATH")]))
         status = command.run(request.words, witnessing.begin(folder, settings) | {"PYTHONPATH": path})
         tests, calls = evidence.gather(folder, request.families, lambda call: None, command=True)
+        recorded = recording.join(evidence.read_events(folder)) if request.record else None
     kernels = report.kernels(calls)
     problems = [*expectations.unmet(calls, request.expected, request.forbidden)]
     problems += [
@@ -54,6 +57,11 @@ def witness(request: Request) -> tuple[report.Report, Calls, Outcomes]:
             )
     if (request.forbidden or request.verify) and (calls.unwatched or not calls.processes):
         problems.append("--forbid and --verify cannot vouch for what was not watched")
+    if request.record and recorded:
+        if recorded.calls:
+            recording.write(recorded, request.record)
+        else:
+            problems.append(f"no call could be recorded, so {request.record} was not written")
     found = report.Report(
         command=[printable(word) for word in request.words],
         exit_status=status,
@@ -64,5 +72,6 @@ def witness(request: Request) -> tuple[report.Report, Calls, Outcomes]:
         passed_tests=sorted(tests.passed),
         flaky_tests=sorted(tests.flaky),
         unwatched=sorted(calls.unwatched),
+        recording=[*recording.notes(recorded, request.record)] if request.record and recorded else [],
     )
     return found, calls, tests

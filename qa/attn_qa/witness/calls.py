@@ -35,7 +35,9 @@ class EntryPoint:
         # PyTorch can hand its own operator over to FA3 or FA4. The call is then theirs alone.
         self._delegates = name.startswith("aten::")
         self._verify = bool(events.SETTINGS.get("verify"))
+        self._record = bool(events.SETTINGS.get("record"))
         self._check: Any = None
+        self._recorder: Any = None
 
     def call(self, function: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
         outer = _thread.inside
@@ -59,6 +61,8 @@ class EntryPoint:
             _thread.inside = outer
         if not (self._delegates and _thread.returned != before):
             self._count(device, self._verifying(verdict, result) if callable(verdict) else verdict)
+            if self._record and not (_MODULE_LOCKS and _is_importing()):
+                self._record_call(args, kwargs)
         _thread.returned += 1
         return result
 
@@ -82,6 +86,17 @@ class EntryPoint:
 
             self._check = checking.watch(self.kernel, self.name, self.direction, self.function)
         return self._check(args, kwargs)
+
+    def _record_call(self, args: Arguments, kwargs: Keywords) -> None:
+        try:
+            if self._recorder is None and tensors.torch is not None:
+                from .recorder import Recorder
+
+                self._recorder = Recorder(self.kernel, self.name, self.direction, self.function)
+            if self._recorder:
+                self._recorder.count(args, kwargs)
+        except Exception as error:
+            report_fault(self.name, error)
 
     def _verifying(self, step: Callable[..., Any], *arguments: Any) -> Any:
         outer, _thread.inside = _thread.inside, _VERIFYING

@@ -53,7 +53,7 @@ def write(event: str, **fields: object) -> None:
         file.write(line.encode(errors="replace"))  # A result file could not hold a lone surrogate.
 
 
-def add_counter(key: object, **fields: object) -> tuple[memoryview, int]:
+def add_counter(key: object, event: str = "counter", **fields: object) -> tuple[memoryview, int]:
     with _adding:
         if key in counters:  # Another thread came first.
             return counters[key]
@@ -61,7 +61,7 @@ def add_counter(key: object, **fields: object) -> tuple[memoryview, int]:
         page, place = divmod(slot, _COUNTERS_A_PAGE)
         while len(_pages) <= page:
             _pages.append(mapped(f"{_name}.counts", len(_pages)))
-        write("counter", slot=slot, **fields)
+        write(event, slot=slot, **fields)
         counters[key] = _pages[page], place
         return counters[key]
 

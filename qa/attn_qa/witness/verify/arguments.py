@@ -102,6 +102,9 @@ class Arguments:
             if value is not None and (isinstance(value, Tensor) or value != self._defaults.get(name))
         }
 
+    def without(self, name: str) -> Arguments:
+        return Arguments({key: value for key, value in self._values.items() if key != name}, self._defaults)
+
     def require_known(self, known: Collection[str]) -> None:
         if self["dropout_p"]:
             raise Unverifiable("dropout")

@@ -40,12 +40,12 @@ def read(operator: str, call: Arguments) -> list[Problem]:
         raise Unverifiable("packed input to this operator")
     problem = _dense(call, lambda x: x.transpose(1, 2))
     if "for_cpu" in operator:
-        return [_with_sums_in_dtype(problem)]
+        return [with_sums_in_dtype(problem)]
     # Only the GPU's flash kernel lines its causal mask up with the last key.
     return [replace(problem, bottom_right="flash" in operator, dkv_roundings=min(problem.group, 2))]
 
 
-def _with_sums_in_dtype(problem: Problem) -> Problem:
+def with_sums_in_dtype(problem: Problem) -> Problem:
     """The CPU kernel adds each tile's share to the gradients in their own dtype."""
     queries, keys = problem.q.shape[1], problem.k.shape[1]
     tile = 256 if queries >= 768 else 64 if queries >= 192 else 32

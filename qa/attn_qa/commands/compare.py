@@ -1,0 +1,120 @@
+"""`attn-qa compare`: replay a recording in each environment, and judge them against one."""
+
+import argparse
+import contextlib
+import shutil
+from pathlib import Path
+
+from attn_qa import envs
+from attn_qa.ci.github.annotations import commands_stopped
+from attn_qa.compare import chart, measure, options, report, targets, verdict
+from attn_qa.compare.records import Comparison, Replay, Settings, Verdict, Workload
+from attn_qa.compare.targets import Candidate, Host
+from attn_qa.errors import QaError
+from attn_qa.matrix import Matrix, choices, load
+from attn_qa.process import say
+from attn_qa.report import page
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("recording", type=Path, metavar="RECORDING", help="from `attn-qa run --record`")
+    parser.add_argument(
+        "-e",
+        "--environment",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="NAME or NAME.VARIANT; may be repeated (default: each that this machine can run)",
+    )
+    parser.add_argument(
+        "--against", metavar="NAME", help="fail if another environment is slower or less accurate than this"
+    )
+    parser.add_argument(
+        "--output",
+        type=Path,
+        default=Path("attn-compare"),
+        metavar="STEM",
+        help="write STEM.md, STEM.svg and STEM.json (default: attn-compare)",
+    )
+    options.configure(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    workload, settings = options.read(args.recording, args)
+    files = {suffix: Path(f"{args.output}.{suffix}") for suffix in ("md", "svg", "json")}
+    if args.recording.resolve() in map(Path.resolve, files.values()):
+        raise QaError(f"--output {args.output} would overwrite the recording; expected another stem")
+    matrix, host = load(args.matrix), Host.find(workload.device)
+    chosen, not_run = _choose(matrix, host, args.environment, args.against)
+    args.output.parent.mkdir(parents=True, exist_ok=True)
+    for file in files.values():  # Fail now if they cannot be written, and leave no earlier result there.
+        file.write_text("")
+        file.unlink()
+    logs = envs.home(matrix) / "compare"
+    shutil.rmtree(logs, ignore_errors=True)
+    replays, verdicts = _replay(chosen, host, workload, settings, args.against, logs)
+    comparison = Comparison(
+        machine=str(host),
+        workload=workload,
+        rounds=settings.rounds,
+        replays=tuple(replays),
+        not_run=not_run,
+        against=args.against,
+        time_margin=settings.time_margin,
+        error_margin=settings.error_margin,
+        verdicts=tuple(verdicts),
+    )
+    blocks = [*report.blocks(comparison)]
+    with commands_stopped():  # Libraries wrote some of these words.
+        page.show(blocks)
+    files["md"].write_text(page.markdown([*blocks, *report.each_call(comparison)]), encoding="utf-8")
+    files["svg"].write_text(chart.svg(comparison), encoding="utf-8")
+    files["json"].write_text(comparison.model_dump_json() + "\n", encoding="utf-8")
+    say(f"Wrote {', '.join(map(str, files.values()))}. The libraries' own output is in {logs}.")
+    return int(comparison.failed)
+
+
+def _choose(
+    matrix: Matrix, host: Host, names: list[str], against: str | None
+) -> tuple[dict[str, Candidate], dict[str, str]]:
+    """Those to run, the baseline first, and why not the others."""
+    known = targets.candidates(matrix)
+    if against and against not in known:
+        raise QaError(f"--against is {against}; {choices(against, known)}")
+    obstacles = {} if names else {label: targets.obstacle(*each, host) for label, each in known.items()}
+    not_run = {label: reason for label, reason in obstacles.items() if reason and label != against}
+    labels = targets.named(known, names) or [label for label in known if label not in not_run]
+    chosen = {label: known[label] for label in ([against, *labels] if against else labels)}
+    if len(chosen) <= bool(against):
+        what = f"only {against} would run, and --against needs another" if against else "none can run here"
+        reasons = (f"  {label}: {reason}" for label, reason in not_run.items())
+        raise QaError("\n".join([f"of the environments, {what}; name one with -e", *reasons]))
+    return chosen, not_run
+
+
+def _replay(
+    chosen: dict[str, Candidate],
+    host: Host,
+    workload: Workload,
+    settings: Settings,
+    against: str | None,
+    logs: Path,
+) -> tuple[list[Replay], list[Verdict]]:
+    with contextlib.ExitStack() as stack:
+        ready, found = {}, {}
+        for label, (matrix, name) in chosen.items():
+            try:
+                venv = stack.enter_context(envs.prepare(matrix, name, capability=host.capability))
+                ready[label] = targets.target(matrix, name, venv, host)
+            except QaError as error:
+                if label == against:
+                    raise
+                found[label] = Replay(environment=label, broken=str(error))
+        replayer = stack.enter_context(measure.replayer(workload, settings, logs))
+        found |= zip(ready, replayer.replay([*ready.values()], settings.rounds), strict=True)
+        verdicts = [
+            verdict.confirmed(replayer, (ready[label], ready[against]), (found[label], found[against]))
+            for label in ready
+            if against and label != against
+        ]
+    return [found[label] for label in chosen], verdicts

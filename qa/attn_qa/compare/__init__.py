@@ -1,0 +1,1 @@
+"""Replaying a recording in several environments, and judging one against another."""

@@ -1,0 +1,71 @@
+"""Join what each process recorded, and write it as one file."""
+
+import json
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from attn_qa.model.recording import CountedCall, Recording
+
+
+def join(events: Iterable[tuple[str, dict[str, Any]]]) -> Recording:
+    """A forward and its backward become one entry. Counts add up over processes and ranks."""
+    counts: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+    left_out: Counter[str] = Counter()
+    for kind, event in events:
+        if kind != "recorded" or not event["count"]:
+            continue
+        if "left_out" in event:
+            left_out[f"{event['kernel']}: {event['left_out']}"] += event["count"]
+            continue
+        deterministic = event["call"].pop("deterministic", False)  # Only a backward is told.
+        own = counts[event["kernel"], json.dumps(event["call"])]
+        own[event["direction"]] += event["count"]
+        own["backward"] += event["count"] * event["with_backward"]
+        own["deterministic"] |= deterministic
+    calls = []
+    for (kernel, text), own in sorted(counts.items()):
+        try:
+            calls.append(
+                CountedCall.model_validate({"kernel": kernel, "forward": 0, **own, **json.loads(text)})
+            )
+        except ValidationError as error:  # One odd call must not cost a long job its recording.
+            left_out[f"{kernel}: {error.errors()[0]['msg']}"] += own["forward"] + own["backward"]
+    return Recording(version=1, left_out=left_out, calls=tuple(calls))
+
+
+def check_writable(path: Path) -> None:
+    """Before hours of training. An earlier recording stays until there is a new one."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.exists():
+        path.open("a").close()
+    _draft(path).touch()
+    _draft(path).unlink()
+
+
+def write(recording: Recording, path: Path) -> None:
+    """One call a line, so that the file can be read and searched."""
+    calls = ",\n".join(call.model_dump_json(exclude_defaults=True) for call in recording.calls)
+    text = f'{{"version": 1, "left_out": {json.dumps(recording.left_out)}, "calls": [\n{calls}\n]}}\n'
+    try:
+        _draft(path).write_text(text, encoding="utf-8")
+        _draft(path).replace(path.resolve())
+    finally:
+        _draft(path).unlink(missing_ok=True)
+
+
+def notes(recording: Recording, path: Path) -> Iterator[str]:
+    if calls := recording.calls:
+        forward, backward = sum(call.forward for call in calls), sum(call.backward for call in calls)
+        yield f"recorded in {path}: {forward} forward and {backward} backward calls, {len(calls)} distinct"
+    for reason, count in recording.left_out.items():
+        yield f"not recorded: {count} calls of {reason}"
+
+
+def _draft(path: Path) -> Path:
+    path = path.resolve()
+    return path.with_name(f".{path.name}.{os.getpid()}")

@@ -1,0 +1,147 @@
+"""Count each distinct call by its shapes, lengths and options, for `attn-qa run --record`.
+
+The fields are those of model/recording.py. Of the tensors' values only the lengths are read.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import events
+from .verify import aten, flash
+from .verify.arguments import Arguments, Signature
+from .verify.isolation import is_capturing, isolated
+from .verify.problem import Problem
+from .verify.verdict import BadOffsets, Unverifiable
+
+_MOST_REMEMBERED = 1024
+_SCALARS = frozenset((type(None), bool, int, float))
+_UNREADABLE = {"cudnn": "a cuDNN frontend graph", None: "a kernel with unknown arguments"}
+
+
+class Recorder:
+    """Of one entry point."""
+
+    def __init__(self, kernel: str, entry: str, direction: str, function: Any) -> None:
+        self._kernel, self._direction = kernel, direction
+        family = events.SETTINGS["kernels"][kernel]
+        self._convention = "aten" if entry.startswith("aten::") else family["arguments"]
+        self._name = entry.rpartition(":")[2].partition(".")[0]
+        self._signature = Signature(self._convention, self._name, function)
+        self._remembered: dict[object, tuple[bytes, dict[str, Any]]] = {}
+
+    def count(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        try:
+            key, fields = self._look_up(args, kwargs)
+        except (Unverifiable, BadOffsets) as reason:
+            fields = {"left_out": str(reason) if isinstance(reason, Unverifiable) else "offsets out of range"}
+            key = _digest(fields)
+        except Exception as error:
+            fields = {"left_out": f"the recorder failed: {type(error).__name__}: {str(error)[:120]}"}
+            key = _digest(fields)
+        page, place = events.counters.get((self, key)) or events.add_counter(
+            (self, key), "recorded", kernel=self._kernel, direction=self._direction, **fields
+        )
+        page[place] += 1
+
+    def _look_up(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[bytes, dict[str, Any]]:
+        if self._convention in _UNREADABLE:
+            raise Unverifiable(_UNREADABLE[self._convention])
+        values = (*args, *kwargs.values())
+        tensors = [x for x in values if isinstance(x, Tensor)]
+        if any(x.is_nested for x in tensors):
+            raise Unverifiable("nested tensors")
+        # The math kernel's backward is autograd's own, so it can only be foreseen.
+        trains = self._name.endswith("_math") and torch.is_grad_enabled()
+        trains = trains and any(x.requires_grad for x in tensors)
+        deterministic = self._convention == "aten" and torch.are_deterministic_algorithms_enabled()
+        with isolated():
+            seen = (trains, deterministic, *kwargs, *map(_identity, values))
+            if (found := self._remembered.get(seen)) is None:
+                call = self._signature.bind(args, kwargs)
+                described = _describe(self._read(call.without("dropout_p")), call)
+                if (trains or self._direction == "backward") and (deterministic or call["deterministic"]):
+                    described["deterministic"] = True
+                fields = {"call": described, "with_backward": trains}
+                if len(self._remembered) >= _MOST_REMEMBERED:
+                    self._remembered.clear()
+                found = self._remembered[seen] = _digest(fields), fields
+        return found
+
+    def _read(self, call: Arguments) -> Problem:
+        if self._convention == "aten":
+            return aten.read(self._name, call)[0]
+        return flash.read(self._convention, call)[0]
+
+
+def _digest(fields: dict[str, Any]) -> bytes:
+    """A job may have millions of distinct calls, and each has a counter for as long as it runs."""
+    return hashlib.blake2b(repr(fields).encode(), digest_size=16).digest()
+
+
+def _identity(x: Any) -> object:
+    """All of an argument that its description can depend on."""
+    if not isinstance(x, Tensor):
+        return x if type(x) in _SCALARS else type(x)
+    if x.dim() != 1 or x.dtype != torch.int32:
+        return x.shape, x.stride(), x.dtype, x.is_cuda
+    if is_capturing():
+        raise Unverifiable("lengths under graph capture")
+    return tuple(x.tolist())
+
+
+def _describe(problem: Problem, call: Arguments) -> dict[str, Any]:
+    q, k, v = problem.q, problem.k, problem.v
+    queries, keys = problem.queries.lengths.tolist(), problem.keys.lengths.tolist()
+    if not (any(queries) and any(keys)):
+        raise Unverifiable("no queries or no keys")
+    masked = problem.left is not None or problem.right is not None
+    layout, pages = _layout(problem, call), problem.keys.pages
+    options = {
+        "cache_length": layout == "cache" and k.shape[1] * (1 if pages is None else pages.shape[1]),
+        "page_size": problem.keys.page_size,
+        "top_left": masked and not problem.bottom_right and queries != keys,
+        "chunk": problem.chunk,
+        "softcap": problem.softcap,
+        "dropout": call["dropout_p"],
+        "alibi": problem.alibi_slopes is not None,
+        "sinks": problem.sinks is not None,
+        "bias": problem.bias is not None and _axes(problem.bias),
+    }
+    return {
+        "device": "cuda" if q.is_cuda else "cpu",
+        "dtype": str(q.dtype).removeprefix("torch."),
+        "layout": layout,
+        "heads": q.shape[2],
+        "kv_heads": k.shape[2],
+        "dim": q.shape[3],
+        "value_dim": v.shape[3],
+        "batch": len(queries),
+        "queries": queries[:1] if len(set(queries)) == 1 else queries,
+        "keys": keys[:1] if len(set(keys)) == 1 else keys,
+        "left": problem.left,
+        "right": problem.right,
+        "scale": None if math.isclose(problem.scale, q.shape[3] ** -0.5, rel_tol=1e-6) else problem.scale,
+        **{name: value for name, value in options.items() if value},
+    }
+
+
+def _layout(problem: Problem, call: Arguments) -> str:
+    offsets = call["cu_seqlens_k"] is not None
+    if problem.keys.pages is not None:
+        return "cache"
+    if call["seqused_k"] is not None and not offsets and call["seqused_q"] is None:
+        return "cache"
+    ragged = ("cu_seqlens_q", "cu_seqlens_k", "seqused_q", "leftpad_k")
+    return "packed" if any(call[name] is not None for name in ragged) else "dense"
+
+
+def _axes(bias: Tensor) -> str:
+    """Those of batch, heads and queries along which it is not broadcast, and the keys."""
+    sizes = zip("bhq", bias.shape, bias.stride(), strict=False)
+    return "".join(axis for axis, size, stride in sizes if size > 1 and stride) + "k"
