@@ -22,10 +22,9 @@ from benchmarks import generations
 
 MATRIX = attn_qa.register()
 # What mypy reads, by the environment that has its imports.
-WITHOUT_TORCH = "qa/attn_qa noxfile.py tools benchmarks/runner.py"
+WITHOUT_TORCH = "qa/attn_qa noxfile.py tools benchmarks/runner.py benchmarks/compare_margin.py"
 WITH_TORCH = (
     "attn compatibility examples/train_context_parallel.py qa/attn_qa/witness/verify "
-    "qa/attn_qa/witness/recorder.py qa/attn_qa/witness/replay benchmarks/slowing.py "
     "examples/silent_fault.py benchmarks/witness_overhead.py "
     "benchmarks/preferences.py benchmarks/ring_efficiency.py benchmarks/posting.py"
 )

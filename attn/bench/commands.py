@@ -12,9 +12,9 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from attn.bench import imports, report, shapes
+from attn.bench import imports, recording, report, shapes
 from attn.bench import tune as tuning_files
-from attn.bench.records import LOOP_NAMES, Results, Settings, Trial
+from attn.bench.records import LOOP_NAMES, Results, Sample, Settings, Trial
 from attn.bench.supervisor import STEP_TIMEOUT, CannotRun, Progress, Send, Step, supervise
 from attn.selection import rankings
 
@@ -28,6 +28,16 @@ def configure_tune(parser: argparse.ArgumentParser) -> None:
         type=_shape,
         help=f"one of {', '.join(shapes.NAMED)} (default: all), or your own, "
         "such as batch=4,length=2048,heads=32,kv_heads=8,dim=128,causal=true; may be repeated",
+    )
+    parser.add_argument(
+        "--workload", type=Path, metavar="FILE", help="the calls that `attn-qa run --record` wrote there"
+    )
+    parser.add_argument(
+        "--sample",
+        type=_two_or_more,
+        default=recording.SAMPLE_SIZE,
+        metavar="N",
+        help=f"replay at most this many of its distinct calls (default: {recording.SAMPLE_SIZE})",
     )
     parser.add_argument(
         "--rounds", type=_two_or_more, default=31, help="turns for each of the fastest (default: 31)"
@@ -47,7 +57,7 @@ def configure_bench(parser: argparse.ArgumentParser) -> None:
         "--loop",
         action="append",
         choices=(*LOOP_NAMES, "all"),
-        help="may be repeated; with neither --loop nor --shape, every shape and loop is run",
+        help="may be repeated; without --loop, --shape or --workload, every shape and loop is run",
     )
     parser.add_argument("--seed", type=int, default=0, help="of the loops' lengths (default: 0)")
     parser.add_argument(
@@ -84,17 +94,21 @@ def bench(args: argparse.Namespace) -> int:
     if args.tune and args.device == "cpu":
         raise CannotRun("--tune ranks GPU backends, so it cannot go with --device cpu")
     stem = args.output or Path("attn-bench")
+    recorded, sample = _recorded(args, args.device)
+    if args.workload and args.workload.resolve() == Path(f"{stem}.json").resolve():
+        raise CannotRun(f"--output {stem} would overwrite the recording; give another stem")
     stem.parent.mkdir(parents=True, exist_ok=True)
-    everything = not (args.shape or args.loop)
+    everything = not (args.shape or args.loop or args.workload)
     chosen = [*shapes.NAMED.values()] if everything else args.shape
-    trials = _trials([*(chosen or ()), *(() if args.loop else shapes.TINY)])
+    overheads = not (args.loop or args.workload)  # the host's time for a call, and for the import
+    trials = [*recorded, *_trials([*(chosen or ()), *(shapes.TINY if overheads else ())])]
     loops = LOOP_NAMES if everything or "all" in (args.loop or ()) else tuple(dict.fromkeys(args.loop or ()))
     settings = Settings(trials, args.device, args.rounds, args.tune, True, loops, args.seed)
     options = ["--tune"] * args.tune + ["--device", "cpu"] * (args.device == "cpu")
     options += [f"--loop={name}" for name in args.loop or ()] + [f"--seed={args.seed}"] * bool(loops)
 
     def keep(results: Results) -> None:
-        results.notes = args.note
+        results.notes, results.sample = args.note, sample
         tuning_files.store(Path(f"{stem}.json"), results)
 
     results = _run(
@@ -102,7 +116,7 @@ def bench(args: argparse.Namespace) -> int:
     )
     keep(results)
     try:
-        results.imports = None if args.loop else imports.measure()
+        results.imports = imports.measure() if overheads else None
     except (subprocess.CalledProcessError, KeyboardInterrupt) as error:
         results.errors.append(f"timing the import: {error!r}")
     keep(results)
@@ -112,7 +126,16 @@ def bench(args: argparse.Namespace) -> int:
 
 @_reporting_errors
 def tune(args: argparse.Namespace) -> int:
-    trials = _trials(args.shape or [*shapes.NAMED.values()])
+    recorded, sample = _recorded(args, "cuda")
+    print(*(line + "\n" for line in (sample.lines if sample else ())), sep="", end="")
+    trials = []
+    for trial in [*recorded, *_trials(args.shape or ([] if sample else [*shapes.NAMED.values()]))]:
+        if trial.shape.is_rankable and not (trial.shape.deterministic and trial.training):
+            trials.append(trial)
+        else:
+            print(f"{trial.name}: no ranking covers such a call, so it keeps the default order")
+    if not trials:
+        raise CannotRun("there is no call to tune for")
     settings = Settings(trials, "cuda", args.rounds, tunes=True, compares=False)
     results = _run(settings, "attn tune", args.step_timeout)
     for case in results.cases:
@@ -126,17 +149,22 @@ def tune(args: argparse.Namespace) -> int:
     return 1 if results.failures else 0
 
 
+def _recorded(args: argparse.Namespace, device: str) -> tuple[list[Trial], Sample | None]:
+    return recording.trials(args.workload, device, args.sample) if args.workload else ([], None)
+
+
 def _trials(chosen: Sequence[shapes.Shape]) -> list[Trial]:
     return [
         Trial(shape, training, on_host=shape in shapes.TINY, small=shape in shapes.SMALL)
         for shape in dict.fromkeys(chosen)
         for training in (False, True)
-        if shape.backward or not training
+        if (shape.backward and not shape.is_cache) or not training
     ]
 
 
 def _common_options(args: argparse.Namespace) -> list[str]:
-    return [f"--rounds={args.rounds}", *(f"--shape={shape.name}" for shape in args.shape or ())]
+    workload = [f"--workload={args.workload}", f"--sample={args.sample}"] if args.workload else []
+    return [f"--rounds={args.rounds}", *workload, *(f"--shape={shape.name}" for shape in args.shape or ())]
 
 
 def _run(

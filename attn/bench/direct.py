@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import inspect
 import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -22,6 +23,7 @@ from attn.bench.records import AUTOMATIC, BUNDLED_FLASH
 
 TORCH_KERNELS = {"cudnn": SDPBackend.CUDNN_ATTENTION, BUNDLED_FLASH: SDPBackend.FLASH_ATTENTION}
 _MODULES = {"fa2": "flash_attn", "fa3": "flash_attn_interface", "fa4": "flash_attn.cute.interface"}
+_SPELLINGS = {"sinks": "learnable_sink", "block_table": "page_table"}
 # From a batch's lengths, q, k, v and the output's gradient, to a layer that gives the output and gradients.
 PaddedWay: TypeAlias = Callable[..., Callable[[], Sequence[Tensor]]]
 
@@ -47,9 +49,26 @@ def first(result: Any) -> Tensor:
     return result if isinstance(result, Tensor) else result[0]
 
 
-def sdpa(q: Tensor, k: Tensor, v: Tensor, causal: bool, grouped: bool) -> Tensor:
+def by_keywords(function: Callable[..., Any], keywords: dict[str, Any]) -> Callable[..., Any]:
+    """From attn's names to those of one of FlashAttention's functions."""
+    parameters, spelt = inspect.signature(function).parameters, {}
+    for name, value in keywords.items():
+        spelling = name if name in parameters else _SPELLINGS.get(name, name)
+        if spelling not in parameters:
+            raise Declined(f"its {function.__name__} takes no {name}")
+        spelt[spelling] = value
+    return partial(function, **spelt)
+
+
+def sdpa(q: Tensor, k: Tensor, v: Tensor, causal: bool, grouped: bool, **options: Any) -> Tensor:
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    return scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=grouped).transpose(1, 2)
+    try:
+        out = scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=grouped, **options)
+    except RuntimeError as error:
+        if str(error).startswith(("No available kernel", "No viable backend")):  # it was held to one
+            raise Declined("scaled_dot_product_attention does not offer this kernel for it") from None
+        raise
+    return out.transpose(1, 2)
 
 
 def with_gradients(

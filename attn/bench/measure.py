@@ -76,7 +76,8 @@ class _Run:
     def case(self, trial: Trial) -> Case:
         inputs = Inputs(trial, self._device)
         case = Case(trial.shape.name, trial.training, trial.on_host, trial.shape.flops(trial.training))
-        case.small, case.workload = trial.small, rankings.Workload.of(inputs.call)
+        case.small, case.weight, case.calls = trial.small, trial.weight, trial.calls
+        case.workload = rankings.Workload.of(inputs.call) if trial.shape.is_rankable else None
         wanted = checking.expected(inputs)
         ready = self._admit(contenders.names(forced=True, others=False), case, inputs, wanted)
         if self._settings.tunes:
@@ -103,8 +104,11 @@ class _Run:
             if not self._has_crashed(case, name):
                 with self._attempt(case, name) as outcome:
                     contender = inputs.contender(name)
+                    checked = inputs.without_dropout().contender(name) if inputs.shape.dropout else contender
                     with contender.context():
-                        checking.check(contender.run(), wanted)
+                        checking.check(checked.run(), wanted)
+                        if checked is not contender:
+                            contender.run()
                     outcome.peak_bytes = timing.peak_bytes(contender, self._device)
                     ready[name] = contender
         return ready

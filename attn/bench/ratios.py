@@ -36,8 +36,29 @@ def memory(case: Case) -> float | None:
     return peaks[AUTOMATIC] / peaks[rival] if AUTOMATIC in peaks and rival in peaks else None
 
 
+def totals(cases: list[Case], names: Iterable[str]) -> Iterator[tuple[str, str, str, str]]:
+    """For each contender: its share of the recorded calls, their time, and that over attn's for the same."""
+    recorded = [case for case in cases if case.weight]
+    for name in names:
+        if served := [case for case in recorded if name in case.times]:
+            share = sum(case.calls for case in served) / sum(case.calls for case in recorded)
+            milliseconds = sum(case.weight * case.times[name] for case in served) / 1000
+            ratio = _weighted([(case, name) for case in served])
+            yield name, f"{share:.1%}", f"{milliseconds:,.1f}", "-" if ratio is None else f"{ratio:.3f}"
+
+
+def _weighted(rivals: Iterable[tuple[Case, str | None]]) -> float | None:
+    """The time that each case's rival takes for all its calls, over attn's."""
+    pairs = [
+        (case.weight * case.times[AUTOMATIC], ratio) for case, name in rivals if (ratio := speed(case, name))
+    ]
+    return sum(time * ratio for time, ratio in pairs) / sum(time for time, _ in pairs) if pairs else None
+
+
 def figures(run: Results) -> Iterator[tuple[str, str]]:
     """What was measured, and the result."""
+    if best := _weighted((case, fastest_direct(case)) for case in run.cases if case.weight):
+        yield "Time of the workload, over the fastest direct call for each shape", f"{1 / best:.3f}"
     for case in (case for case in run.cases if case.loop):
         if (ratio := time(case, rival := fastest_direct(case))) is not None:
             yield f"Time of {case.shape}, over the fastest direct call", f"{ratio:.3f} ({rival})"

@@ -27,6 +27,10 @@ class Trial(NamedTuple):
     training: bool
     on_host: bool = False  # time the host's side of the call, and not the GPU's
     small: bool = False  # time both, by the wall clock
+    weight: float = (
+        0  # in a recording: its time multiplied by this is that of all the calls that it stands for
+    )
+    calls: int = 0
 
     @property
     def name(self) -> str:
@@ -68,6 +72,8 @@ class Case(Record):
     small: bool = False
     loop: bool = False  # `shape` names a loop, and times are those of one step
     cache_bytes: int | None = None
+    weight: float = 0  # this and `calls` are those of `Trial`
+    calls: int = 0
 
     @property
     def is_large(self) -> bool:
@@ -122,6 +128,23 @@ class Imports(Record):
 
 
 @dataclass
+class Sample(Record):
+    """What the cases with a weight stand for."""
+
+    recording: str
+    calls: int
+    distinct: int
+    size: int
+    left_out: dict[str, int]  # calls, by reason
+
+    @property
+    def lines(self) -> list[str]:
+        how = "all replayed" if self.size == self.distinct else f"replayed by a sample of {self.size}"
+        left_out = (f"Not replayed: {count:,} calls ({reason})." for reason, count in self.left_out.items())
+        return [f"{self.recording}: {self.calls:,} calls, {self.distinct:,} distinct, {how}.", *left_out]
+
+
+@dataclass
 class Results(Record):
     version: Literal[1]
     command: str
@@ -131,6 +154,7 @@ class Results(Record):
     cases: list[Case] = field(default_factory=list)
     imports: Imports | None = None
     errors: list[str] = field(default_factory=list)  # those that belong to no one contender
+    sample: Sample | None = None
 
     @property
     def label(self) -> str:

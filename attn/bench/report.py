@@ -77,6 +77,12 @@ def _heading(run: Results) -> str:
 def _parts(run: Results) -> Iterator[Table | Listing]:
     if figures := [list(figure) for figure in ratios.figures(run)]:
         yield Table("Summary", [["Measure", "Result"], *figures])
+    if run.sample:
+        yield Listing("The workload", run.sample.lines)
+        header = ["Contender", "Serves", "Time of those calls, ms", "Over attn"]
+        yield Table(
+            "All recorded calls", [header, *map(list, ratios.totals(run.cases, _contenders(run.cases)))]
+        )
     if loops := [case for case in run.cases if case.loop]:
         rows = [[case.shape, name, _cell(case, name)] for case in loops for name in _contenders([case])]
         yield Table("Loops, µs a step", [["Loop", "Contender", "Time"], *rows])
@@ -87,7 +93,8 @@ def _parts(run: Results) -> Iterator[Table | Listing]:
         spreads = [each.spread or 0 for case in shapes for each in case.outcomes.values()]
         yield Table(f"TFLOP/s (widest interquartile range: {max(spreads, default=0):.1%})", [header, *rows])
     for title, cases in (
-        ("Small calls, end to end, µs", [case for case in run.cases if case.small]),
+        ("Small calls, end to end, µs", [case for case in run.cases if case.small and not case.weight]),
+        ("Each recorded call, end to end, µs", [case for case in run.cases if case.weight]),
         ("Host time of a repeated call, µs", [case for case in run.cases if case.on_host]),
     ):
         if names := _contenders(cases):
@@ -109,7 +116,9 @@ def _declined(cases: list[Case]) -> list[list[str]]:
     for case in cases:
         for name, outcome in case.outcomes.items():
             if outcome.declined:
-                shapes[name, outcome.declined].append(case.shape)
+                shapes[name, outcome.declined].append(
+                    case.shape.partition(":")[0] if case.weight else case.shape
+                )
     return [[*key, ", ".join(dict.fromkeys(names))] for key, names in sorted(shapes.items())]
 
 

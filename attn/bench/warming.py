@@ -53,7 +53,14 @@ def _distinct_first(trials: list[Trial]) -> list[Trial]:
     firsts: dict[object, Trial] = {}
     for trial in sorted(trials, key=lambda trial: not trial.training):
         shape = trial.shape
-        kind = (shape.dim, shape.causal, bool(shape.window), bool(shape.packed), bool(shape.kv_heads))
+        kind = (
+            shape.dim,
+            shape.dtype,
+            shape.causal,
+            bool(shape.window),
+            bool(shape.packed),
+            bool(shape.kv_heads),
+        )
         firsts.setdefault((*kind, shape.length == 1, trial.training), trial)
     return list(dict.fromkeys([*firsts.values(), *trials]))
 

@@ -41,7 +41,6 @@ class Replayer:
 
 @contextlib.contextmanager
 def replayer(workload: Workload, settings: Settings, logs: Path) -> Iterator[Replayer]:
-    logs.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="attn-qa-") as folder:
         witnessing.install_on_path(Path(folder))
         yield Replayer(workload, settings, Path(folder), logs)

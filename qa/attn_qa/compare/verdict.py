@@ -16,7 +16,7 @@ _LEAST_ERROR = {"bfloat16": 2**-10, "float16": 2**-13, "float32": 2**-19, "float
 
 
 def time_ratio(workload: Workload, replay: Replay, baseline: Replay) -> Ratio | None:
-    """Over the calls that both serve. Ratios are taken within each round, so that a drifting clock cancels."""
+    """Over the calls that both serve. Ratios are taken within each round, so that drift cancels."""
     ours, theirs = replay.served, baseline.served
     calls = [
         (

@@ -37,7 +37,9 @@ class Worker:
     """Starts at once, so that several can import torch together. `folder` holds a copy of the witness."""
 
     def __init__(self, target: Target, folder: Path, log: Path, timeout: float) -> None:
-        self._log, self._timeout = log, timeout
+        log.parent.mkdir(parents=True, exist_ok=True)
+        self._log, self._timeout = log.open("a+b", buffering=0), timeout
+        self._logged = self._log.tell()  # What follows belongs to the request that is under way.
         self._channel, theirs = socket.socketpair()
         self._channel.settimeout(timeout)
         self._answers = self._channel.makefile("rb")
@@ -46,14 +48,14 @@ class Worker:
             "FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED": "1",
             "FLASH_ATTENTION_CUTE_DSL_CACHE_DIR": str(folder / "kernels" / target.label),
         }
-        with theirs, log.open("ab") as output:
+        with theirs:
             self._process = subprocess.Popen(
                 [target.python, "-c", SERVER, str(theirs.fileno())],
                 env={**cache, **target.variables},
                 cwd=folder,
                 stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
+                stdout=self._log,
+                stderr=self._log,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
@@ -62,6 +64,7 @@ class Worker:
         try:
             self._channel.sendall(json.dumps([request, arguments]).encode() + b"\n")
             if line := self._answers.readline():
+                self._logged = self._log.tell()
                 return dict(json.loads(line))
         except TimeoutError:
             self.close()
@@ -70,10 +73,12 @@ class Worker:
             pass
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(10)  # It closes the socket before it prints why.
+        lines = (
+            os.pread(self._log.fileno(), 1 << 20, self._logged).decode(errors="replace").strip().splitlines()
+        )
         self.close()
         status = self._process.returncode
         ending = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-        lines = self._log.read_text(errors="replace").strip().splitlines()[-20:]
         causes = [line for line in lines if "error" in line.lower().partition(":")[0]] or lines
         raise Lost(": ".join([f"its process ended ({ending})", *(line[:200] for line in causes[-1:])]))
 
@@ -84,3 +89,4 @@ class Worker:
             self._process.wait()
         self._answers.close()
         self._channel.close()
+        self._log.close()

@@ -1,4 +1,4 @@
-"""FlashAttention 2, 3 and 4 through their public functions. Arguments go by name, since their order drifts."""
+"""FlashAttention 2, 3 and 4 through their public functions. Arguments go by name: their order drifts."""
 
 from __future__ import annotations
 
