@@ -25,6 +25,7 @@ MATRIX = attn_qa.register()
 WITHOUT_TORCH = "qa/attn_qa noxfile.py tools benchmarks/runner.py benchmarks/compare_margin.py"
 WITH_TORCH = (
     "attn compatibility examples/train_context_parallel.py qa/attn_qa/witness/verify "
+    "qa/attn_qa/witness/recorder.py qa/attn_qa/witness/replay benchmarks/slowing.py "
     "examples/silent_fault.py benchmarks/witness_overhead.py "
     "benchmarks/preferences.py benchmarks/ring_efficiency.py benchmarks/posting.py"
 )
@@ -47,6 +48,7 @@ def lint(session: nox.Session) -> None:
             output = ["qa/matrix.schema.json"] if generator == "schema" else []
             session.run(tool / "attn-qa", generator, "--check", *output)
         session.run(cpu.python, "-m", "attn.backends.table", "--check", "docs/backends.md")
+        session.run(qa.python, "tools/api_reference.py", "--check")
         session.run(tool / "zizmor", "--offline", ".github/workflows")
         session.run(qa.python, "tools/actionlint.py")
         for venv, sources in ((qa, WITHOUT_TORCH), (cpu, WITH_TORCH)):
