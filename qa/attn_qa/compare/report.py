@@ -83,7 +83,11 @@ def _row(summary: Summary) -> list[Cell]:
         percent(summary.share),
         "-" if summary.error is None else f"{summary.error:.1e}",
         duration(summary.seconds),
-        f"{ratio.value:.2f} ± {(ratio.high - ratio.low) / 2:.2f}" if ratio else "-",
+        "-"
+        if ratio is None
+        else "1"
+        if ratio == (1, 1, 1)
+        else f"{ratio.value:.2f} ± {(ratio.high - ratio.low) / 2:.2f}",
         mebibytes(summary.peak_bytes),
         f"{duration(summary.first_seconds)} (median {duration(summary.typical_first_seconds)})",
     ]

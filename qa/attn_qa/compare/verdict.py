@@ -60,7 +60,8 @@ def confirmed(replayer: Replayer, targets: Sequence[Target], replays: Sequence[R
         verdicts.append(judge(workload, settings, *replayer.replay(targets, 2 * settings.rounds)))
         statuses.append(verdicts[-1].status)
     if statuses.count("regressed") != 1:
-        return verdicts[-1]
+        last, which = verdicts[-1], [f"in measurement {len(verdicts)}"] * (len(verdicts) > 1)
+        return last.model_copy(update={"reasons": (*last.reasons, *which)})
     reasons = (f"measurement {number}: {'; '.join(each.reasons)}" for number, each in enumerate(verdicts, 1))
     return Verdict(environment=replays[0].environment, status="undecided", reasons=tuple(reasons))
 
