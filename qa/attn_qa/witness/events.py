@@ -53,7 +53,7 @@ def write(event: str, **fields: object) -> None:
         file.write(line.encode(errors="replace"))  # A result file could not hold a lone surrogate.
 
 
-def add_counter(key: object, event: str = "counter", **fields: object) -> tuple[memoryview, int]:
+def add_counter(key: object, event: str = "counter", /, **fields: object) -> tuple[memoryview, int]:
     with _adding:
         if key in counters:  # Another thread came first.
             return counters[key]
