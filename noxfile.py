@@ -27,7 +27,7 @@ WITH_TORCH = (
     "attn compatibility examples/train_context_parallel.py qa/attn_qa/witness/verify "
     "qa/attn_qa/witness/recorder.py qa/attn_qa/witness/replay benchmarks/slowing.py "
     "examples/silent_fault.py benchmarks/witness_overhead.py "
-    "benchmarks/preferences.py benchmarks/ring_efficiency.py benchmarks/posting.py"
+    "benchmarks/preferences.py benchmarks/cp_efficiency.py benchmarks/cp_replay.py"
 )
 
 
