@@ -87,8 +87,8 @@ x-large: &large
 
 x-context-parallel: &context_parallel
   tests: [tests/context_parallel/kernels]
-  min_passed: 70
-  min_calling: 53
+  min_passed: 75
+  min_calling: 54
   allowed_skips: [not in this build]
   context_parallel: true
   gpus: 4
@@ -189,8 +189,8 @@ suites:
   l3_fa3_cp:
     <<: *context_parallel
     tests: [tests/context_parallel/kernels, tests/context_parallel/wide]
-    min_passed: 169
-    min_calling: 152
+    min_passed: 182
+    min_calling: 161
     level: L3
     environment: fa3
     architectures: [h100]
@@ -223,8 +223,8 @@ suites:
     environment: fa4
     architectures: [h100]
     variables: {ATTN_TEST_BACKENDS: fa4, ATTN_TEST_DEVICE: cuda}
-    min_passed: 77
-    min_calling: 60
+    min_passed: 82
+    min_calling: 61
     allowed_skips: []
   l3_fa4_guards:
     level: L3

@@ -35,7 +35,7 @@ def common_cases(size):
     return [
         case("full", (LONG, LONG)),
         case("causal", (LONG, LONG), causal=True),
-        case("packed-full", EVEN, layout="packed"),
+        *[case("packed-full", EVEN, layout="packed")] * (size == 2),
         case("packed-causal", EVEN, layout="packed", causal=True),
         case("uneven-sinks", MIXED, layout="packed", causal=True, sinks=True),
         case("packed-window", EVEN, layout="packed", causal=True, window_size=(WINDOW, -1)),

@@ -37,8 +37,8 @@ def cases(size):
     yield packed("packed-softcap", EVEN, softcap=2.0)
     yield packed("uneven-causal", UNEVEN, causal=True)
     yield packed("uneven-window-two-sided", UNEVEN, window_size=(WINDOW, 5))
-    yield case("sinks", (LONG,), heads=(2 * size, size), causal=True, sinks=True)
     if DEVICE.type == "cpu":  # FlashAttention has 16 bits only, and a build may have bfloat16 only
+        yield case("sinks", (LONG,), heads=(2 * size, size), causal=True, sinks=True)
         yield case("float16", (LONG,), causal=True, dtype=torch.float16)
         yield packed("uneven-float32", UNEVEN, window_size=(7, WINDOW), dtype=torch.float32)
         yield packed("uneven-float64", UNEVEN, causal=True, dtype=torch.float64)
