@@ -65,7 +65,7 @@ class Stock:
 
     def take(self, shape: Sequence[int]) -> Tensor:
         size = math.prod(shape)
-        start = self._next if self._next + size <= len(self._values) else 0
+        start = self._next if self._next + size <= self._values.numel() else 0
         self._next = start + size + -size % 256
         return self._values[start : start + size].view(shape)
 

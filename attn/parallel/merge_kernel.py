@@ -163,8 +163,10 @@ def _add_to_token(x, rows, places, first, span, depth, size, BLOCK: tl.constexpr
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     here = x + (first + token).to(tl.int64) * size + column
     total = tl.load(here, column < size, 0.0).to(tl.float32)
-    for layer in range(depth):
+    layer = 0
+    while layer < depth:  # Triton's interpreter takes no `range` of a variable with NumPy 2.4
         row = tl.load(places + layer * span + token).to(tl.int64)
+        layer += 1
         total += tl.load(rows + row * size + column, (column < size) & (row >= 0), 0.0).to(tl.float32)
     tl.store(here, total.to(x.dtype.element_ty), column < size)
 
@@ -197,8 +199,10 @@ def _merge_rows(  # type: ignore[no-untyped-def]
     total = tl.load(out + here, inside[:, None] & (column < DIM), 0.0).to(tl.float32)
     peak = tl.load(lse + lse_here, inside, 0.0)
     weight = tl.full((CELLS,), 1.0, tl.float32)
-    for layer in range(depth):
+    layer = 0
+    while layer < depth:
         row = tl.load(places + layer * span + token, inside, -1).to(tl.int64)
+        layer += 1
         there = (row * heads + head)[:, None] * DIM + column
         values = tl.load(rows + there, (row >= 0)[:, None] & (column < DIM), 0.0).to(tl.float32)
         its_lse = tl.load(rows_lse + head * count + row, row >= 0, -float("inf"))

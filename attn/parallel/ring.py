@@ -12,8 +12,8 @@ from typing import NamedTuple, TypeVar
 from torch import Tensor
 
 from attn.backends.base import Backend, Gradients
-from attn.parallel.blocks import Block, BlockMaker, Selection, Selector
-from attn.parallel.masks import TO_DIAGONAL, UNMASKED, Rectangle, ZigzagMask
+from attn.parallel.blocks import Block, BlockMaker, Selection
+from attn.parallel.masks import TO_DIAGONAL, Rectangle, ZigzagMask
 from attn.parallel.merge import Total, fold_to_fit
 from attn.parallel.peers import Peers
 from attn.parallel.strategy import Attended, BackwardPass, ForwardPass, ZigzagStrategy, pairs
@@ -51,9 +51,11 @@ class Ring(ZigzagStrategy):
         # Nearest ranks come first, since a short window reaches no others. Idle steps stay in the list,
         # which keeps all ranks' exchanges in one order.
         self.steps = list(map(step, sorted(range(mask.ranks), key=lambda n: min(n, mask.ranks - n))))
-        # Under other masks two steps at once could pass the ceiling. This too must be alike on all ranks.
-        self._overlaps = mask.ranks > 1 and (
-            mask.window == TO_DIAGONAL or (mask.window == UNMASKED and call.heads_q == call.heads_kv)
+        # In other calls two steps at once could pass the ceiling. This too must be alike on all ranks.
+        packed_and_grouped = mask.packed and call.heads_q != call.heads_kv
+        self._overlaps = mask.ranks > 1 and mask.window == TO_DIAGONAL and not packed_and_grouped
+        self._sends_views = mask.ranks > 1 and all(
+            len(keys.spans) == 1 for step in self.steps for keys in step.lent
         )
         self._spare_forward, self._spare_backward = _spare_bytes(self.steps, call, size)
 
@@ -127,16 +129,15 @@ class Ring(ZigzagStrategy):
         v: Tensor,
     ) -> Iterator[tuple[int, list[Callable[[], _Result]]]]:
         """Each step's kernel calls, while the keys and values of the next step are on their way."""
-        if peers.size > 1:
+        if self._sends_views:
             k, v = k.contiguous(), v.contiguous()  # once, and not for each send
-        own = Selector(k, v)
-        keys = [x for selection in self.steps[0].lent for x in own(selection)]
+        keys = [x for selection in self.steps[0].lent for x in (selection.take(k), selection.take(v))]
 
         def calls(step: Step) -> list[Callable[[], _Result]]:
             return [launch(block, keys.pop(0), keys.pop(0)) for block in step.blocks]
 
         for number, following in enumerate(self.steps[1:]):
-            sent = [x for selection in following.lent for x in own(selection)]
+            sent = [x for selection in following.lent for x in (selection.take(k), selection.take(v))]
             arriving = _swap(peers, following.target, sent, following.source, following.fetched, k, v)
             del sent
             yield number, calls(self.steps[number])

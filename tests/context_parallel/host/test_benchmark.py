@@ -94,11 +94,10 @@ def test_the_rings_peak_is_under_its_ceiling_at_any_number_of_ranks(monkeypatch,
     monkeypatch.setattr(kernels, "backward", backward)
     monkeypatch.setattr(merge, "fold_in_torch", fold)
     rows = (64,) if packed else (1, 64)
-    dout, *inputs = (
-        torch.empty(*rows, heads, 128, dtype=torch.bfloat16, requires_grad=True)
-        for heads in (8, 8, kv_heads, kv_heads)
-    )
-    for rank, size in ((0, 8), (7, 8), (0, 24), (11, 24), (23, 24)):
+    dout = torch.empty(*rows, 8, 128, dtype=torch.bfloat16)
+    fused = torch.empty(*rows, 8 + 2 * kv_heads, 128, dtype=torch.bfloat16, requires_grad=True)
+    inputs = fused.split([8, kv_heads, kv_heads], -2)  # the worst case: keys must be copied to be sent
+    for rank, size in ((0, 8), (7, 8), (0, 24), (5, 24), (11, 24), (23, 24)):
         arguments = {"qkv_format": "thd", "seqlens_q": [16 * size, 48 * size]} if packed else {}
         cp = attn.ContextParallel(replay.Replay(rank, size))
         with replay.LiveBytes() as live:
