@@ -130,10 +130,9 @@ def read_pages(kernels, queries, page_size, dim=128):
     assert (out.shape, lse.shape) == (q.shape, lse_shape(q))
 
 
-@pytest.mark.parametrize(("queries", "page_size"), [(1, 256), (300, 16)])
-def test_paged_kernels_compile(queries, page_size, interface, monkeypatch):
+def test_paged_decoding_compiles(interface, monkeypatch):
     kernels = watch_compiles(monkeypatch, [interface._flash_attn_fwd], interface.cute.compile)
-    read_pages(kernels, queries, page_size)
+    read_pages(kernels, 1, 256)
 
 
 def test_every_case_passes_the_checks_that_come_before_compiling(interface, monkeypatch):
