@@ -86,11 +86,12 @@ class Total:
         return result
 
 
-def fold_to_fit(totals: Sequence[Total], nbytes: float) -> None:
-    """Fold as few as will bring them all within `nbytes`, or as near to that as they can come."""
+def fold_to_fit(totals: Sequence[Total], nbytes: float) -> bool:
+    """Fold as few as will bring them all within `nbytes`. Returns whether that could be done."""
     for total in sorted(totals, key=lambda total: -total.spare_bytes):
         if total.spare_bytes > 0 and sum(each.nbytes for each in totals) > nbytes:
             total.fold()
+    return sum(total.nbytes for total in totals) <= nbytes
 
 
 def fold_in_torch(

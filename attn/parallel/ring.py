@@ -57,7 +57,7 @@ class Ring(ZigzagStrategy):
         self._sends_views = mask.ranks > 1 and all(
             len(keys.spans) == 1 for step in self.steps for keys in step.lent
         )
-        self._spare_forward, self._spare_backward = _spare_bytes(self.steps, call, size)
+        self._spare_forward, self._spare_backward = _spare_bytes(self.steps, call, size, self._overlaps)
 
     @staticmethod
     def all_rectangles(mask: ZigzagMask) -> Iterator[list[Rectangle]]:
@@ -82,7 +82,7 @@ class Ring(ZigzagStrategy):
         streams, release = self._streams(q)
         backward = BackwardPass(backend, dout, q, saved, release)
         dk, dv = Total(k.shape, k, release), Total(v.shape, v, release)
-        copied = _copied_bytes(k, v)
+        totals, copied = (backward.dq, dk, dv), _copied_bytes(k, v)
 
         def collect(lent: Sequence[Selection], gradients: Sequence[Tensor]) -> None:
             for keys, (part_dk, part_dv) in zip(lent, pairs(gradients), strict=True):
@@ -102,8 +102,11 @@ class Ring(ZigzagStrategy):
             if release is not None:
                 release()
             del gradients
-            if number < len(self.steps) - 1:
-                fold_to_fit([backward.dq, dk, dv], self._spare_backward[number] - copied)
+            spare = self._spare_backward[number] - copied
+            if step is not self.steps[-1] and not fold_to_fit(totals, spare) and returning is not None:
+                collect(step.lent, returning())  # early, since the ceiling comes before overlap
+                returning = None
+                fold_to_fit(totals, spare)
         dq = backward.dq.sum()
         if returning is not None:
             collect(self.steps[-1].lent, returning())
@@ -127,14 +130,14 @@ class Ring(ZigzagStrategy):
         peers: Peers,
         k: Tensor,
         v: Tensor,
-    ) -> Iterator[tuple[int, list[Callable[[], _Result]]]]:
+    ) -> Iterator[tuple[int, Iterator[Callable[[], _Result]]]]:
         """Each step's kernel calls, while the keys and values of the next step are on their way."""
         if self._sends_views:
             k, v = k.contiguous(), v.contiguous()  # once, and not for each send
         keys = [x for selection in self.steps[0].lent for x in (selection.take(k), selection.take(v))]
 
-        def calls(step: Step) -> list[Callable[[], _Result]]:
-            return [launch(block, keys.pop(0), keys.pop(0)) for block in step.blocks]
+        def calls(step: Step) -> Iterator[Callable[[], _Result]]:
+            return (launch(block, keys.pop(0), keys.pop(0)) for block in step.blocks)
 
         for number, following in enumerate(self.steps[1:]):
             sent = [x for selection in following.lent for x in (selection.take(k), selection.take(v))]
@@ -169,10 +172,12 @@ def _copied_bytes(*tensors: Tensor) -> int:
     return sum(x.nbytes for x in tensors if not x.is_contiguous())
 
 
-def _spare_bytes(steps: Sequence[Step], call: Call, size: int) -> tuple[list[float], list[float]]:
+def _spare_bytes(
+    steps: Sequence[Step], call: Call, size: int, overlaps: bool
+) -> tuple[list[float], list[float]]:
     """What results may take up while they wait to be folded, after each step, forward and backward.
 
-    That is the budget, less all that is in flight at the next launch. By then one more step is running.
+    That is the budget, less all that is in flight at the next launch.
     """
     element = call.dtype.itemsize * (1 if call.extent.packed else call.extent.batch)
     query = element * call.heads_q * max(call.dim_qk, call.dim_v)  # bytes for one token
@@ -180,13 +185,15 @@ def _spare_bytes(steps: Sequence[Step], call: Call, size: int) -> tuple[list[flo
     budget = _BUDGET * size * (element * call.heads_q * call.dim_qk + key)
     # A kernel sums dq in float32. With grouped heads, so it does dk and dv, or keeps them for every head.
     key_workspace = 0 if call.heads_q == call.heads_kv else 2 * max(query, key)
-    padded = [*steps, *[Step(0, [], 0, [])] * 3]
-    forward, backward = [], []
+    idle = Step(0, [], 0, [])
+    forward, backward, copied_rows = [], [], 0
     for number in range(len(steps)):
-        done, running, launched, fetching = padded[number : number + 4]
+        done, *later = *steps[number : number + 4], idle, idle, idle
+        running, launched, fetching = later[:3] if overlaps else (idle, *later[:2])
         blocks = running.blocks + launched.blocks
         rows, keys = sum(block.rows.count for block in blocks), sum(block.keys.count for block in blocks)
-        copied_rows = sum(rows.count for rows in {block.rows for block in blocks} if len(rows.spans) > 1)
+        copies = [rows.count for rows in {block.rows for block in blocks} if len(rows.spans) > 1]
+        copied_rows = sum(copies) or copied_rows  # the last copy is kept for a later step
         copied_keys = sum(keys.count for keys in fetching.lent if not keys.is_whole)
         both = rows * query + (keys + sum(keys.count for keys in fetching.fetched) + copied_keys) * key
         returning = sum(keys.count for keys in (*done.fetched, *done.lent)) if number else 0

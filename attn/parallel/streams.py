@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import cycle
@@ -53,7 +54,7 @@ def _side(home: torch.Stream, thread: int, number: int, priority: int) -> torch.
 
 
 def overlapped(
-    steps: Iterable[tuple[_Step, Sequence[Callable[[], _Result]]]], streams: Sequence[SideStream]
+    steps: Iterable[tuple[_Step, Iterable[Callable[[], _Result]]]], streams: Sequence[SideStream]
 ) -> Iterator[tuple[_Step, list[_Result]]]:
     """Each step with its launches' results, ready for the caller's stream.
 
@@ -71,11 +72,9 @@ def overlapped(
     try:
         for step, launches in steps:
             if not streams:
-                results = [launch() for launch in launches]
-                del launches
-                yield step, results
+                yield step, list(map(operator.call, launches))  # each is made, run and dropped in turn
                 continue
-            stream = next(turns)
+            stream, launches = next(turns), list(launches)  # their inputs are made on the caller's stream
             running.append((step, [], stream, launches))
             stream.follow()
             with stream.current:

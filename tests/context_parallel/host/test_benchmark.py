@@ -85,7 +85,7 @@ def fold(folded, parts, shape, dtype):
 
 @pytest.mark.parametrize("kv_heads", [8, 4, 1])
 @pytest.mark.parametrize(
-    ("packed", "window"), [(False, (None, 0)), (True, (None, 0)), (False, None), (True, (700, 0))], ids=str
+    ("packed", "window"), [(False, (None, 0)), (True, (None, 0)), (False, None), (True, (300, 200))], ids=str
 )
 def test_the_rings_peak_is_under_its_ceiling_at_any_number_of_ranks(monkeypatch, packed, window, kv_heads):
     """The kernels only allocate, so that the peak is the one that a GPU would have."""
@@ -97,7 +97,7 @@ def test_the_rings_peak_is_under_its_ceiling_at_any_number_of_ranks(monkeypatch,
     dout = torch.empty(*rows, 8, 128, dtype=torch.bfloat16)
     fused = torch.empty(*rows, 8 + 2 * kv_heads, 128, dtype=torch.bfloat16, requires_grad=True)
     inputs = fused.split([8, kv_heads, kv_heads], -2)  # the worst case: keys must be copied to be sent
-    for rank, size in ((0, 8), (7, 8), (0, 24), (5, 24), (11, 24), (23, 24)):
+    for rank, size in ((0, 8), (7, 8), (0, 24), (5, 24), (11, 24), (20, 24), (23, 24)):
         arguments = {"qkv_format": "thd", "seqlens_q": [16 * size, 48 * size]} if packed else {}
         cp = attn.ContextParallel(replay.Replay(rank, size))
         with replay.LiveBytes() as live:
