@@ -127,8 +127,8 @@ suites:
     architectures: [sm80, b200]
     variables: {ATTN_TEST_BACKENDS: "fa2,cudnn,sdpa,math", ATTN_TEST_DEVICE: cuda}
     witness: [cudnn]
-    min_passed: 396
-    min_calling: 98
+    min_passed: 635
+    min_calling: 159
 
   l1_cpu_cp:
     level: L1
@@ -175,8 +175,8 @@ suites:
     environment: fa3
     architectures: [h100]
     variables: {ATTN_TEST_BACKENDS: fa3, ATTN_TEST_DEVICE: cuda}
-    min_passed: 140
-    min_calling: 127
+    min_passed: 172
+    min_calling: 159
     concessions: [unhashed_wheel]
   l3_fa3_large:
     <<: *large
@@ -202,14 +202,14 @@ suites:
     environment: fa4
     architectures: [b200, sm110, sm120]
     variables: {ATTN_TEST_BACKENDS: fa4, ATTN_TEST_DEVICE: cuda}
-    min_passed: 106
-    min_calling: 94
+    min_passed: 169
+    min_calling: 156
     allowed_skips: [expected refusal]
   l3_fa4_sm90:
     <<: *l3_fa4
     architectures: [h100]
-    min_passed: 145
-    min_calling: 132
+    min_passed: 178
+    min_calling: 165
   l3_fa4_large:
     <<: *large
     level: L3
