@@ -148,6 +148,12 @@ suites:
     allowed_skips: [expected refusal]
     variables: {ATTN_TEST_BACKENDS: "sdpa,math", CUDA_VISIBLE_DEVICES: ""}
     when: [nightly, manual]
+  l1_tutorial: # It installs PyTorch twice, as a new user would.
+    level: L1
+    environment: qa
+    architectures: [cpu]
+    tests: [tests/tutorial]
+    when: [nightly, manual]
   l1_fa2_large:
     <<: *large
     level: L1
