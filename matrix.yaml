@@ -135,7 +135,7 @@ suites:
     environment: cpu
     architectures: [cpu]
     tests: [tests/context_parallel]
-    min_passed: 445
+    min_passed: 520
     context_parallel: true
     variables: {ATTN_TEST_BACKENDS: "sdpa,math", CUDA_VISIBLE_DEVICES: ""}
   l1_torch_releases:

@@ -158,7 +158,7 @@ class Bench:
 
     def peak(self, step: Step, kv_heads: int) -> float:
         """As a multiple of a rank's q, k and v."""
-        shard = self.options.tokens * (self.options.heads + 2 * kv_heads) * self.options.dim * 2
+        shard: int = self.options.tokens * (self.options.heads + 2 * kv_heads) * self.options.dim * 2
         return peak_bytes(step, self.device) / shard
 
     def ring_peaks(self, ranks: int) -> Figures:

@@ -188,7 +188,7 @@ def _spare_bytes(
     idle = Step(0, [], 0, [])
     forward, backward, copied_rows = [], [], 0
     for number in range(len(steps)):
-        done, *later = *steps[number : number + 4], idle, idle, idle
+        done, later = steps[number], [*steps[number + 1 : number + 4], idle, idle, idle]
         running, launched, fetching = later[:3] if overlaps else (idle, *later[:2])
         blocks = running.blocks + launched.blocks
         rows, keys = sum(block.rows.count for block in blocks), sum(block.keys.count for block in blocks)

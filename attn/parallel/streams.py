@@ -33,12 +33,12 @@ class SideStream:
 
     def follow(self) -> None:
         """Its later work waits for what the caller's stream has been given so far."""
-        if self._side is not None:
+        if self._side is not None and self._home is not None:
             self._side.wait_stream(self._home)
 
     def join(self) -> None:
         """The other way round."""
-        if self._home is not None:
+        if self._side is not None and self._home is not None:
             self._home.wait_stream(self._side)
 
 
