@@ -48,20 +48,20 @@ def confirmed(replayer: Replayer, targets: Sequence[Target], replays: Sequence[R
     """Each pair is an environment and the baseline.
 
     A whole process can be unlucky, as in where its memory lies, and its own rounds cannot show that. So a
-    regression must be found twice, in fresh processes, and never be contradicted.
+    regression must be found in two of three measurements, each in fresh processes, with none passing.
     """
     workload, settings = replayer.workload, replayer.settings
     verdicts = [judge(workload, settings, *replays)]
     if replays[0].broken or not replays[1].served:
         return verdicts[0]
-    statuses = [verdicts[0].status]
-    while "passed" not in statuses and statuses.count("regressed") < 2 and len(statuses) < _MOST_MEASUREMENTS:
+    while verdicts[-1].status != "passed" and len(verdicts) < _MOST_MEASUREMENTS:
         say(f"Measuring {targets[0].label} and {targets[1].label} again, to tell a loss from noise.")
         verdicts.append(judge(workload, settings, *replayer.replay(targets, 2 * settings.rounds)))
-        statuses.append(verdicts[-1].status)
-    if statuses.count("regressed") != 1:
-        last, which = verdicts[-1], [f"in measurement {len(verdicts)}"] * (len(verdicts) > 1)
-        return last.model_copy(update={"reasons": (*last.reasons, *which)})
+    losses = [number for number, each in enumerate(verdicts, 1) if each.status == "regressed"]
+    if not losses or (len(losses) > 1 and verdicts[-1].status != "passed"):
+        number = max(losses, default=len(verdicts))
+        deciding, which = verdicts[number - 1], [f"in measurement {number}"] * (number > 1)
+        return deciding.model_copy(update={"reasons": (*deciding.reasons, *which)})
     reasons = (f"measurement {number}: {'; '.join(each.reasons)}" for number, each in enumerate(verdicts, 1))
     return Verdict(environment=replays[0].environment, status="undecided", reasons=tuple(reasons))
 

@@ -113,14 +113,12 @@ def test_noise_is_never_a_regression(monkeypatch, factors, noise, statuses):
     assert ("undecided" in found) == ("undecided" in statuses)
 
 
-def test_a_loss_that_fresh_processes_do_not_repeat_is_undecided():
+@pytest.mark.parametrize("factors", [(1.2, 1), (1.2, 1.2, 1)])
+def test_a_loss_that_fresh_processes_do_not_repeat_is_undecided(factors):
     lot = random.Random(0)
-    found = confirmed((timed(lot, [factor] * 3, 0), timed(lot, noise=0)) for factor in (1.2, 1))
+    found = confirmed((timed(lot, [factor] * 3, 0), timed(lot, noise=0)) for factor in factors)
     assert found.status == "undecided"
-    assert [reason[:25] for reason in found.reasons] == [
-        "measurement 1: time 1.200",
-        "measurement 2: time 1.000",
-    ]
+    assert [float(reason.split()[3]) for reason in found.reasons] == list(factors)
 
 
 @pytest.mark.parametrize(
