@@ -64,6 +64,8 @@ class Recorder:
             seen = (trains, deterministic, *kwargs, *map(_identity, values))
             if (found := self._remembered.get(seen)) is None:
                 call = self._signature.bind(args, kwargs)
+                if self._name.startswith("_scaled_dot_product"):  # Its backward has offsets that it ignores.
+                    call = call.without("cu_seqlens_q").without("cu_seqlens_k")
                 described = _describe(self._read(call.without("dropout_p")), call)
                 if (trains or self._direction == "backward") and (deterministic or call["deterministic"]):
                     described["deterministic"] = True

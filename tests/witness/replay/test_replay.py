@@ -94,6 +94,7 @@ q, k = torch.randn(2, 4, 24, 16, requires_grad=True), torch.randn(2, 2, 24, 16)
 for _ in range(3):
     sdpa(q, k, k, is_causal=True, enable_gqa=True).sum().backward()
 sdpa(q, q, q, torch.ones(2, 1, 24, 24, dtype=torch.bool))
+sdpa(q, q, q, dropout_p=0.5).sum().backward()  # The math kernel, whose backward is never seen.
 q, offsets = torch.randn(12, 2, 16), torch.tensor([0, 5, 12], dtype=torch.int32)
 for middle in (5, 5, 3):
     offsets[1] = middle  # The same tensor, with other lengths.
@@ -113,7 +114,7 @@ def _flash_attn_fwd(q, k, v, cu_seqlens_q, cu_seqlens_k, window_size_left=None, 
 
 def test_a_job_is_recorded_and_replayed_in_a_process_of_its_own(witnessed, tmp_path):
     done, _ = witnessed({"script.py": JOB, "flash_attn/cute/interface.py": FA4}, "--record", "calls.json")
-    assert "8 forward and 3 backward calls, 4 distinct" in done.stderr
+    assert "9 forward and 4 backward calls, 5 distinct" in done.stderr
     written = json.loads((tmp_path / "calls.json").read_text())
     assert written["left_out"] == {"fa4: the argument score_mod": 1}
     common = {"device": "cpu", "dtype": "float32", "dim": 16, "value_dim": 16, "batch": 2}
@@ -124,11 +125,13 @@ def test_a_job_is_recorded_and_replayed_in_a_process_of_its_own(witnessed, tmp_p
         packed | {"queries": [5, 7], "keys": [5, 7], "forward": 2},
         dense | {"kv_heads": 2, "right": 0, "forward": 3, "backward": 3},
         dense | {"kv_heads": 4, "bias": "bqk", "forward": 1},
+        dense | {"kv_heads": 4, "dropout": 0.5, "kernel": "math", "forward": 1, "backward": 1},
     ]
 
     sample = workload.sample(workload.read(tmp_path / "calls.json"), 24)
     variables = {name: value for name, value in os.environ.items() if not name.startswith("ATTN_QA_RUN")}
     with measure.replayer(sample, Settings(), tmp_path) as replayer:
         (found,) = replayer.replay([Target("torch", Path(sys.executable), variables, "none")], rounds=2)
-    assert [(each.kernel, len(each.seconds)) for each in found.outcomes] == [("flash", 2)] * 4
-    assert all(0 < each.errors["out"] < 1e-5 for each in found.outcomes)
+    timed = sorted((each.kernel, len(each.seconds)) for each in found.outcomes)
+    assert timed == [*[("flash", 2)] * 4, ("math", 2)]
+    assert all(0 < each.errors["out"] < 1e-5 for each in found.outcomes if each.kernel == "flash")
