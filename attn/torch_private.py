@@ -19,6 +19,7 @@ cudnn_forward = torch._scaled_dot_product_cudnn_attention
 cudnn_backward = _aten._scaled_dot_product_cudnn_attention_backward.default
 
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+assert_async = torch._assert_async
 
 
 def current_stream(device: torch.device) -> int:
@@ -54,3 +55,15 @@ def end_coalescing(group: Any, device: torch.device) -> Any:
 def version(x: torch.Tensor) -> int | None:
     """Rises with each write that autograd sees. A tensor made under inference_mode has none."""
     return None if x.is_inference() else x._version
+
+
+def may_break_graph() -> bool:
+    """While compiling: whether the caller allows a graph break, as fullgraph=True and export do not."""
+    if torch.compiler.is_exporting():
+        return False
+    tracer = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+    return not (tracer.one_graph or tracer.error_on_graph_break)
+
+
+# torch.compiler.assume_constant_result, which would import the compiler.
+may_break_graph._dynamo_marked_constant = True  # type: ignore[attr-defined]
