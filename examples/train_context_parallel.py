@@ -1,4 +1,4 @@
-"""Train a small transformer on packed documents, with their tokens spread across ranks.
+"""Train a small Llama on packed documents, with FSDP2 and with their tokens spread across ranks.
 
     python examples/train_context_parallel.py
     torchrun --standalone --nproc-per-node 2 examples/train_context_parallel.py
@@ -10,75 +10,48 @@ from __future__ import annotations
 
 import argparse
 import os
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import attn
+from attn.integrations.transformers import register, shard_batch
 
-VOCABULARY, WIDTH, HEADS, KV_HEADS, HEAD_DIM, LONGEST = 32, 64, 8, 4, 16, 96
-IGNORED = -100
-
-
-class Layer(nn.Module):
-    def __init__(self, cp: attn.ContextParallel | None) -> None:
-        super().__init__()
-        self.project = nn.Sequential(nn.RMSNorm(WIDTH), nn.Linear(WIDTH, (HEADS + 2 * KV_HEADS) * HEAD_DIM))
-        self.attention = attn.DotProductAttention(qkv_format="thd", causal=True, cp=cp)
-        self.mix = nn.Linear(HEADS * HEAD_DIM, WIDTH)
-        self.feed_forward = nn.Sequential(
-            nn.RMSNorm(WIDTH), nn.Linear(WIDTH, 4 * WIDTH), nn.GELU(), nn.Linear(4 * WIDTH, WIDTH)
-        )
-
-    def forward(self, x: Tensor, packing: attn.Packing) -> Tensor:
-        q, k, v = self.project(x).unflatten(1, (-1, HEAD_DIM)).split([HEADS, KV_HEADS, KV_HEADS], 1)
-        x = x + self.mix(self.attention(q, k, v, packing=packing).flatten(1))
-        out: Tensor = x + self.feed_forward(x)
-        return out
+VOCABULARY, LONGEST = 32, 96
+SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "initializer_range": 0.1}
+HEADS = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 16}
 
 
-class Model(nn.Module):
-    def __init__(self, cp: attn.ContextParallel | None) -> None:
-        super().__init__()
-        self.tokens, self.positions = nn.Embedding(VOCABULARY, WIDTH), nn.Embedding(LONGEST, WIDTH)
-        self.layers = nn.ModuleList(Layer(cp) for _ in range(2))
-        self.head = nn.Sequential(nn.RMSNorm(WIDTH), nn.Linear(WIDTH, VOCABULARY))
-
-    def forward(self, tokens: Tensor, positions: Tensor, labels: Tensor, packing: attn.Packing) -> Tensor:
-        """The summed loss of these tokens."""
-        x = self.tokens(tokens) + self.positions(positions)
-        for layer in self.layers:
-            x = layer(x, packing)
-        return nn.functional.cross_entropy(self.head(x), labels, ignore_index=IGNORED, reduction="sum")
-
-
-def documents(device: torch.device) -> tuple[Tensor, Tensor, Tensor, attn.Packing]:
-    """Four documents of any length, each counting up in strides of its own."""
-    lengths = torch.randint(5, LONGEST, (4,))
+def packed_batch(generator: torch.Generator, device: torch.device) -> dict[str, Any]:
+    """Four documents of any length in one row, as DataCollatorWithFlattening lays them out."""
+    lengths = torch.randint(5, LONGEST, (4,), generator=generator)
     positions = torch.cat([torch.arange(length) for length in lengths.tolist()])
-    first, stride = (torch.randint(1, 4, (4,)).repeat_interleave(lengths) for _ in range(2))
-    tokens = (first + stride * positions) % VOCABULARY
-    labels = (tokens + stride) % VOCABULARY
-    packing = attn.Packing(seqlens_q=lengths, device=device)
-    return tokens.to(device), positions.to(device), labels.to(device), packing
+    first, stride = torch.randint(1, 4, (2, 4), generator=generator).repeat_interleave(lengths, 1)
+    tokens = (first + stride * positions) % VOCABULARY  # each counts up in strides of its own
+    batch = {"input_ids": tokens, "position_ids": positions, "labels": tokens.where(positions > 0, -100)}
+    return {name: x[None].to(device) for name, x in batch.items()}
 
 
 def train(steps: int, device: torch.device, cp: attn.ContextParallel | None) -> None:
-    torch.manual_seed(0)  # all ranks start with the same weights, and read the same documents
-    model: nn.Module = Model(cp).to(device)
+    register(cp=cp)
+    torch.manual_seed(0)  # all ranks start with the same weights
+    config = AutoConfig.for_model("llama", vocab_size=VOCABULARY, **SIZES, **HEADS)
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="attn").to(device)
     if cp is not None:
-        model = nn.parallel.DistributedDataParallel(model)
+        mesh = init_device_mesh(device.type, (cp.size,))
+        for module in (*model.model.layers, model):
+            fully_shard(module, mesh=mesh)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.2, momentum=0.5)
+    generator = torch.Generator().manual_seed(0)  # and read the same documents
     for step in range(steps):
-        tokens, positions, labels, packing = documents(device)
-        count = len(labels)
-        if cp is not None:
-            tokens, positions = cp.shard(tokens, packing), cp.shard(positions, packing)
-            labels = cp.shard(labels, packing, fill=IGNORED)
-        loss = model(tokens, positions, labels, packing) / count
+        batch = packed_batch(generator, device)
+        loss = model(**(batch if cp is None else shard_batch(batch))).loss
         optimizer.zero_grad()
-        # The ranks' losses add up to the whole, and DistributedDataParallel averages their gradients.
+        # The ranks' losses add up to the whole, and FSDP averages their gradients.
         (loss if cp is None else loss * cp.size).backward()
         optimizer.step()
         loss = loss.detach()
@@ -91,7 +64,8 @@ def train(steps: int, device: torch.device, cp: attn.ContextParallel | None) -> 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--steps", type=int, default=20)
-    parser.add_argument("--strategy", choices=("ring", "all_gather", "all_to_all"), default="ring")
+    strategies = ("documents", "ring", "all_gather", "all_to_all")
+    parser.add_argument("--strategy", choices=strategies, default=strategies[0])
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="cuda takes a GPU a rank")
     options = parser.parse_args()
     device = torch.device(options.device)

@@ -29,7 +29,7 @@ def on_both(model, monkeypatch):
         calls.append(None)
         return attn.attention(*arguments, **options)
 
-    monkeypatch.setattr("attn.integrations.transformers.attention", counted)
+    monkeypatch.setattr("attn.integrations.transformers.layout.attention", counted)
 
     @torch.no_grad()
     def run(function):

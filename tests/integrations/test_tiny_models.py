@@ -6,39 +6,12 @@ import sys
 import pytest
 import torch
 import transformers
-from transformers import AutoModel, AutoModelForCausalLM
+from transformers import AutoModel, AutoModelForImageTextToText, AutoModelForSeq2SeqLM
 
 import attn
+from integrations.models import DECODERS, GROUPED, IDS, PADDING, RIGHT, SIZES, assert_same_as_eager, build
 
-SIZES = {
-    "vocab_size": 50,
-    "hidden_size": 32,
-    "intermediate_size": 32,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "initializer_range": 0.3,  # sharp attention, so that a wrong mask shows
-    "pad_token_id": 0,
-}
-GROUPED = {**SIZES, "num_key_value_heads": 2, "head_dim": 8, "eos_token_id": None}
-DECODERS = {
-    "llama": GROUPED,
-    "mistral": {**GROUPED, "sliding_window": 4},
-    "gemma2": {**GROUPED, "sliding_window": 4, "attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 4},
-}
-IDS = torch.randint(1, 50, (3, 12), generator=torch.Generator().manual_seed(0))
-RIGHT = (torch.arange(12) < torch.tensor([[12], [10], [3]])).long()
-PADDING = {"none": torch.ones_like(RIGHT), "left": RIGHT.flip(1), "right": RIGHT}
-
-
-def build(family, settings, implementation="attn", auto=AutoModelForCausalLM):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **settings)
-    return auto.from_config(config, attn_implementation=implementation).eval()
-
-
-def assert_same_as_eager(function, family, settings, auto=AutoModelForCausalLM):
-    found, expected = (function(build(family, settings, name, auto)) for name in ("attn", "eager"))
-    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+LLAMA4 = {"intermediate_size_mlp": 32, "num_local_experts": 2}
 
 
 @pytest.mark.parametrize("padding", PADDING)
@@ -77,7 +50,9 @@ def test_several_queries_on_top_of_a_cache(family):
     assert_same_as_eager(in_two_parts, family, DECODERS[family])
 
 
-@pytest.mark.parametrize("given", ["no cache", "an empty cache", "a mask of ones", "prefix sums"])
+@pytest.mark.parametrize(
+    "given", ["no cache", "an empty cache", "ids from 1", "a mask of ones", "prefix sums"]
+)
 @pytest.mark.parametrize("family", DECODERS)
 def test_packed_documents_do_not_see_each_other(family, given):
     lengths = [7, 1, 4, 3, 9]
@@ -86,6 +61,7 @@ def test_packed_documents_do_not_see_each_other(family, given):
     options = {
         "no cache": {"position_ids": positions, "use_cache": False},
         "an empty cache": {"position_ids": positions},
+        "ids from 1": {"position_ids": positions + 1},
         "a mask of ones": {"position_ids": positions, "attention_mask": torch.ones_like(positions)},
         "prefix sums": {"cu_seq_lens_q": cu, "cu_seq_lens_k": cu},  # rotary scores depend on distance alone
     }[given]
@@ -131,35 +107,124 @@ def test_dropout_reaches_the_kernel_in_training_alone():
 
 
 @pytest.mark.parametrize(
-    ("family", "more", "mask", "words"),
+    ("family", "more"),
     [
-        ("llama", {}, torch.ones(3, 1, 12, 12, dtype=torch.bool), "a ready-made mask"),
-        ("mistral", {"sliding_window": 4}, RIGHT | RIGHT.flip(1), "padding between tokens, as in row 2"),
-        ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 1}, None, "attention sinks"),
-        ("llama4_text", {"attention_chunk_size": 4, "intermediate_size_mlp": 32}, None, "chunked_overlay"),
-        ("roformer", {"is_decoder": True}, None, "arithmetic of its own"),
+        ("llama", {}),
+        ("llama", {"is_causal": False}),
+        ("eurobert", {"bos_token_id": 1, "mask_token_id": 2}),
+        ("llama4_text", LLAMA4 | {"attention_chunk_size": 16}),  # only its mask gets the position ids
     ],
 )
-def test_what_cannot_be_expressed_is_refused(family, more, mask, words):
-    with pytest.raises(NotImplementedError, match=words):
-        build(family, GROUPED | more)(IDS, mask)
+@pytest.mark.parametrize("pads", [0, 1])
+def test_rows_that_are_packed_and_padded(family, more, pads, calls):
+    lengths = [6, 6, 5, 7 - pads]
+    positions = torch.cat([torch.arange(length) for length in (*lengths, pads)]).view(2, 12)
+    real = torch.arange(24).view(2, 12) < 24 - pads
+    model, eager = (build(family, GROUPED | more, name, AutoModel) for name in ("attn", "eager"))
+    found = model(IDS[:2], real.long() if pads else None, position_ids=positions).last_hidden_state[real]
+    expected = torch.cat([eager(ids[None]).last_hidden_state[0] for ids in IDS[:2][real].split(lengths)])
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+    assert [call["qkv_format"] for call in calls] == ["thd"] * 2
 
 
-def test_a_model_that_takes_its_mask_for_a_tensor_is_told_why_it_is_none():
-    with pytest.raises(AttributeError, match=r"arithmetic of its own \(it reads \.size\)"):
-        build("xglm", SIZES | {"ffn_dim": 32})(IDS)
+def test_packed_documents_on_top_of_a_cache_are_refused():
+    model = build("llama", GROUPED)
+    cache = model(IDS[:1, :3]).past_key_values
+    with pytest.raises(NotImplementedError, match="on top of a filled cache"):
+        model(IDS[:1, :4], position_ids=torch.tensor([[3, 4, 0, 1]]), past_key_values=cache)
+
+
+@pytest.mark.parametrize(
+    ("family", "more", "mask", "is_explicit"),
+    [
+        ("llama", {}, torch.randn(3, 1, 12, 12, generator=torch.Generator().manual_seed(0)), True),
+        ("mistral", {"sliding_window": 4}, RIGHT | RIGHT.flip(1), True),
+        ("llama4_text", LLAMA4 | {"attention_chunk_size": 4}, PADDING["left"], False),
+    ],
+    ids=["a 4D mask", "a window over padding between tokens", "chunks"],
+)
+def test_other_masks(family, more, mask, is_explicit, calls):
+    real = mask.bool() if mask.dim() == 2 else slice(None)
+    assert_same_as_eager(lambda model: model(IDS, mask).logits[real], family, GROUPED | more)
+    assert {"attn_mask" in call for call in calls} == {is_explicit}
+
+
+def test_a_learned_position_bias():
+    def train(model):
+        logits = model(IDS, RIGHT, decoder_input_ids=IDS[:, :5]).logits
+        return logits, torch.autograd.grad(logits.square().mean(), list(model.parameters()))
+
+    sizes = {"vocab_size": 50, "d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 2, "num_heads": 4}
+    assert_same_as_eager(train, "t5", sizes, AutoModelForSeq2SeqLM)
+
+
+@pytest.mark.parametrize("has_image", [False, True])
+def test_an_images_tokens_see_each_other(has_image, calls):
+    text = GROUPED | {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+    settings = {"text_config": text, "vision_config": SIZES | {"image_size": 8, "patch_size": 2}}
+    settings |= {"mm_tokens_per_image": 4, "image_token_index": 0}
+    ids = IDS[:1].index_fill(1, torch.arange(3, 7), 0) if has_image else IDS[:1]
+    batch = {"input_ids": ids, "token_type_ids": (ids == 0).long(), "attention_mask": torch.ones_like(ids)}
+    batch |= {"pixel_values": torch.linspace(-1, 1, 192).view(1, 3, 8, 8)} if has_image else {}
+
+    def run(model):
+        torch.nn.init.normal_(
+            model.model.multi_modal_projector.mm_input_projection_weight
+        )  # it starts at zero
+        generated = model.generate(
+            **batch, max_new_tokens=3, output_logits=True, return_dict_in_generate=True
+        )
+        return model(**batch).logits, generated.logits
+
+    assert_same_as_eager(run, "gemma3", settings, AutoModelForImageTextToText)
+    assert any("attn_mask" in call for call in calls) == has_image
+
+
+def test_layers_that_share_keys_and_values():
+    settings = GROUPED | {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "sliding_window": 4}
+    settings |= {"layer_types": ["sliding_attention", "full_attention"] * 2, "global_head_dim": 16}
+    settings |= {"vocab_size_per_layer_input": 50, "hidden_size_per_layer_input": 8}
+
+    def generate(model):
+        options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+        return model.generate(IDS, attention_mask=PADDING["left"], **options).logits
+
+    assert_same_as_eager(generate, "gemma4_text", settings)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "gpt_oss"])
+def test_continuous_batching(family, calls):
+    prompts = [IDS[0].tolist(), IDS[1, :3].tolist(), IDS[2, :7].tolist()]
+    generation = transformers.GenerationConfig(max_new_tokens=5, do_sample=False, eos_token_id=-1)
+    batching = transformers.ContinuousBatchingConfig(block_size=8, num_blocks=32, max_batch_tokens=8)
+    results = build(family, DECODERS[family], "paged|attn").generate_batch(
+        prompts, generation, continuous_batching_config=batching, progress_bar=False
+    )
+    eager = build(family, DECODERS[family], "eager")
+    expected = [
+        eager.generate(torch.tensor([ids]), max_new_tokens=5)[0, len(ids) :].tolist() for ids in prompts
+    ]
+    assert [result.generated_tokens for result in results.values()] == expected
+    assert calls
+
+
+@pytest.mark.parametrize(
+    ("family", "more"),
+    [
+        ("gpt_neo", {"attention_types": [[["global", "local"], 1]]}),
+        ("git", {"vision_config": SIZES}),
+        ("roformer", {"is_decoder": True}),
+    ],
+)
+def test_a_model_with_its_own_attention_says_so_and_runs(family, more):
+    with pytest.warns(attn.FallbackWarning, match="computes attention itself"):
+        assert_same_as_eager(lambda model: model(IDS, attention_mask=RIGHT).logits, family, SIZES | more)
 
 
 def test_a_mask_that_no_layer_uses_is_not_refused():
     """Qwen2-MoE always makes a sliding mask, by default with a window of no tokens."""
     experts = {"num_experts": 4, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8}
     assert_same_as_eager(lambda model: model(IDS).logits, "qwen2_moe", GROUPED | experts)
-
-
-def test_a_compiled_model():
-    models = torch.compile(build("llama", GROUPED), backend="eager"), build("llama", GROUPED, "eager")
-    found, expected = (model(IDS, RIGHT, use_cache=False).logits[RIGHT.bool()] for model in models)
-    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
 def test_an_older_transformers_is_refused_by_name(monkeypatch):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from packaging.version import Version
 
-from attn.integrations.transformers import own_attention
+from attn.integrations.transformers import mask_arguments, own_attention
 from attn.integrations.transformers.layer import attend
 from attn.integrations.transformers.mask import describe_mask
 from attn.integrations.transformers.paged import attend_paged
@@ -29,6 +29,7 @@ def register(*, cp: ContextParallel | None = None, ignore: Iterable[str] = ()) -
     `ignore` names keywords of a model's call that have no bearing on attention: unknown ones are refused.
     """
     import transformers
+    from transformers import masking_utils
 
     from attn.parallel import ContextParallel
 
@@ -43,3 +44,4 @@ def register(*, cp: ContextParallel | None = None, ignore: Iterable[str] = ()) -
     transformers.AttentionInterface.register(PAGED_NAME, attend_paged)
     transformers.AttentionMaskInterface.register(NAME, describe_mask)
     own_attention.watch(transformers.PreTrainedModel)
+    mask_arguments.watch(masking_utils)

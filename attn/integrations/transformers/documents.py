@@ -11,6 +11,13 @@ from attn.integrations.transformers.settings import refuse
 _ADVICE = "Give the documents as cu_seq_lens_q and cu_seq_lens_k, or pass a 4D attention_mask"
 
 
+def is_by_token(positions: object, batch: int, length: int) -> bool:
+    """Ids with more axes are coordinates in an image or a video."""
+    if not isinstance(positions, Tensor) or positions.dim() != 2:
+        return False
+    return positions.shape[1] == length and (positions.shape[0] == 1 or positions.shape[0] == batch)
+
+
 def from_positions(positions: Tensor, real: Tensor | None) -> Tensor | None:
     """A document begins where the position ids of real tokens restart. None if they are known not to."""
     tracing = torch.compiler.is_compiling()
@@ -29,7 +36,7 @@ def from_positions(positions: Tensor, real: Tensor | None) -> Tensor | None:
             return None
         lowest = torch.where(real, positions, positions.amax()).amin(1, keepdim=True)
         counts = (steps == 1) | (steps == columns - before)  # ids may count the padding, or skip it
-    restarts = (steps <= 0) & (positions <= lowest.clamp(min=1))
+    restarts = (steps <= 0) & (positions == lowest) | (steps < 0) & (positions <= 1)
     is_packed = (restarts | counts).all()
     # Ids that only skip or repeat, as those of an image's tokens may, are one document's.
     _require(is_packed | (steps >= 0).all(), "position ids that fall, but do not count from a restart")

@@ -18,7 +18,8 @@ _FOR_OTHER_LAYERS = frozenset(
     seq_lengths interpolate_pos_encoding
     """.split()  # noqa: SIM905
 )
-_FLAGS = ("output_", "return_")
+# What to return, and the inputs of a model's other towers.
+_PREFIXES = ("output_", "return_", "pixel_", "image_", "video_", "vision_", "audio_", "input_features")
 _COMMON = _OPTIONS | _RESTATED | _OFFSETS | _FOR_OTHER_LAYERS
 
 LAYER = _COMMON | {"position_bias", "indices", "block_indices"}
@@ -32,7 +33,7 @@ def kernel_options(
 ) -> dict[str, Any]:
     """The arguments of `attention` that do not depend on the mask."""
     for name, value in keywords.items():
-        if name in known or value is None or value is False or name.startswith(_FLAGS):
+        if name in known or value is None or value is False or name.startswith(_PREFIXES):
             continue
         if name not in SETTINGS.ignored:
             where = " under context parallelism" if "cp" in known else ""

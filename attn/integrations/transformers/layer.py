@@ -104,7 +104,7 @@ def _in_graph(mask: Mask) -> dict[str, Any] | None:
     (_, queries, keys), pattern = mask.sizes, mask.pattern
     if mask.used is not None:
         return {"seqlens_kv": mask.used}
-    if pattern is None or mask.real is not None or any(part is not None for part in pattern[2:]):
+    if pattern is None or mask.real is not None or not pattern.is_window:
         return None
     is_aligned = not isinstance(mask.shift, Tensor) and mask.shift + queries == keys
     return {"window_size": (pattern.left, pattern.right)} if is_aligned or mask.hides_nothing else None
@@ -130,10 +130,7 @@ def _find_documents(
         found: Tensor | None = documents.from_offsets(cu_q, cu_kv, batch, queries)
     else:
         assert positions is not None
-        # Ids with more axes are coordinates in an image or a video.
-        is_by_token = (
-            positions.dim() == 2 and positions.shape[0] in (1, batch) and positions.shape[1] == queries
-        )
+        is_by_token = documents.is_by_token(positions, batch, queries)
         if is_cross or not is_by_token or (pattern is not None and pattern.documents is not None):
             return None
         real = mask.host_real if on_host and mask.host_real is not None else mask.real
@@ -171,12 +168,16 @@ def _implied_mask(
         return Mask(sizes, Pattern(), device, torch.float32)
     if queries != 1 and queries != keys:
         refuse(f"a causal or sliding mask of {queries} queries over {keys} keys, with nothing to align them")
-    from transformers import masking_utils as masks
+    from transformers.masking_utils import (
+        causal_mask_function,
+        sliding_window_bidirectional_mask_function,
+        sliding_window_causal_mask_function,
+    )
 
-    function = masks.causal_mask_function
+    function = causal_mask_function
     if window is not None and causal:
-        function = masks.sliding_window_causal_mask_function(window)
+        function = sliding_window_causal_mask_function(window)
     elif window is not None:
-        function = masks.sliding_window_bidirectional_mask_function(window - 1)
+        function = sliding_window_bidirectional_mask_function(window - 1)
     request = {"batch_size": batch, "q_length": queries, "kv_length": keys, "q_offset": keys - queries}
     return describe_mask(**request, mask_function=function, device=device)

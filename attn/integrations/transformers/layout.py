@@ -48,7 +48,7 @@ def lay_out(mask: Mask, documents: Tensor | None, device: torch.device) -> Layou
     if queries == 1:
         return Layout() if real is None else _of_one_query(real, device)
     shift, window = int(mask.shift), (pattern.left, pattern.right)
-    groups = _groups(pattern, batch, queries, shift)
+    groups = _groups(pattern, queries)
     if groups is None:
         return None
     if documents is not None:
@@ -70,7 +70,7 @@ def lay_out(mask: Mask, documents: Tensor | None, device: torch.device) -> Layou
     return Layout(keys, window, Packing(seqlens_q=lengths_of(documents, None), device=device))
 
 
-def _groups(pattern: Pattern, batch: int, queries: int, shift: int) -> list[Tensor] | None:
+def _groups(pattern: Pattern, queries: int) -> list[Tensor] | None:
     """Numbers that rise along each row, and that a query shares with every key it sees."""
     groups = []
     if pattern.documents is not None:
@@ -84,8 +84,6 @@ def _groups(pattern: Pattern, batch: int, queries: int, shift: int) -> list[Tens
             return None
     if pattern.chunks is not None:
         size, first = pattern.chunks
-        if shift:  # such a cache may have dropped keys, so the mask's own offsets are needed
-            return None
         groups.append((torch.arange(queries, device="cpu") - first.cpu()[:, None]) // size)
     return groups
 

@@ -143,8 +143,10 @@ def _describe(padding: Tensor | None, request: dict[str, Any]) -> Mask:
         refuse(f"an attention_mask of shape {tuple(padding.shape)} for a batch of {batch}")
     device = torch.device(request.get("device", "cpu" if padding is None else padding.device))
     pattern = read_pattern(request["mask_function"])
-    mask = Mask(sizes, pattern, device, request.get("dtype", torch.float32))
     first_query, first_key = request.get("q_offset", 0), request.get("kv_offset", 0)
+    if pattern is not None and pattern.chunks is not None:  # counted from the first key that is kept
+        pattern = pattern._replace(chunks=(pattern.chunks[0], pattern.chunks[1] - first_key))
+    mask = Mask(sizes, pattern, device, request.get("dtype", torch.float32))
     mask.shift = first_query - first_key  # also a copy: a static cache counts up in place
     if padding is not None:
         padding = padding.bool().expand(batch, -1)
@@ -163,26 +165,25 @@ def _describe(padding: Tensor | None, request: dict[str, Any]) -> Mask:
         mask.pattern, mask.shift = Pattern(), 0
     elif not mask.hides_nothing:
         mask.evaluate = evaluate
-    if by_row and padding is None and pattern is not None and _is_causal_alone(pattern) and first_key == 0:
-        assert mask.real is not None
-        mask.used = mask.real.sum(1, dtype=torch.int32)
     if mask.real is not None and may_read(device):
         host = mask.host_real = mask.real.cpu()
         if not by_row and host.all():
             mask.real = mask.host_real = None
         elif by_row and not (host[:, 1:] > host[:, :-1]).any():
             mask.used = mask.real.sum(1, dtype=torch.int32)
+    elif mask.real is not None and by_row and padding is None and _is_causal_alone(pattern):
+        mask.used = mask.real.sum(1, dtype=torch.int32)
     return mask
 
 
-def _is_causal_alone(pattern: Pattern) -> bool:
-    return pattern.right == 0 and all(part is None for part in pattern._replace(right=None))
+def _is_causal_alone(pattern: Pattern | None) -> bool:
+    return pattern is not None and pattern.left is None and pattern.right == 0 and pattern.is_window
 
 
 def _sees_all_keys(mask: Mask) -> bool:
     """For one query, and padding apart."""
     pattern, keys = mask.pattern, mask.sizes[2]
-    if pattern is None or any(part is not None for part in pattern[2:]):
+    if pattern is None or not pattern.is_window:
         return False
     if pattern.left is None and pattern.right is None:
         return True

@@ -20,16 +20,20 @@ class Pattern(NamedTuple):
     chunks: tuple[int, Tensor] | None = None  # their size, and where each row's first one starts
     positions: Tensor | None = None  # (batch, tokens), if the window is measured in these
 
+    @property
+    def is_window(self) -> bool:
+        return self.documents is None and self.chunks is None and self.positions is None
+
 
 def read_pattern(function: Callable[..., Any]) -> Pattern | None:
     if not torch.compiler.is_compiling():
         return _narrowed(Pattern(), function)
-    from transformers import masking_utils
+    from transformers.masking_utils import bidirectional_mask_function, causal_mask_function
 
     # The compiler cannot look inside a closure.
-    if function is masking_utils.causal_mask_function:
+    if function is causal_mask_function:
         return Pattern(right=0)
-    return Pattern() if function is masking_utils.bidirectional_mask_function else None
+    return Pattern() if function is bidirectional_mask_function else None
 
 
 def _narrowed(pattern: Pattern | None, function: Callable[..., Any]) -> Pattern | None:

@@ -1,0 +1,1 @@
+"""Tiny random models of every Transformers type, against eager: docs/transformers.md."""
