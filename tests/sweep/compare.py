@@ -8,15 +8,13 @@ import warnings
 import torch
 import transformers
 from transformers import masking_utils
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import attn
 from sweep import inputs, tiny
+from sweep.page import NOT_PASSED, OTHER_LAYERS, RIGHT, WRONG
 
 TOLERANCE = 1e-3  # of the largest value: float32's rounding stays far below, and a wrong mask far above
-RIGHT, WRONG = "right", "wrong"
-# Two ways in which packed documents still meet, exactly as they do under every other implementation.
-OTHER_LAYERS, NOT_PASSED = "other layers mix them", "not passed to attention"
+_NO_CALL = "no layer called attn"
 
 
 def examine(model_type):
@@ -35,9 +33,6 @@ def examine(model_type):
     if own and result.get("untried") == _NO_CALL:
         return {"own": own}
     return result | ({"own": own} if own else {})
-
-
-_NO_CALL = "no layer called attn"
 
 
 def _examine(model_type):
@@ -63,7 +58,7 @@ def _examine(model_type):
                 errors.append(_short(error))
                 continue
             return _compare(model, guess, expected)
-        failures += errors[:1] or ["no input fits its signature"]
+        failures += errors[:3] or ["no input fits its signature"]
         if not errors:
             break
     return {"untried": " | ".join(dict.fromkeys(failures))}
@@ -219,11 +214,11 @@ def _generate(model, prompt, cache):
 
 @contextlib.contextmanager
 def _on(model, implementation, spoiled=False):
-    """Yields a list with an entry for each call of attn: whether it was given position ids."""
+    """Yields a list with an entry for each call of attn: whether it was given one position id a token."""
     attend, calls = transformers.AttentionInterface()["attn"], []
 
     def counted(*arguments, **keywords):
-        calls.append(keywords.get("position_ids") is not None)
+        calls.append(getattr(keywords.get("position_ids"), "ndim", None) == 2)
         out, weights = attend(*arguments, **keywords)
         return (out.roll(1, 1) - out / 2 if spoiled else out), weights
 
@@ -232,9 +227,10 @@ def _on(model, implementation, spoiled=False):
     try:
         for config in configs:
             config._attn_implementation_internal = implementation
-        with _replaced(ALL_ATTENTION_FUNCTIONS, "attn", counted):
-            yield calls
+        transformers.AttentionInterface.register("attn", counted)
+        yield calls
     finally:
+        transformers.AttentionInterface.register("attn", attend)
         for config in configs:
             config._attn_implementation_internal = "attn"
     assert implementation == "attn" or not calls, "eager must not call attn"

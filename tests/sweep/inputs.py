@@ -4,6 +4,8 @@ import inspect
 
 import torch
 
+from sweep.overrides import INPUTS
+
 LENGTH, DOCUMENTS = 10, (6, 1, 3)
 RIGHT_PADDED = (torch.arange(LENGTH) < torch.tensor([[10], [7], [6]])).long()
 LEFT_PADDED = RIGHT_PADDED.flip(1)
@@ -31,6 +33,9 @@ def guesses(model):
     names, config = parameters(model), model.config
     text = {"input_ids": tokens(BATCH, LENGTH)} if "input_ids" in names else {}
     decoder = {"decoder_input_ids": tokens(BATCH, 5)} if "decoder_input_ids" in names else {}
+    if special := INPUTS.get(config.model_type):
+        yield special(config)
+        return
     if text:
         yield text | decoder
     for other in _other_inputs(names, config):
@@ -76,7 +81,14 @@ def _other_inputs(names, config):
         yield {"input_values": torch.randn(BATCH, 1, 7680)}
         yield {"input_values": torch.randn(BATCH, find(config, "max_length", default=64), bins)}
     if "input_features" in names:
+        masks = [name for name in ("input_features_mask", "attention_mask") if name in names]
         yield {"input_features": torch.randn(BATCH, 64, bins)}
+        yield {"input_features": torch.randn(BATCH, bins, 64)} | dict.fromkeys(
+            masks[:1], torch.ones(BATCH, 64).long()
+        )
+        yield {"input_features": torch.randn(BATCH, 64, bins)} | dict.fromkeys(
+            masks[:1], torch.ones(BATCH, 64).bool()
+        )
         yield {
             "input_features": torch.randn(BATCH, bins, 2 * find(config, "max_source_positions", default=32))
         }

@@ -1,13 +1,15 @@
 """Shrink any model type's default configuration, and build it with sharp attention."""
 
 import contextlib
+import copy
+import functools
 import re
 
 import torch
 import transformers
 from transformers.models.auto import modeling_auto as auto
 
-from sweep.overrides import OVERRIDES
+from sweep.overrides import ARGUMENTS, FIELDS
 
 VOCABULARY, WINDOW, IMAGE_PATCHES = 128, 4, 4
 _MOST_ENTRIES = 2**22
@@ -25,6 +27,17 @@ _HEADS = (
 )
 MODEL_TYPES = sorted({name for table in _HEADS for name in table})
 _DEPTH = r"(.*_)?(n|num)_(\w+_)?(layers?|blocks)|(.*_)?depth|(encoder|decoder)_layers"
+_REQUIRED = {
+    "vocab_size": VOCABULARY,
+    "moe_intermediate_size": 32,
+    "n_shared_experts": 1,
+    "n_routed_experts": 4,
+}
+_REQUIRED |= {"num_experts": 4, "num_experts_per_tok": 2, "top_k_experts": 2}
+_WIDTH = (
+    r"\w*(hidden_size|hidden_dim|embed_dim|embedding_size|embedding_dim|d_model|n_embd|lora_rank|projection_dim"
+    r"|output_dim|channels|conv_dim|_width)\w*|dim"
+)
 _PER_LAYER = ("layer_types", "layers_block_type", "mlp_layer_types")
 
 
@@ -36,17 +49,11 @@ def model_class(model_type):
 def configurations(model_type):
     """From the smallest to the one that changes least. The first that `eager` can run is used."""
     for width in (32, 256, None):
-        config = transformers.AutoConfig.for_model(
-            model_type, **OVERRIDES.get(model_type, {}).get("__init__", {})
-        )
+        config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(ARGUMENTS.get(model_type, {})))
         _shrink(config, width, {})
-        for path, value in OVERRIDES.get(model_type, {}).items():
-            if path != "__init__":
-                *parents, name = path.split(".")
-                owner = config
-                for parent in parents:
-                    owner = getattr(owner, parent)
-                setattr(owner, name, value)
+        for path, value in FIELDS.get(model_type, {}).items():
+            *parents, name = path.split(".")
+            setattr(functools.reduce(getattr, parents, config), name, copy.deepcopy(value))
         yield config
 
 
@@ -87,6 +94,8 @@ def _shrink(config, width, token_ids):
     for name, value in old.items():
         if isinstance(value, transformers.PreTrainedConfig):
             _shrink(value, width, token_ids)
+        elif value is None and name in _REQUIRED:
+            _set(config, name, _REQUIRED[name])
         elif type(value) is int:
             _set(config, name, _smaller(name, value, old, width, token_ids))
         elif isinstance(value, (list, tuple)) and value and all(type(x) is int for x in value):
@@ -98,14 +107,20 @@ def _shrink(config, width, token_ids):
                 _set(config, name, type(value)(_smaller(name, x, old, width, token_ids) for x in value))
             elif "intermediate_size" in name:
                 _set(config, name, type(value)(min(x, 32) for x in value))
+            elif width is not None and re.fullmatch(_WIDTH, name):
+                _set(config, name, type(value)(width if x >= 64 else x for x in value))
     _keep_each_kind_of_layer(config, old)
+    if old.get("_out_indices") and "depths" not in old and old.get("num_hidden_layers", 0) > 2:  # a backbone
+        stages = len(old["_out_indices"])
+        config.num_hidden_layers, config.stage_names = stages, old["stage_names"][: stages + 1]
+        config._out_indices, config._out_features = list(range(1, stages + 1)), config.stage_names[1:]
 
 
 def _keep_each_kind_of_layer(config, old):
     name = config.attribute_map.get("num_hidden_layers", "num_hidden_layers")
     depth = old.get(name)
     lists = {k: v for k, v in old.items() if isinstance(v, (list, tuple)) and len(v) == depth}
-    if type(depth) is not int or depth <= 2:
+    if type(depth) is not int or depth <= 2 or "depths" in old:
         return
     kinds = next((lists[k] for k in _PER_LAYER if k in lists), [None] * depth)
     kept = sorted({kinds.index(kind) for kind in kinds})
@@ -123,6 +138,8 @@ def _smaller(name, value, old, width, token_ids):
         return value if value < 8 else token_ids.setdefault(value, VOCABULARY - 1 - len(token_ids))
     if named(r"\w*vocab_size\w*"):
         return min(value, VOCABULARY)
+    if name == "num_layers" and "depths" in old:  # the number of stages
+        return value
     if named(r"num_kv_shared_layers|num_nextn_predict_layers|num_mtp_layers"):
         return 0
     if named(_DEPTH):
@@ -139,6 +156,10 @@ def _smaller(name, value, old, width, token_ids):
         return 32
     if named(r"\w*max_position_embeddings|\w*chunk_size"):
         return min(value, 512 if "position" in name else 8)
+    if named(r"num_filters|upsample_initial_channel"):
+        return min(value, 4 if name == "num_filters" else 32)
+    if named(r"num_queries|num_query_tokens|num_codebooks|num_quantizers|n_latents"):
+        return min(value, 8)
     if named(r"max_source_positions"):
         return min(value, 32)
     if name == "image_size" and type(old.get("patch_size")) is int and width is not None:
@@ -147,16 +168,20 @@ def _smaller(name, value, old, width, token_ids):
         return min(value, 64)
     if width is None:
         return value
+    if name in ("mamba_n_heads", "mamba_num_heads", "n_mamba_heads"):
+        return 4
+    if name in ("mamba_d_head", "mamba_head_dim", "mamba_headdim"):
+        return width // 2
+    if name in ("mamba_d_state", "ssm_state_size"):
+        return 4
     if named(r"\w*(key_value|kv)_heads?|n_head_kv"):
         heads = old.get("num_attention_heads", value)
         return 1 if type(heads) is int and value < heads else 2
-    if named(r"(?!mamba|linear|ssm)\w*heads?"):
+    if named(r"(?!mamba|ssm)\w*heads?"):
         return min(value, 2)
     if named(r"(?!mamba|ssm)\w*(head_dim|head_size|d_kv|kv_channels)"):
-        return value if width > 32 else max(8, value // 8 // 4 * 4) if "qk_" in name else 16
-    if named(
-        r"\w*(hidden_size|hidden_dim|embed_dim|embedding_size|embedding_dim|d_model|n_embd|lora_rank|projection_dim|output_dim)\w*|dim"
-    ):
+        return value if width > 32 else 32 if name in ("qk_head_dim", "index_head_dim") else 16
+    if named(_WIDTH):
         return width if value >= 64 else value
     return value
 

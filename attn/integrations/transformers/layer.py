@@ -159,7 +159,7 @@ def _resized(mask: Mask, sizes: tuple[int, int, int]) -> Mask | Tensor:
 
 def _implied_mask(
     module: torch.nn.Module, sizes: tuple[int, int, int], device: torch.device, keywords: dict[str, Any]
-) -> Mask:
+) -> Mask | Tensor:
     """For a layer whose model makes no mask, such as a vision tower's. It is causal only if it says so."""
     causal, window = keywords.get("is_causal"), keywords.get("sliding_window")
     causal = getattr(module, "is_causal", False) if causal is None else causal

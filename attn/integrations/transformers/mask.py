@@ -115,10 +115,12 @@ for _name in (*_UNARY, *_BINARY, *_OTHERS):
         setattr(Mask, f"__r{_name}__", _on_matrices(getattr(operator, f"__{_name}__"), reflected=True))
 
 
-def describe_mask(*, attention_mask: Tensor | Mask | None = None, **request: Any) -> Mask:
+def describe_mask(*, attention_mask: Tensor | Mask | None = None, **request: Any) -> Mask | Tensor:
     """The mask function that Transformers calls, once for each kind of layer in a forward pass."""
     if isinstance(attention_mask, Mask):  # generate() makes it ahead of the model when the cache is static
         return attention_mask
+    if any("compressed" in kind for kind in getattr(request.get("config"), "layer_types", None) or ()):
+        return _describe(attention_mask, request).matrix()  # such a layer extends its mask only if a tensor
     # Fused kernels need the lengths of a whole batch on the host. Steps over a cache are worth one graph.
     is_whole = request["q_length"] == request["kv_length"] != 1 or SETTINGS.cp is not None
     if torch.compiler.is_compiling() and is_whole and torch_private.may_break_graph():
