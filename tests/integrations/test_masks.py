@@ -95,6 +95,7 @@ def full_mask(length, real=None):
         ("012789", "aaaaaa"),
         ("011123", "aaaaaa"),
         ("000344", "aaaaaa"),
+        ("000000", "aaaaaa"),
         ("110120", "..aaab"),
         ("012010", "aaabb."),
         ("011234", "aa.aaa"),

@@ -58,10 +58,10 @@ def _examine(model_type):
                 errors.append(_short(error))
                 continue
             return _compare(model, guess, expected)
-        failures += errors[:3] or ["no input fits its signature"]
+        failures += errors[:1] or ["no input fits its signature"]
         if not errors:
             break
-    return {"untried": " | ".join(dict.fromkeys(failures))}
+    return {"untried": failures[0]}
 
 
 def _is_warned_of(model_type):
@@ -201,8 +201,8 @@ def _train(model, given):
         return [result]
     weights = [parameter for parameter in model.parameters() if parameter.requires_grad]
     direction = torch.randn(result.shape, generator=torch.Generator().manual_seed(2))
-    gradients = torch.autograd.grad(result, weights, direction, allow_unused=True)
-    return [result.detach(), _finite(torch.cat([x.flatten() for x in gradients if x is not None]))]
+    gradients = torch.autograd.grad(result, weights, direction, materialize_grads=True)
+    return [result.detach(), _finite(torch.cat([x.flatten() for x in gradients]))]
 
 
 def _generate(model, prompt, cache):

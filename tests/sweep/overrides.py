@@ -10,8 +10,15 @@ _SECTIONS = {
 }
 _BERT = {"model_type": "bert"}
 _DECODER = _BERT | {"is_decoder": True, "add_cross_attention": True}
-_MUSIC = {"text_encoder": {"model_type": "t5"}, "audio_encoder": {"model_type": "encodec"}, "decoder": {}}
+_MUSIC = {
+    "text_encoder": {"model_type": "t5"},
+    "audio_encoder": {"model_type": "encodec"},
+    "decoder": {},
+    "dropout": 0.0,
+}
 _COMPASS = {"full_attention": _SECTIONS, "sliding_attention": _SECTIONS}
+_INDEXER = {"indexer_n_heads": 24, "indexer_kv_heads": 1, "indexer_head_dim": 32, "indexer_budget": 4}
+_INDEXER |= {"indexer_compress_ratio": 2}
 _FORECAST = {"prediction_length": 4, "context_length": 8}
 
 
@@ -27,7 +34,7 @@ ARGUMENTS = {
     "vision-encoder-decoder": {"encoder": {"model_type": "vit"}, "decoder": _DECODER},
     "speech-encoder-decoder": {"encoder": {"model_type": "wav2vec2"}, "decoder": _DECODER},
     "vision-text-dual-encoder": {"vision_config": {"model_type": "vit"}, "text_config": _BERT},
-    "granite4_vision": {"text_config": {"model_type": "granite"}},
+    "diffusion_gemma": {"vision_config": {"model_type": "gemma4_vision"}},
     **_each(
         "detr conditional_detr deformable_detr",
         {"backbone_config": {"model_type": "resnet", "out_features": ["stage4"]}, "num_feature_levels": 1},
@@ -46,7 +53,12 @@ FIELDS = {
     "align": {"vision_config.depth_coefficient": 0.1, "vision_config.width_coefficient": 0.25}
     | {"vision_config.hidden_dim": 320, "projection_dim": 80},
     "bamba": {"attn_layer_indices": [1]},
-    "blt": {"encoder_hash_byte_group_vocab": 64},
+    "blt": {"encoder_hash_byte_group_vocab": 64, "use_cache": False},
+    "emu3": {"vocabulary_map": {"<image>": 100, "<|extra_200|>": 101}},
+    "gemma4_audio": {"subsampling_conv_channels": [80, 4]},
+    "qwen4_exp_text": _INDEXER,
+    "qwen4_exp": {f"text_config.{name}": value for name, value in _INDEXER.items()},
+    "blip-2": {"image_token_index": 100},
     "chameleon": {"vocabulary_map": {"<image>": 100}},
     "dbrx": {"attn_config.rope_theta": 1e4, "attn_config.clip_qkv": 8.0, "ffn_config.hidden_size": 32},
     "deepseek_ocr2": {"text_config.mlp_layer_types": ["dense", "dense"]},
@@ -127,6 +139,18 @@ INPUTS = {
     "pix2struct": lambda config: {
         "flattened_patches": torch.rand(3, 8, config.vision_config.patch_embed_hidden_size + 2),
         "decoder_input_ids": _ids(3, 5),
+    },
+    "blip-2": lambda config: {
+        "input_ids": torch.cat([100 * _ones(3, config.num_query_tokens), _ids(3, 2)], 1),
+        "pixel_values": torch.randn(3, 3, *[config.vision_config.image_size] * 2),
+    },
+    "qwen3_asr_encoder": lambda config: {
+        "input_features": torch.randn(3, config.num_mel_bins, 100),
+        "input_features_mask": _ones(3, 100),
+    },
+    "fun_asr_nano_encoder": lambda config: {
+        "input_features": torch.randn(3, 16, 560),
+        "input_features_mask": _ones(3, 16),
     },
     "timesfm": lambda config: {
         "past_values": torch.randn(3, 128),

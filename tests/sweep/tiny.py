@@ -156,6 +156,8 @@ def _smaller(name, value, old, width, token_ids):
         return 32
     if named(r"\w*max_position_embeddings|\w*chunk_size"):
         return min(value, 512 if "position" in name else 8)
+    if name == "index_n_heads":  # with few, an indexer's scores tie at zero
+        return min(value, 24)
     if named(r"num_filters|upsample_initial_channel"):
         return min(value, 4 if name == "num_filters" else 32)
     if named(r"num_queries|num_query_tokens|num_codebooks|num_quantizers|n_latents"):

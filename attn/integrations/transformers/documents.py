@@ -38,9 +38,9 @@ def from_positions(positions: Tensor, real: Tensor | None) -> Tensor | None:
         counts = (steps == 1) | (steps == columns - before)  # ids may count the padding, or skip it
     restarts = (steps <= 0) & (positions == lowest) | (steps < 0) & (positions <= 1)
     is_packed = (restarts | counts).all()
-    # Ids that only skip or repeat, as those of an image's tokens may, are one document's.
+    # Ids that only skip, repeat as an image's may, or never change, are one document's.
     _require(is_packed | (steps >= 0).all(), "position ids that fall, but do not count from a restart")
-    restarts = restarts & is_packed
+    restarts = restarts & is_packed & (positions != lowest).any()
     return restarts.cumsum(1) if tracing or restarts.any() else None
 
 
