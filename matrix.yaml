@@ -110,7 +110,7 @@ suites:
     environment: cpu
     architectures: [cpu]
     tests: [tests/integrations]
-    min_passed: 70
+    min_passed: 130
     variables: {CUDA_VISIBLE_DEVICES: ""}
   l0_qa:
     level: L0
@@ -138,6 +138,15 @@ suites:
     min_passed: 520
     context_parallel: true
     variables: {ATTN_TEST_BACKENDS: "sdpa,math", CUDA_VISIBLE_DEVICES: ""}
+  l1_transformers_sweep: # A tiny model of every type against eager: docs/transformers-models.md.
+    level: L1
+    environment: cpu
+    architectures: [cpu]
+    tests: [tests/sweep, tests/transformers_cp]
+    min_passed: 480
+    allowed_skips: [the sweep cannot run this type]
+    variables: {CUDA_VISIBLE_DEVICES: "", HF_HUB_OFFLINE: 1, OMP_NUM_THREADS: 1}
+    when: [nightly, manual]
   l1_torch_releases:
     level: L1
     environment: torch

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
+from transformers.utils.import_utils import is_flash_attn_3_available
 
 import attn
 from attn.bench.timing import take_turns
@@ -53,8 +54,9 @@ def training_batch(kind: str, length: int, chance: random.Random, device: torch.
         real = torch.arange(length) < torch.tensor(lengths)[:, None]
         batch |= {"attention_mask": real.long(), "labels": ids.where(real, -100)}
     elif kind == "packed":  # one row, as DataCollatorWithFlattening makes
-        ids, parts = ids.view(1, -1), []
-        while sum(map(len, parts)) < ids.numel():
+        ids = ids.view(1, -1)
+        parts: list[Tensor] = []
+        while sum(len(part) for part in parts) < ids.numel():
             parts.append(torch.arange(min(1 + int(chance.lognormvariate(0, 1) * length / 4), length)))
         positions = torch.cat(parts)[None, : ids.numel()]
         batch = {"input_ids": ids, "position_ids": positions, "labels": ids.where(positions > 0, -100)}
@@ -110,7 +112,7 @@ def compiled(names: list[str], deadline: float, options: argparse.Namespace) -> 
     """One after another: a graph break in one would make the compiler skip the same code in the rest."""
     rows: dict[str, dict[str, float | str]] = {}
     config = transformers.CompileConfig(backend=options.compiler)
-    config._compile_all_devices = True
+    config._compile_all_devices = True  # type: ignore[assignment]
     if options.compiler != "inductor":
         config.mode = None  # type: ignore[assignment]
     for name in names:
@@ -167,7 +169,7 @@ def main() -> None:
     options = arguments()
     deadline = time.monotonic() + options.seconds
     attn.integrations.transformers.register()
-    has_fa3 = options.device.type == "cuda" and transformers.utils.is_flash_attn_3_available()
+    has_fa3 = options.device.type == "cuda" and is_flash_attn_3_available()
     names = list(IMPLEMENTATIONS[: 3 if has_fa3 else 2])
     machine = torch.cuda.get_device_name(options.device) if options.device.type == "cuda" else "CPU"
     print(f"{machine}, torch {torch.__version__}, Transformers {transformers.__version__}\n")

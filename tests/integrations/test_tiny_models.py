@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import types
 
 import pytest
 import torch
@@ -219,6 +220,20 @@ def test_continuous_batching(family, calls):
 def test_a_model_with_its_own_attention_says_so_and_runs(family, more):
     with pytest.warns(attn.FallbackWarning, match="computes attention itself"):
         assert_same_as_eager(lambda model: model(IDS, attention_mask=RIGHT).logits, family, SIZES | more)
+
+
+def test_a_users_model_built_from_the_librarys_layers_keeps_attn(monkeypatch):
+    source = """
+from transformers import PreTrainedModel
+from transformers.models.llama.modeling_llama import LlamaAttention
+class MyAttention(LlamaAttention): ...
+class MyModel(PreTrainedModel): ...
+"""
+    module = types.ModuleType("mine")
+    monkeypatch.setitem(sys.modules, "mine", module)
+    exec(source, vars(module))
+    model = module.MyModel(transformers.LlamaConfig(attn_implementation="attn"))
+    assert model.config._attn_implementation == "attn"
 
 
 def test_a_mask_that_no_layer_uses_is_not_refused():

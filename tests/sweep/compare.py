@@ -11,6 +11,7 @@ from transformers import masking_utils
 
 import attn
 from sweep import inputs, tiny
+from sweep.overrides import AGAINST_SDPA
 from sweep.page import NOT_PASSED, OTHER_LAYERS, RIGHT, WRONG
 
 TOLERANCE = 1e-3  # of the largest value: float32's rounding stays far below, and a wrong mask far above
@@ -88,7 +89,12 @@ def _compare(model, given, expected):
         real = inputs.RIGHT_PADDED.clone()
         if model.can_generate():
             real[-1] = inputs.LEFT_PADDED[-1]
-        runs["padding"] = functools.partial(_train, model, given | {"attention_mask": real})
+        masks = {"attention_mask": real}
+        if model.config.model_type == "diffusion_gemma":  # its decoder's mask covers the prompt too
+            masks["decoder_attention_mask"] = torch.cat(
+                [real, torch.ones_like(given["decoder_input_ids"])], 1
+            )
+        runs["padding"] = functools.partial(_train, model, given | masks)
     elif "attention_mask" in names and main.dim() > 1 and main.shape[1] > 1:
         real = torch.arange(main.shape[1]) < main.shape[1] * torch.tensor([[1], [0.7], [0.5]])
         runs["padding"] = functools.partial(_train, model, given | {"attention_mask": real.long()})
@@ -177,8 +183,9 @@ def _result(model, given):
     floats = {name: x for name, x in values.items() if isinstance(x, torch.Tensor) and x.is_floating_point()}
     result = floats.get("logits", floats.get("last_hidden_state", next(iter(floats.values()))))
     real = given.get("attention_mask")
-    if real is not None and result.shape[:2] == real.shape:
-        result = result[real.bool()]
+    if real is not None and result.dim() > 2 and len(result) == len(real):
+        each, rest = divmod(result.shape[1], real.shape[1])  # a step may have several tokens
+        result = result if rest else result[real.bool().repeat_interleave(each, 1)]
     return _finite(result)
 
 
@@ -215,6 +222,8 @@ def _generate(model, prompt, cache):
 @contextlib.contextmanager
 def _on(model, implementation, spoiled=False):
     """Yields a list with an entry for each call of attn: whether it was given one position id a token."""
+    if implementation == "eager" and model.config.model_type in AGAINST_SDPA:
+        implementation = "sdpa"
     attend, calls = transformers.AttentionInterface()["attn"], []
 
     def counted(*arguments, **keywords):
@@ -246,4 +255,6 @@ def _replaced(interface, name, function):
 
 
 def _short(error):
+    if isinstance(error, OSError):
+        return "its default configuration is on the Hub"
     return f"{type(error).__name__}: {' '.join(str(error).split())[:150]}"

@@ -14,7 +14,6 @@ _MUSIC = {
     "text_encoder": {"model_type": "t5"},
     "audio_encoder": {"model_type": "encodec"},
     "decoder": {},
-    "dropout": 0.0,
 }
 _COMPASS = {"full_attention": _SECTIONS, "sliding_attention": _SECTIONS}
 _INDEXER = {"indexer_n_heads": 24, "indexer_kv_heads": 1, "indexer_head_dim": 32, "indexer_budget": 4}
@@ -105,14 +104,11 @@ def _features(width):
     return lambda config: {"input_features": torch.randn(3, 32, width)}
 
 
+# Compared with `sdpa`, since `eager` is at fault: page.template says how.
+AGAINST_SDPA = {"moshi", "kyutai_speech_to_text", "grounding-dino", "mm-grounding-dino", "blt"}
+
 # Each takes the configuration.
 INPUTS = {
-    # With no attention_mask these make no causal mask, so `eager` sees the future, unlike `sdpa` and attn.
-    "moshi": lambda config: {"input_ids": _ids(3, 10), "attention_mask": _ones(3, 10)},
-    "kyutai_speech_to_text": lambda config: {
-        "input_ids": _ids(3, 10, config.num_codebooks + 1),
-        "attention_mask": _ones(3, 10),
-    },
     "blip_2_qformer": lambda config: {
         "query_embeds": torch.randn(3, 4, config.hidden_size),
         "encoder_hidden_states": torch.randn(3, 6, config.encoder_hidden_size),
@@ -139,10 +135,6 @@ INPUTS = {
     "pix2struct": lambda config: {
         "flattened_patches": torch.rand(3, 8, config.vision_config.patch_embed_hidden_size + 2),
         "decoder_input_ids": _ids(3, 5),
-    },
-    "blip-2": lambda config: {
-        "input_ids": torch.cat([100 * _ones(3, config.num_query_tokens), _ids(3, 2)], 1),
-        "pixel_values": torch.randn(3, 3, *[config.vision_config.image_size] * 2),
     },
     "qwen3_asr_encoder": lambda config: {
         "input_features": torch.randn(3, config.num_mel_bins, 100),

@@ -17,6 +17,7 @@ _HEADS = (
     auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
     auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
     auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES,
+    {k: v for k, v in auto.MODEL_FOR_TEXT_TO_WAVEFORM_MAPPING_NAMES.items() if k.startswith("musicgen")},
     {
         k: v
         for k, v in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items()

@@ -87,7 +87,7 @@ def _attend_as_described(
             found = _find_documents(mask, *given, on_host=True)
             plan = mask.plans[q.device] = _Plan(given, found, lay_out(mask, found, q.device))
         if plan.layout is not None and not needs_matrix:
-            return plan.layout.attend(q, k, v, options)  # type: ignore[no-any-return]
+            return plan.layout.attend(q, k, v, options)
         found = plan.documents
     else:
         found = _find_documents(mask, *given, on_host=False)
@@ -164,10 +164,10 @@ def _implied_mask(
     causal, window = keywords.get("is_causal"), keywords.get("sliding_window")
     causal = getattr(module, "is_causal", False) if causal is None else causal
     batch, queries, keys = sizes
-    if not causal and window is None:
+    if not causal and (window is None or queries != keys):
         return Mask(sizes, Pattern(), device, torch.float32)
     if queries != 1 and queries != keys:
-        refuse(f"a causal or sliding mask of {queries} queries over {keys} keys, with nothing to align them")
+        refuse(f"a causal mask of {queries} queries over {keys} keys, with nothing to align them")
     from transformers.masking_utils import (
         causal_mask_function,
         sliding_window_bidirectional_mask_function,
@@ -180,4 +180,4 @@ def _implied_mask(
     elif window is not None:
         function = sliding_window_bidirectional_mask_function(window - 1)
     request = {"batch_size": batch, "q_length": queries, "kv_length": keys, "q_offset": keys - queries}
-    return describe_mask(**request, mask_function=function, device=device)
+    return describe_mask(attention_mask=None, **request, mask_function=function, device=device)

@@ -32,11 +32,10 @@ def watch(base: Any) -> None:
 
 def _admit(model: type) -> bool:
     """False if none of its attention layers would call attn."""
-    homes = {base.__module__ for base in model.__mro__ if issubclass(base, torch.nn.Module)}
-    homes -= {"transformers.modeling_utils", torch.nn.Module.__module__}
-    names = [vars(sys.modules[home]) for home in homes if home in sys.modules]
-    if not any("ALL_ATTENTION_FUNCTIONS" in module for module in names):
-        if not any(_is_attention(value, homes) for module in names for value in list(module.values())):
+    names = _namespaces(model)
+    layers = [x for module in names for x in list(module.values()) if _is_layer(x)]
+    if not any("ALL_ATTENTION_FUNCTIONS" in module for layer in layers for module in _namespaces(layer)):
+        if not any(re.search("Attention|Attn", layer.__name__) for layer in layers):
             return True  # it has none, or only joins other models
         _report(model.__name__)
         return False
@@ -47,9 +46,15 @@ def _admit(model: type) -> bool:
     return True
 
 
-def _is_attention(value: object, homes: set[str]) -> bool:
-    is_layer = isinstance(value, type) and issubclass(value, torch.nn.Module) and value.__module__ in homes
-    return is_layer and re.search("Attention|Attn", value.__name__) is not None  # type: ignore[attr-defined]
+def _namespaces(layer: type) -> list[dict[str, Any]]:
+    """The globals of the modules that define it and its bases, less those that every model has."""
+    homes = {base.__module__ for base in layer.__mro__ if _is_layer(base)}
+    homes -= {"transformers.modeling_utils", torch.nn.Module.__module__}
+    return [vars(sys.modules[home]) for home in homes if home in sys.modules]
+
+
+def _is_layer(value: object) -> bool:
+    return isinstance(value, type) and torch.nn.Module in value.__mro__
 
 
 def _own_layer(layer: type, *args: Any, **kwargs: Any) -> Any:

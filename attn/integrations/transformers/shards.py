@@ -70,8 +70,12 @@ def shard_batch(batch: Mapping[str, Any]) -> dict[str, Any]:
     else:
         positions = tokens_of(positions)
     own = cp.shard(tokens_of(ids), packing)
-    result = {"input_ids": (own if len(own) else own.new_zeros(1))[None], "position_ids": shard(positions, 0)}
-    result |= {"use_cache": False, "whole_batch": WholeBatch(packing, len(own))}
+    result: dict[str, Any] = {"input_ids": (own if len(own) else own.new_zeros(1))[None]}
+    result |= {
+        "position_ids": shard(positions, 0),
+        "use_cache": False,
+        "whole_batch": WholeBatch(packing, len(own)),
+    }
     if "shift_labels" in given:
         targets = tokens_of(given["shift_labels"])
     elif "labels" in given:
@@ -108,8 +112,8 @@ def attend(
     keywords: dict[str, Any],
     options: dict[str, Any],
 ) -> Tensor:
-    cp, whole = keywords.get("cp") or SETTINGS.cp, keywords.get("whole_batch")
-    if cp is None or cp is not SETTINGS.cp:
+    cp, whole = SETTINGS.cp, keywords.get("whole_batch")
+    if cp is None or keywords.get("cp") not in (None, cp):
         _refuse("a cp other than the one that was registered")
     # What the mask says of documents was read from the shard's position ids, which jump between chunks.
     if not isinstance(mask, Mask) or mask.pattern is None or mask.pattern.chunks is not None:

@@ -20,7 +20,7 @@ BATCHES = {
 
 @pytest.fixture(scope="module")
 def ranks():
-    started = Ranks(2, timeout=600)
+    started = Ranks(2)
     yield started
     started.stop()
 
