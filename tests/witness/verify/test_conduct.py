@@ -52,6 +52,23 @@ def test_a_configuration_that_began_with_nan_is_tried_again():
     assert kernel.statuses == ["unverified"] * 7 + ["verified"]
 
 
+def test_a_call_that_comes_during_a_check_says_so():
+    kernel, inputs = operator(CPU_FLASH), tensors()
+    function = kernel.function
+
+    def overtaken(*args):
+        kernel.function = function
+        kernel(*args)
+        return function(*args)
+
+    kernel.function = lambda *args: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        kernel(*inputs)
+    kernel.function = overtaken
+    kernel(*inputs)
+    assert kernel.verdicts == [("unverified", "an earlier check did not finish"), ("verified", "")]
+
+
 def test_no_generator_and_no_tensor_is_touched():
     kernel, inputs = operator(CPU_FLASH), tensors(200)
     before = torch.get_rng_state(), lot.getstate(), [x._version for x in inputs]

@@ -64,7 +64,8 @@ class _EntryPoint:
                 if (depth := self._schedule.depth(configuration, call)) is None:
                     return configuration.postpone()
                 # Should anything below raise, the calls that follow are not slowed by raising again.
-                configuration.postpone(Verdict("unverified", "an earlier check failed to run"))
+                # Other threads' calls get this verdict too, until the check ends.
+                configuration.postpone(Verdict("unverified", "an earlier check did not finish"))
                 readings = self._read(call)
             except Unverifiable as reason:
                 return configuration.settle(Verdict("unverified", str(reason)))
