@@ -51,6 +51,18 @@ def _series_of_the_wheel(project: Project) -> str | None:
     return next(iter(re.findall(r"torch(\d+\.\d+)", " ".join(map(str, urls)))), None)
 
 
+def torch_is_before(project: Project, series: str) -> bool:
+    """Whether the lock is bound to hold an older torch."""
+    found = torch_version(project)
+    if known := found.version.base_version if found else _series_of_the_wheel(project):
+        return Version(known) < Version(series)
+    caps = [each for each in project.stack.allowed("torch") if each.operator in ("<", "<=", "==", "~=")]
+    return any(
+        not cap.contains(series) and Version(cap.version.removesuffix(".*")) <= Version(series)
+        for cap in caps
+    )
+
+
 def torch_lines(project: Project) -> list[str]:
     stack, declared, found = project.stack, project.declared, torch_version(project)
     if direct := stack.direct("torch"):

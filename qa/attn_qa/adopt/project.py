@@ -17,7 +17,7 @@ from attn_qa.adopt.python_version import choose_python
 from attn_qa.adopt.recipes import OTHER_HARDWARE, read_recipes
 from attn_qa.adopt.setup_script import read_setup_script
 from attn_qa.adopt.sources import Sources, read_sources
-from attn_qa.adopt.stack import Stack, read_stack
+from attn_qa.adopt.stack import Stack, pinned, read_stack
 from attn_qa.adopt.tree import Tree
 from attn_qa.matrix import Generation
 from attn_qa.model.kernel import GENERATIONS
@@ -66,9 +66,10 @@ def read_project(root: Path, choices: Choices) -> Project:
     installs = [read_installs(recipe) for recipe in recipes if not recipe.tier or id(recipe) in starting]
     installs = [each for each in installs if not OTHER_HARDWARE.search(each.recipe.source)]
     testing = [each for each in installs if each.recipe.tier]
-    script = read_setup_script(tree, graph)
-    declared = read_declared(tree, script, [name for each in testing for name in each.files], notes)
-    stack = read_stack(tree, declared, choices.packages, installs, choices.python)
+    script, usual = read_setup_script(tree, graph), _without_lower_bounds(installs, notes)
+    files = [name for each in usual if each.recipe.tier for name in each.files]
+    declared = read_declared(tree, script, files, notes)
+    stack = read_stack(tree, declared, choices.packages, usual, choices.python)
     return Project(
         tree,
         choices,
@@ -84,6 +85,18 @@ def read_project(root: Path, choices: Choices) -> Project:
         testing,
         notes,
     )
+
+
+def _without_lower_bounds(installs: Sequence[Installs], notes: Notes) -> list[Installs]:
+    oldest = [each for each in installs if each.recipe.tests_oldest_versions]
+    if sources := [
+        each.recipe.source for each in oldest if each.files or any(map(pinned, each.requirements))
+    ]:
+        notes.decided.append(
+            f"Passed over the pins that test your oldest supported versions, in {listed(sources)}. "
+            "`vary` can add them."
+        )
+    return [each for each in installs if not each.recipe.tests_oldest_versions]
 
 
 def _can_use_uv_lock(stack: Stack, notes: Notes) -> bool:

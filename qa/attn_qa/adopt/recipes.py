@@ -22,6 +22,7 @@ Tier = Literal["pull_request", "nightly", "manual"]
 OTHER_HARDWARE = re.compile(r"(?i)(?<![a-z])(amd(?!64)|rocm|ascend|npu|xla|tpu|xpu|hpu|mlu)(?![a-z])")
 _HOSTED = re.compile(r"(ubuntu|macos|windows)-(latest|[\d.]+)(-arm)?")
 _GPU = re.compile(r"gpu|cuda|nvidia|(\b|\dx)([abh][12]00|a10g?|a6000|l40?s?|t4|v100)\b", re.IGNORECASE)
+_OLDEST = re.compile(r"(?i)(?<![a-z])(minimum|oldest|lowest|min[-_ ]?(versions?|deps|req|(py)?torch))")
 _ON_CHANGE = {"pull_request", "pull_request_target", "merge_group", "push", "workflow_call"}
 _EXPRESSION = re.compile(r"\$\{\{\s*([\w.-]+)\s*\}\}")
 _MOST_ROWS = 256  # GitHub's own limit.
@@ -38,6 +39,12 @@ class Recipe:
     device: Device | None = None
     labels: tuple[str, ...] = ()
     secrets: frozenset[str] = frozenset()
+    job: str = ""  # Its id and its name.
+
+    @property
+    def tests_oldest_versions(self) -> bool:
+        """Its pins are then the project's lower bounds, and not what the project runs on."""
+        return bool(_OLDEST.search(f"{self.source} {self.job}"))
 
 
 def read_recipes(tree: Tree, notes: Notes) -> list[Recipe]:
@@ -92,7 +99,7 @@ class _Reader:
         document = self._yaml(name)
         events = document.get("on", ())
         on_change = _ON_CHANGE.intersection([events] if isinstance(events, str) else events)
-        for job in document.get("jobs", {}).values():
+        for job_id, job in document.get("jobs", {}).items():
             strategy = job.get("strategy", {})
             for row in _rows(strategy.get("matrix") if isinstance(strategy, dict) else None):
                 variables = _mapping(document.get("env")) | _mapping(job.get("env"))
@@ -110,6 +117,7 @@ class _Reader:
                     _device(labels, job.get("container")),
                     tuple(labels),
                     frozenset(re.findall(r"'(\w+)': '\$\{\{\s*secrets\.", str([variables, job]))),
+                    f"{job_id} {_fill(job.get('name', ''), context)}",
                 )
 
     def _steps(self, steps: Sequence[Any], context: dict[str, Any], folder: str) -> Iterator[shell.Command]:

@@ -22,6 +22,7 @@ from attn_qa.matrix import Generation
 PACKAGES: dict[Generation, str] = {"fa2": "flash-attn", "fa3": "flash-attn-3", "fa4": "flash-attn-4"}
 _DEPENDENCIES: dict[Generation, list[str]] = {"fa2": ["einops"], "fa3": ["einops", "ninja"]}
 _LAST_OF_EACH_FA2_SERIES = ("2.3.6", "2.4.3.post1", "2.5.9.post1", "2.6.3", "2.7.4.post1", "2.8.3")
+_OLDEST_TORCH_OF_FA3 = "2.9"  # Its wheel is built on the stable ABI of that release.
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _RELEASE = re.compile(r"[@/-]v?(2\.\d+\.\d+(\.post\d+)?)(\.tar\.gz|\.zip|#|$)")
 
@@ -81,6 +82,11 @@ def _external(project: Project, generation: Generation) -> Supply:
     if index := project.declared.index_of(name) or next(in_recipes, None):
         external["index"] = index
     elif generation == "fa3":
+        if pins.torch_is_before(project, _OLDEST_TORCH_OF_FA3):
+            raise Unavailable(
+                f"PyTorch's wheel of {name} needs torch {_OLDEST_TORCH_OF_FA3}, and yours is older. "
+                "Name your own wheel with --package URL, or a newer torch with --package torch==VERSION"
+            )
         external["index"] = f"{pins.PYTORCH_INDEX}/{pins.cuda(project)}"
     how = f"from {external['index']}" if "index" in external else "compiled once on each runner"
     reason = f"{version}, {pins.origin(found or stack.allowed(name))}; {how}. --package URL names a wheel"

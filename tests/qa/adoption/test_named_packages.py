@@ -126,6 +126,31 @@ def test_fa2_is_the_one_that_the_project_names(init, files, external):
     assert found.model_dump(exclude_defaults=True) == {"name": "flash-attn", **external}
 
 
+@pytest.mark.parametrize(
+    ("name", "title", "install", "torch"),
+    [
+        ("minimum_versions", "Tests", "torch==2.6.0", "2.11.0"),
+        ("tests", "Oldest supported", "torch==2.6.0", "2.11.0"),
+        ("tests", "min-deps", "-r ci/floor.txt", "2.11.0"),
+        ("tests", "Admin torch (10 min)", "torch==2.6.0", "2.6.0"),
+        ("tests", "Tests", "-r ci/floor.txt", "2.6.0"),
+    ],
+)
+def test_a_job_for_the_oldest_versions_does_not_choose_torch(init, tmp_path, name, title, install, torch):
+    ((path, text),) = workflow(name, "push", "gpu", f"pip install {install}; pytest").items()
+    files = {path: text.replace("  test:\n", f"  test:\n    name: {title}\n"), "ci/floor.txt": "torch==2.6.0"}
+    said = init(files | FA2_TEST).succeeded()
+    assert asked(tmp_path, "fa2")[0] == f"torch=={torch}"
+    assert ("oldest supported versions" in said) == (torch != "2.6.0")
+
+
+@pytest.mark.parametrize("requirement", ["torch==2.8.0", "torch>=2.4,<2.9", f"flash-attn @ {URL}"])
+def test_pytorchs_wheel_of_fa3_is_not_given_to_a_torch_that_cannot_load_it(init, requirement):
+    init({"requirements.txt": requirement} | FA3_TEST).failed("needs torch 2.9", "--package URL")
+    init({"requirements.txt": "torch>=2.4,<2.10"}).succeeded()
+    assert checked().environments["fa3"].external[0].index.endswith("/cu128")
+
+
 def test_a_commit_of_unknown_version_is_asked_about_and_not_replaced(init):
     files = FA3_TEST | {"Dockerfile": f"ARG SHA=abc1234\nRUN {CLONE} && cd hopper && python setup.py install"}
     init(files).failed("--package flash-attn-3==VERSION")
