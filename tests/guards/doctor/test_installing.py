@@ -39,6 +39,14 @@ def test_prerelease_builds_of_images_meet_the_requirement_on_torch(version, supp
     assert torch.specifier.contains(version) == supported
 
 
+def test_the_readme_installs_nothing_into_a_broken_image():
+    (row,) = [
+        line for line in (REPOSITORY / "README.md").read_text().splitlines() if "image that broke" in line
+    ]
+    assert "`uvx --from ./doctor attn-doctor`" in row
+    assert "pip install" not in row
+
+
 def test_the_doctor_runs_from_uvx_and_changes_no_file_of_the_image(tmp_path):
     image = tmp_path / "image"
     venv.create(image, symlinks=True)
