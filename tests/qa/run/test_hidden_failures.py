@@ -80,6 +80,13 @@ def test_an_allowed_expression_does_not_cover_a_stricter_one(entries, expression
     assert is_allowed(f"deselected by {expression}", entries) == allowed
 
 
+def test_a_stricter_selection_in_the_settings_fails_the_suite(project):
+    project.tests("def test_fine(): pass\n@pytest.mark.gpu\ndef test_wrong(): assert 0")
+    project.write("pytest.ini", "[pytest]\naddopts = -m 'not slow and not gpu'")
+    project.suite(allowed_skips=["deselected by -m not slow"])
+    project.nox().ended("failed", "'deselected by -m not slow and not gpu'", "test_wrong")
+
+
 def test_each_skipped_subtest_is_judged(project):
     project.tests("""
         import unittest
