@@ -61,6 +61,8 @@ def parse(text: str | bytes, source: str) -> Node:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         context = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
         advice = "Use plain spaces (no tabs or no-break spaces), and quote text that starts with a symbol"
+        if re.match(rb"\s*```", text.encode() if isinstance(text, str) else text):
+            advice = "Remove the ``` lines of the Markdown code fence around it"
         raise MatrixError(
             problem(source, line, (), f"not YAML: {error.problem}{context}. {advice}")
         ) from None

@@ -81,6 +81,7 @@ PROBLEMS = [
     (plus("args: &loop [*loop]"), ":15: suites.one.args[0]: *loop", "&loop"),
     (SMALL + "---\nversion: 1\n", ":15: a second YAML document", "expected one"),
     (SMALL.replace("  cpu", "\tcpu"), ":3: not YAML", "no tabs"),
+    (f"```yaml\n{SMALL}```\n", ":1: not YAML", "Markdown code fence"),
     (SMALL.replace("version: 1", "version:\xa01"), ":2: not YAML", "no-break spaces"),
     (SMALL.replace("version: 1", "version: '1'"), ":1: version: found '1'", "without quotes"),
     (SMALL.replace("none}", "none, python: 3.10}"), ":6: environments.plain.python: YAML reads", '"3.10"'),
