@@ -22,6 +22,8 @@ from attn.spec.call import Call
 
 # A rank's peak memory is at most 9 times its q, k and v. The rest of that is for LSEs and indices.
 _BUDGET = 8.8
+_TILE = 128  # the most rows in a tile of FlashAttention's backward
+_SEQUENCES_A_CALL = 64  # are allowed however small the shard
 _Result = TypeVar("_Result")
 
 
@@ -41,19 +43,23 @@ class Ring(ZigzagStrategy):
         size = sum(mask.layout.widths) // mask.ranks
         maker = BlockMaker(call, size, size)
 
+        most = max(_SEQUENCES_A_CALL, size // _TILE)  # so that a workspace's padding is at most a shard
+
+        def calls(queries: int, keys: int) -> Iterator[list[Rectangle]]:
+            for rectangles in mask.against_shard(queries, keys):
+                yield from (rectangles[first : first + most] for first in range(0, len(rectangles), most))
+
         def step(distance: int) -> Step:
             source, target = (rank - distance) % mask.ranks, (rank + distance) % mask.ranks
-            blocks = [maker.block(rectangles) for rectangles in mask.against_shard(rank, source)]
-            return Step(
-                source, blocks, target, [maker.keys(each) for each in mask.against_shard(target, rank)]
-            )
+            blocks, lent = map(maker.block, calls(rank, source)), map(maker.keys, calls(target, rank))
+            return Step(source, list(blocks), target, list(lent))
 
         # Nearest ranks come first, since a short window reaches no others. Idle steps stay in the list,
         # which keeps all ranks' exchanges in one order.
         self.steps = list(map(step, sorted(range(mask.ranks), key=lambda n: min(n, mask.ranks - n))))
         # In other calls two steps at once could pass the ceiling. This too must be alike on all ranks.
-        packed_and_grouped = mask.packed and call.heads_q != call.heads_kv
-        self._overlaps = mask.ranks > 1 and mask.window == TO_DIAGONAL and not packed_and_grouped
+        needs_room = mask.packed and (call.heads_q != call.heads_kv or len(mask.layout.lengths) > most)
+        self._overlaps = mask.ranks > 1 and mask.window == TO_DIAGONAL and not needs_room
         self._sends_views = mask.ranks > 1 and all(
             len(keys.spans) == 1 for step in self.steps for keys in step.lent
         )
@@ -172,6 +178,11 @@ def _copied_bytes(*tensors: Tensor) -> int:
     return sum(x.nbytes for x in tensors if not x.is_contiguous())
 
 
+def _padding(block: Block) -> int:
+    """The rows that a kernel adds to its workspace, so that each packed sequence starts a tile."""
+    return _TILE * block.call.extent.batch if block.call.extent.packed else 0
+
+
 def _spare_bytes(
     steps: Sequence[Step], call: Call, size: int, overlaps: bool
 ) -> tuple[list[float], list[float]]:
@@ -198,7 +209,9 @@ def _spare_bytes(
         both = rows * query + (keys + sum(keys.count for keys in fetching.fetched) + copied_keys) * key
         returning = sum(keys.count for keys in (*done.fetched, *done.lent)) if number else 0
         workspaces = (
-            2 * query * each.rows.count + key_workspace * each.keys.count for each in launched.blocks
+            2 * query * (each.rows.count + _padding(each))
+            + key_workspace * (each.keys.count + _padding(each))
+            for each in launched.blocks
         )
         workspace = max(workspaces, default=size * max(query, key))  # or else the last folds' results
         forward.append(budget - both - (copied_rows + 2 * size) * query)  # with space for a float32 total

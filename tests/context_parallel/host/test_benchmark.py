@@ -77,6 +77,15 @@ def backward(backend, dout, operands, saved, call, offsets):
     return gradients
 
 
+def padded_backward(backend, dout, operands, saved, call, offsets):
+    """On packed input the float32 sums also have a spare tile for each sequence."""
+    spare = (128 * call.extent.batch, 128)
+    padding = [torch.empty(x.shape[1], *spare) for x in operands[: 1 if call.heads_q == call.heads_kv else 3]]
+    gradients = backward(backend, dout, operands, saved, call, offsets)
+    del padding
+    return gradients
+
+
 def fold(folded, parts, shape, dtype):
     """Allocates as the fused merge does."""
     out = folded[0] if folded and dtype == torch.float32 else torch.empty(shape, dtype=dtype)
@@ -103,3 +112,20 @@ def test_the_rings_peak_is_under_its_ceiling_at_any_number_of_ranks(monkeypatch,
         with replay.LiveBytes() as live:
             torch.autograd.grad(attn.attention(*inputs, window_size=window, cp=cp, **arguments), inputs, dout)
         assert 2 < live.peak / sum(x.nbytes for x in inputs) <= CEILING, f"rank {rank} of {size}"
+
+
+@pytest.mark.parametrize(("documents", "heads", "causal"), [(64, 1, True), (256, 1, True), (512, 4, False)])
+def test_the_ceiling_holds_for_many_short_documents(monkeypatch, documents, heads, causal):
+    replay = load("cp_replay")
+    monkeypatch.setattr(kernels, "forward", forward)
+    monkeypatch.setattr(kernels, "backward", padded_backward)
+    monkeypatch.setattr(merge, "fold_in_torch", fold)
+    *inputs, dout = (
+        torch.empty(8192, each, 128, dtype=torch.bfloat16, requires_grad=True)
+        for each in (heads, 1, 1, heads)
+    )
+    arguments = {"qkv_format": "thd", "seqlens_q": [8 * 8192 // documents] * documents, "causal": causal}
+    with replay.LiveBytes() as live:
+        out = attn.attention(*inputs, cp=attn.ContextParallel(replay.Replay(3, 8)), **arguments)
+        torch.autograd.grad(out, inputs, dout)
+    assert 2 < live.peak / sum(x.nbytes for x in inputs) <= CEILING

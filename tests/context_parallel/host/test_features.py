@@ -35,6 +35,12 @@ def test_ranks_that_hold_no_real_token(worlds, strategy, lengths):
     judge(case, worlds[4].run(run_padded, strategy, case), strategy)
 
 
+@pytest.mark.parametrize("window", [None, (-1, 0), (3, 2)], ids=str)
+def test_a_ring_shares_many_documents_among_several_calls(worlds, window):
+    lengths = tuple(4 * (1 + number % 3) for number in range(70))
+    check(worlds[2], "sdpa", "ring", Case("many", lengths, layout="packed", window_size=window))
+
+
 def run_padded(strategy, case):
     return run_sharded(parallel(strategy, pad=True), case)
 
