@@ -81,8 +81,11 @@ def test_under_pytest_only_passing_tests_count(run, tmp_path):
 
 
 @pytest.mark.parametrize(("options", "code"), [([], 0), (["--forbid", "math"], 1)])
-def test_a_python_that_cannot_be_watched_is_said_plainly(run, options, code):
-    done = run(*options, "--", sys.executable, "-I", "-c", "pass")
+def test_a_python_that_cannot_be_watched_is_said_plainly(run, tmp_path, options, code):
+    venv.create(
+        tmp_path / "env", symlinks=True
+    )  # A suite's own venv has a .pth file that starts the witness.
+    done = run(*options, "--", "env/bin/python", "-I", "-c", "pass")
     assert (done.returncode, "Nothing could be watched" in done.stderr) == (code, True)
 
 
