@@ -103,8 +103,9 @@ suites:
     architectures: [cpu]
     tests: [tests/attention/logic, tests/attention/kernels, tests/bench, tests/witness]
     min_passed: 560
+    args: [-n, 2, --dist, loadfile]
     allowed_skips: [expected refusal]
-    variables: {ATTN_TEST_BACKENDS: "sdpa,math", CUDA_VISIBLE_DEVICES: ""}
+    variables: {ATTN_TEST_BACKENDS: "sdpa,math", CUDA_VISIBLE_DEVICES: "", OMP_NUM_THREADS: 1}
   l0_transformers: # Apart from l0_cpu, since it downloads a model.
     level: L0
     environment: cpu

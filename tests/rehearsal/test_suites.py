@@ -1,6 +1,8 @@
 """Every GPU suite of matrix.yaml would pass on each GPU that it admits, as far as a CPU can tell."""
 
 import json
+import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -8,6 +10,18 @@ from rehearsal.gpus import GPUS
 from rehearsal.jobs import MATRIX, Job, jobs, rehearse
 
 SUITES = {name: suite for name, suite in MATRIX.suites.items() if jobs(suite)}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _rehearsed_side_by_side(request):
+    """Outcomes are cached, so the tests then find theirs ready."""
+    chosen = [
+        item.callspec.params["job"]
+        for item in request.session.items
+        if item.originalname == "test_would_pass"
+    ]
+    with ThreadPoolExecutor(min(4, len(os.sched_getaffinity(0)))) as pool:
+        list(pool.map(rehearse, chosen))
 
 
 @pytest.mark.parametrize("job", [job for suite in SUITES.values() for job in jobs(suite)], ids=str)

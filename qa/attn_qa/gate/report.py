@@ -45,6 +45,10 @@ def page(matrix: Matrix, verdict: Verdict) -> Iterator[Block]:
 def _headline(verdict: Verdict) -> Iterator[Block]:
     tally = Counter(outcome.status for outcome in verdict.outcomes)
     counts = ", ".join(f"{count} {status}" for status, count in tally.items())
+    if verdict.unapproved_losses:
+        counts += ", but coverage was lost"
+    elif verdict.problems:
+        counts += ", but see below"
     yield Heading(f"Gate {'passed' if verdict.passed else 'failed'}: {counts}")
     event = verdict.event
     yield Paragraph(("Commit ", Code(event.commit[:12]), f", for the tier {phrases.tiers([event.trigger])}."))

@@ -181,7 +181,9 @@ def test_a_loss_fails_until_the_bases_label_approves_it(project):
     project.matrix["ci"]["coverage_label"] = "typo"
     project.commit()
     project.result("l0", "cpu")
-    project.gate("--base", base, "--label", "typo").failed("the suite is dropped", "label coverage-approved")
+    project.gate("--base", base, "--label", "typo").failed(
+        "but coverage was lost", "the suite is dropped", "label coverage-approved"
+    )
     project.gate("--base", base, "--label", "coverage-approved").succeeded("the suite is dropped")
 
 
