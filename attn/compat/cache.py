@@ -38,7 +38,7 @@ class Cache(NamedTuple):
         if not isinstance(lengths, Tensor):
             if not isinstance(count := scalar(lengths), (int, SymInt)):
                 raise TypeError(f"cache_seqlens must be an int or a tensor, got {type(lengths).__name__}")
-            lengths = k.new_full((batch,), count, dtype=torch.int32)
+            lengths = k.new_full((batch,), count, dtype=torch.int32)  # type: ignore[arg-type]
         for name, x in (("cache_seqlens", lengths), ("cache_batch_idx", rows), ("cache_leftpad", leftpad)):
             _check_integers(name, x, k, batch)
         name, present = ("k_cache", len(k)) if table is None else ("block_table", len(table))

@@ -139,9 +139,10 @@ def flash_attn_varlen_qkvpacked_func(
 ) -> Result:
     """`qkv` is (tokens, 3, heads, dim)."""
     q, k, v = _unstack("qkv", qkv, "tokens")
-    lengths = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
     rest = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
-    return flash_attn_varlen_func(q, k, v, *lengths, *rest, return_attn_probs, **fa3)
+    return flash_attn_varlen_func(
+        q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *rest, return_attn_probs, **fa3
+    )
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -163,9 +164,10 @@ def flash_attn_varlen_kvpacked_func(
 ) -> Result:
     """`kv` is (tokens, 2, heads, dim)."""
     k, v = _unstack("kv", kv, "tokens")
-    lengths = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     rest = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
-    return flash_attn_varlen_func(q, k, v, *lengths, *rest, return_attn_probs, **fa3)
+    return flash_attn_varlen_func(
+        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *rest, return_attn_probs, **fa3
+    )
 
 
 def attend_packed(
@@ -205,7 +207,7 @@ class _ForwardOnly(torch.autograd.Function):
         raise NotImplementedError("block_table has no backward")
 
 
-def _used(side: str, cu_seqlens: Tensor, seqused: Tensor | None) -> dict[str, Tensor]:
+def _used(side: str, cu_seqlens: Tensor, seqused: Tensor | None) -> dict[str, Any]:
     cu = torch.as_tensor(cu_seqlens)
     return {f"starts_{side}": cu[:-1], f"seqlens_{side}": cu.diff() if seqused is None else seqused}
 
