@@ -236,6 +236,14 @@ class MyModel(PreTrainedModel): ...
     assert model.config._attn_implementation == "attn"
 
 
+def test_is_causal_means_nothing_in_a_model_that_has_only_eager():
+    model = build("markuplm", SIZES, auto=AutoModel)
+    layer, x = model.encoder.layer[0].attention.self, torch.randn(1, 5, 32)
+    expected = layer(x)[0]
+    layer.is_causal = True
+    assert torch.equal(layer(x)[0], expected)
+
+
 def test_a_mask_that_no_layer_uses_is_not_refused():
     """Qwen2-MoE always makes a sliding mask, by default with a window of no tokens."""
     experts = {"num_experts": 4, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8}

@@ -61,6 +61,8 @@ FIELDS = {
     "chameleon": {"vocabulary_map": {"<image>": 100}},
     "dbrx": {"attn_config.rope_theta": 1e4, "attn_config.clip_qkv": 8.0, "ffn_config.hidden_size": 32},
     "deepseek_ocr2": {"text_config.mlp_layer_types": ["dense", "dense"]},
+    "falcon_h1": {"mamba_d_ssm": 64, "mamba_d_head": 16},
+    "gemma3": {"mm_tokens_per_image": 4, "image_token_index": 100},
     "esm": {"pad_token_id": 1, "mask_token_id": 2},
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"]},
     "hrm_text": {"H_cycles": 1, "L_cycles": 1, "num_layers_per_stack": 1},

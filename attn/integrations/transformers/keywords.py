@@ -15,7 +15,7 @@ _FOR_OTHER_LAYERS = frozenset(
     use_cache cache_position past_key_values layer_idx seq_idx position_embeddings
     input_ids inputs_embeds token_type_ids mm_token_type_ids encoder_hidden_states encoder_attention_mask
     labels shift_labels num_items_in_batch ignore_index logits_to_keep skip_logits use_token_scaling
-    seq_lengths interpolate_pos_encoding
+    seq_lengths interpolate_pos_encoding grid_thw
     """.split()  # noqa: SIM905
 )
 # What to return, and the inputs of a model's other towers.

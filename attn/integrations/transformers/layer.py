@@ -162,7 +162,8 @@ def _implied_mask(
 ) -> Mask | Tensor:
     """For a layer whose model makes no mask, such as a vision tower's. It is causal only if it says so."""
     causal, window = keywords.get("is_causal"), keywords.get("sliding_window")
-    causal = getattr(module, "is_causal", False) if causal is None else causal
+    if causal is None and type(module).__module__ not in SETTINGS.eager_only:
+        causal = getattr(module, "is_causal", False)
     batch, queries, keys = sizes
     if not causal and (window is None or queries != keys):
         return Mask(sizes, Pattern(), device, torch.float32)

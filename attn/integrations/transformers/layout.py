@@ -48,7 +48,7 @@ def lay_out(mask: Mask, documents: Tensor | None, device: torch.device) -> Layou
     if queries == 1:
         return Layout() if real is None else _of_one_query(real, device)
     shift, window = int(mask.shift), (pattern.left, pattern.right)
-    groups = _groups(pattern, queries)
+    groups = _groups(pattern, queries, real)
     if groups is None:
         return None
     if documents is not None:
@@ -70,21 +70,26 @@ def lay_out(mask: Mask, documents: Tensor | None, device: torch.device) -> Layou
     return Layout(keys, window, Packing(seqlens_q=lengths_of(documents, None), device=device))
 
 
-def _groups(pattern: Pattern, queries: int) -> list[Tensor] | None:
+def _groups(pattern: Pattern, queries: int, real: Tensor | None) -> list[Tensor] | None:
     """Numbers that rise along each row, and that a query shares with every key it sees."""
     groups = []
     if pattern.documents is not None:
         groups.append(pattern.documents.cpu())
         if (groups[0].diff() < 0).any():
             return None
+    places = torch.arange(queries, device="cpu")
     # A window measured in position ids is the same window where they count each document's tokens.
     if pattern.positions is not None:
-        skips = pattern.positions.cpu().diff() != 1
-        if not groups or pattern.chunks is not None or (skips & (groups[0].diff() == 0)).any():
+        places = pattern.positions.cpu()
+        steps = places.diff()
+        if real is not None:
+            steps = steps.where(real[:, 1:queries] & real[:, : queries - 1], 1)
+        if not groups or ((steps != 1) & (groups[0].diff() == 0)).any():
             return None
     if pattern.chunks is not None:
         size, first = pattern.chunks
-        groups.append((torch.arange(queries, device="cpu") - first.cpu()[:, None]) // size)
+        changes = ((places - first.cpu()[:, None]) // size).diff() != 0
+        groups.append(torch.nn.functional.pad(changes, (1, 0)).cumsum(1))
     return groups
 
 

@@ -32,6 +32,9 @@ def watch(base: Any) -> None:
 
 def _admit(model: type) -> bool:
     """False if none of its attention layers would call attn."""
+    is_fused = getattr(model, "_supports_sdpa", False) or getattr(model, "_supports_flash_attn", False)
+    if not is_fused and model.__module__.startswith("transformers.models."):
+        SETTINGS.eager_only.add(model.__module__)
     names = _namespaces(model)
     layers = [x for module in names for x in list(module.values()) if _is_layer(x)]
     if not any("ALL_ATTENTION_FUNCTIONS" in module for layer in layers for module in _namespaces(layer)):

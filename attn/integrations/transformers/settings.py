@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NoReturn
 
 if TYPE_CHECKING:
@@ -15,6 +15,8 @@ NAME, PAGED_NAME = "attn", "paged|attn"
 class Settings:
     cp: ContextParallel | None = None
     ignored: frozenset[str] = frozenset()
+    # Python modules of Transformers' models that run only on `eager`, which never reads `is_causal`.
+    eager_only: set[str] = field(default_factory=set)
 
 
 SETTINGS = Settings()
