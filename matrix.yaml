@@ -144,7 +144,7 @@ suites:
     environment: cpu
     architectures: [cpu]
     tests: [tests/sweep, tests/transformers_cp]
-    min_passed: 480
+    min_passed: 520
     allowed_skips: [the sweep cannot run this type]
     variables: {CUDA_VISIBLE_DEVICES: "", HF_HUB_OFFLINE: 1, OMP_NUM_THREADS: 1}
     when: [nightly, manual]
