@@ -153,7 +153,7 @@ suites:
     environment: torch
     architectures: [cpu]
     tests: [tests/attention/logic, tests/attention/kernels, tests/context_parallel/kernels]
-    min_passed: 560
+    min_passed: 1040
     context_parallel: true
     allowed_skips: [expected refusal]
     variables: {ATTN_TEST_BACKENDS: "sdpa,math", CUDA_VISIBLE_DEVICES: ""}

@@ -182,7 +182,7 @@ def _lengths(
         if value is not None:
             lengths = RawLengths(*raw)
             if packing is not None:
-                raise ValueError(f"pass either packing or {', '.join(lengths.given)}, not both")
+                raise ValueError(f"pass either packing or {', '.join(lengths.given())}, not both")
             return lengths
     if packing is None and block_table is not None:
         raise ValueError("block_table needs seqlens_kv, the number of keys in each sequence")
@@ -206,9 +206,9 @@ def _attend_in_parallel(
 def _for_ranks(operands: Operands, options: Options, lengths: Lengths | None) -> tuple[Call, Packing | None]:
     always_deterministic = torch.are_deterministic_algorithms_enabled()
     paged = operands.block_table is not None
-    call = describe(operands.metadata, options, operands.needs_grad, always_deterministic, paged)
+    call = describe(operands.metadata(), options, operands.needs_grad(), always_deterministic, paged)
     packing = None if lengths is None else as_packing(lengths, call.device)
-    return call._replace(optional=tuple(operands.optional)), packing
+    return call._replace(optional=tuple(operands.optional())), packing
 
 
 def _checked_cp(cp: object) -> ContextParallel:

@@ -146,7 +146,7 @@ class Bench:
         """The layout, one shard and the rank's schedule. Nothing is cached yet, since the lengths are new."""
         start = time.perf_counter()
         operands = Operands(*self.tensors([self._held(cp, packing)])[:3])
-        cp.plan(describe(operands.metadata, check_options(causal=True), True, False), packing, True)
+        cp.plan(describe(operands.metadata(), check_options(causal=True), True, False), packing, True)
         return (time.perf_counter() - start) * 1000
 
     def _from_all(self, rows: list[Any]) -> list[Any]:

@@ -77,7 +77,7 @@ def attend(
     dim_qk, dim_v = q.shape[-1], v.shape[-1]
     if dim_qk % 8 or dim_v % 8:
         # Padding would hide a mismatch.
-        check_agreement(Operands(q, k, v).metadata, options.get("block_table") is not None)
+        check_agreement(Operands(q, k, v).metadata(), options.get("block_table") is not None)
         if options["softmax_scale"] is None:
             options = options | {"softmax_scale": dim_qk**-0.5}
         q, k, v = (pad(x, (0, -x.shape[-1] % 8)) for x in (q, k, v))

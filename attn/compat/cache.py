@@ -46,7 +46,6 @@ class Cache(NamedTuple):
             raise ValueError(f"{name} has {present} rows, but the batch has {batch} sequences")
         return Cache(k, v, lengths, rows, leftpad, table)
 
-    @property
     def room(self) -> int:
         return self.k.shape[1] * (1 if self.table is None else self.table.shape[1])
 
@@ -69,11 +68,11 @@ class Cache(NamedTuple):
             return
         lengths = self.lengths.tolist()
         for index, length in enumerate(lengths):
-            if not 0 <= length <= self.room - new:
+            if not 0 <= length <= self.room() - new:
                 holder = "the cache" if self.table is None else "block_table"
                 raise ValueError(
                     f"cache_seqlens[{index}] is {length}, with {new} new tokens; "
-                    f"a row of {holder} holds {self.room}"
+                    f"a row of {holder} holds {self.room()}"
                 )
             if last_rotated is not None and length > last_rotated:
                 raise ValueError(
@@ -105,8 +104,8 @@ class Cache(NamedTuple):
         """k, v, `block_table` and `seqlens_kv`."""
         k, v, lengths, rows, leftpad, table = self
         if leftpad is not None:  # as pages of one token, a sequence can start anywhere
-            positions = leftpad[:, None] + torch.arange(self.room, device=k.device)
-            page, slot = self._places(positions.clamp(max=self.room - 1))
+            positions = leftpad[:, None] + torch.arange(self.room(), device=k.device)
+            page, slot = self._places(positions.clamp(max=self.room() - 1))
             return (
                 k.flatten(0, 1)[:, None],
                 v.flatten(0, 1)[:, None],

@@ -50,7 +50,7 @@ def flash_attn_with_kvcache(
     options = options_of(softmax_scale, causal, window_size, softcap, alibi_slopes, num_splits, **fa3)
     packed = cu_seqlens_q is not None
     check_ranks(q, k_cache, v_cache, "thd" if packed else "bshd", paged=True)
-    check_agreement(Operands(q, k_cache, v_cache).metadata, paged=True)
+    check_agreement(Operands(q, k_cache, v_cache).metadata(), paged=True)
     batch = q.shape[0] if cu_seqlens_q is None else len(cu_seqlens_q) - 1
     table = one_table(block_table, page_table)
     cache = Cache.of(k_cache, v_cache, batch, cache_seqlens, cache_batch_idx, cache_leftpad, table)

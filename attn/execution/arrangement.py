@@ -66,7 +66,7 @@ def arrange(
 
 
 def may_be_cache(operands: Operands, options: Options) -> bool:
-    return operands.q.dim() == 4 and not (options.dropout_p or operands.needs_grad)
+    return operands.q.dim() == 4 and not (options.dropout_p or operands.needs_grad())
 
 
 def cache_lengths(packing: Packing, operands: Operands) -> CacheLengths | None:

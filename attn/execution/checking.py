@@ -58,7 +58,7 @@ def begin_check(raw: RawLengths, operands: Operands) -> Callable[[], None] | Non
 
     def finish() -> None:
         arrived.synchronize()
-        on_host: dict[str, Any] = {name: copies.get(id(x), x) for name, x in raw.given.items()}
+        on_host: dict[str, Any] = {name: copies.get(id(x), x) for name, x in raw.given().items()}
         packing = Packing(**on_host, device="cpu")
         if table is None:
             packing.check_rows(rows_q, rows_kv)

@@ -20,8 +20,8 @@ def attend(
     from attn import library  # registering operators takes time that eager programs need not spend
 
     paged = operands.block_table is not None
-    check_agreement(operands.metadata, paged)
-    needs_grad = operands.needs_grad
+    check_agreement(operands.metadata(), paged)
+    needs_grad = operands.needs_grad()
     offsets = padding = None
     longest = None
     if lengths is not None:
@@ -43,6 +43,6 @@ def attend(
     if padding is not None:
         operands = padding.remove(operands)
     out, lse = library.attend(
-        *operands[:3], options, offsets, needs_grad, forced, longest, **operands.optional
+        *operands[:3], options, offsets, needs_grad, forced, longest, **operands.optional()
     )
     return (out, lse) if padding is None else padding.restore(out, lse, needs_lse)

@@ -31,7 +31,7 @@ def forward(backend: Backend, operands: Operands, call: Call, offsets: Offsets |
     q, k, v = operands[:3]
     if call.gpu is not None and backend.needs_aligned:
         q, k, v = _laid_out(q, capacity), _laid_out(k, capacity), _laid_out(v, capacity)
-    return backend.forward(q, k, v, call, offsets, **operands.optional)
+    return backend.forward(q, k, v, call, offsets, **operands.optional())
 
 
 def backward(
@@ -56,7 +56,7 @@ def backward(
         return _backward_in_parts(backend, capacity, dout, operands, saved, call, offsets, dlse, dmask)
     if call.gpu is not None and backend.needs_aligned:
         dout, q, k, v, out = (_laid_out(x, capacity) for x in (dout, q, k, v, out))
-    lse, optional = lse.contiguous(), operands.optional
+    lse, optional = lse.contiguous(), operands.optional()
     if dmask is not None:
         optional["dmask"] = dmask
     if dlse is not None:

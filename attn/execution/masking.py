@@ -21,7 +21,7 @@ def fold_lengths(operands: Operands, options: Options, lengths: Lengths) -> tupl
     """
     q, k, v, mask, slopes = *operands[:3], operands.attn_mask, operands.alibi_slopes
     assert mask is not None
-    check_agreement(operands.metadata, paged=operands.block_table is not None)
+    check_agreement(operands.metadata(), paged=operands.block_table is not None)
     packing = checked_packing(lengths, operands)
     if operands.block_table is not None:
         table = operands.block_table.clamp(0, len(k) - 1)

@@ -42,10 +42,10 @@ def plan_for(
 ) -> Plan:
     """Without `extent`, the tensors are dense and hold no padding. Says nothing until `announce`."""
     plan = _cached_plan(
-        operands.metadata,
-        tuple(operands.optional),
+        operands.metadata(),
+        tuple(operands.optional()),
         None if operands.attn_mask is None else operands.attn_mask.dtype,
-        operands.needs_grad if needs_grad is None else needs_grad,
+        operands.needs_grad() if needs_grad is None else needs_grad,
         torch.are_deterministic_algorithms_enabled(),
         options,
         extent,

@@ -112,7 +112,6 @@ class RawLengths(NamedTuple):
     max_seqlen_q: int | None = None
     max_seqlen_kv: int | None = None
 
-    @property
     def given(self) -> dict[str, Any]:
         return {name: value for name, value in zip(self._fields, self, strict=True) if value is not None}
 
@@ -121,15 +120,15 @@ Lengths: TypeAlias = Packing | RawLengths
 
 
 def as_packing(lengths: Lengths, device: torch.device) -> Packing:
-    return lengths if isinstance(lengths, Packing) else Packing(**lengths.given, device=device)
+    return lengths if isinstance(lengths, Packing) else Packing(**lengths.given(), device=device)
 
 
 def unread_cache(raw: RawLengths, device: torch.device) -> Packing:
     """A cache's lengths, for a compiled graph that is running, and must not wait for a GPU."""
     packing = Packing.__new__(Packing)
     packing.device, packing.offsets = device, None
-    packing.q = None if raw.cu_seqlens_q is None else unread_side("q", raw.given, raw.max_seqlen_q, device)
-    packing.kv = unread_side("kv", raw.given, raw.max_seqlen_kv, device)
+    packing.q = None if raw.cu_seqlens_q is None else unread_side("q", raw.given(), raw.max_seqlen_q, device)
+    packing.kv = unread_side("kv", raw.given(), raw.max_seqlen_kv, device)
     return packing
 
 

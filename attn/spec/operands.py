@@ -31,19 +31,18 @@ class Operands(NamedTuple):
     alibi_slopes: Tensor | None = None  # (heads,) or (batch, heads), in the LSE's dtype
     attn_mask: Tensor | None = None  # (batch, heads, q, kv), any of which may be 1. Never with lengths.
 
-    @property
+    # Methods, since torch.compile in 2.9 cannot trace a named tuple's properties.
+
     def optional(self) -> dict[str, Tensor]:
         """Those that were given."""
         return {name: x for place, name in _OPTIONAL if (x := self[place]) is not None}
 
-    @property
     def needs_grad(self) -> bool:
         wanted = self.q.requires_grad or self.k.requires_grad or self.v.requires_grad
         if self.sinks is not None or self.attn_mask is not None:
             wanted = wanted or any(x is not None and x.requires_grad for x in (self.sinks, self.attn_mask))
         return wanted and torch.is_grad_enabled()
 
-    @property
     def metadata(self) -> tuple[Metadata, Metadata, Metadata]:
         q, k, v = self.q, self.k, self.v
         return (q.shape, q.dtype, q.device), (k.shape, k.dtype, k.device), (v.shape, v.dtype, v.device)

@@ -12,7 +12,7 @@ from attn.spec.options import Options
 def check_optional(operands: Operands, options: Options) -> tuple[Operands, Options]:
     """Shapes and dtypes alone, so that torch.compile can trace it."""
     q, k, v, _, table, sinks, slopes, mask = operands
-    for name, x in operands.optional.items():
+    for name, x in operands.optional().items():
         if not isinstance(x, Tensor):
             raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
         if x.device != q.device:
@@ -47,7 +47,7 @@ def _table(table: Tensor, operands: Operands, options: Options) -> Tensor:
         raise ValueError(
             f"block_table must be (batch, pages), with a row for each sequence, got {_shape(table)}"
         )
-    if operands.needs_grad:
+    if operands.needs_grad():
         raise ValueError("block_table has no backward; call under torch.no_grad(), or detach the inputs")
     if options.dropout_p:
         raise ValueError("block_table is for inference, and takes no dropout_p")

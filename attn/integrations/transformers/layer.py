@@ -104,7 +104,7 @@ def _in_graph(mask: Mask) -> dict[str, Any] | None:
     (_, queries, keys), pattern = mask.sizes, mask.pattern
     if mask.used is not None:
         return {"seqlens_kv": mask.used}
-    if pattern is None or mask.real is not None or not pattern.is_window:
+    if pattern is None or mask.real is not None or not pattern.is_window():
         return None
     is_aligned = not isinstance(mask.shift, Tensor) and mask.shift + queries == keys
     return {"window_size": (pattern.left, pattern.right)} if is_aligned or mask.hides_nothing else None

@@ -179,13 +179,13 @@ def _describe(padding: Tensor | None, request: dict[str, Any]) -> Mask:
 
 
 def _is_causal_alone(pattern: Pattern | None) -> bool:
-    return pattern is not None and pattern.left is None and pattern.right == 0 and pattern.is_window
+    return pattern is not None and pattern.left is None and pattern.right == 0 and pattern.is_window()
 
 
 def _sees_all_keys(mask: Mask) -> bool:
     """For one query, and padding apart."""
     pattern, keys = mask.pattern, mask.sizes[2]
-    if pattern is None or not pattern.is_window:
+    if pattern is None or not pattern.is_window():
         return False
     if pattern.left is None and pattern.right is None:
         return True

@@ -20,7 +20,6 @@ class Pattern(NamedTuple):
     chunks: tuple[int, Tensor] | None = None  # their size, and where each row's first one starts
     positions: Tensor | None = None  # (batch, tokens), if the window is measured in these
 
-    @property
     def is_window(self) -> bool:
         return self.documents is None and self.chunks is None and self.positions is None
 
