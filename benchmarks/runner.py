@@ -204,9 +204,11 @@ def prepared(ours: matrix.Matrix, name: str) -> envs.Venv:
 
 
 def disk(ours: matrix.Matrix, folder: Path) -> Iterator[Row]:
-    """Every environment of this repository. FA2 takes hours to build, so external wheels are left out."""
+    """This repository's environments. FA2 takes hours to build, so external wheels are left out."""
     venvs = []
     for name, environment in ours.environments.items():
+        if environment.vary:  # Each release of PyTorch is a copy of its own, whatever the runner does.
+            continue
         spec = spec_for(ours, name)
         if environment.external:
             bare = environment.model_copy(update={"external": (), "generation": "none"})
