@@ -102,7 +102,7 @@ suites:
     environment: cpu
     architectures: [cpu]
     tests: [tests/attention/logic, tests/attention/kernels, tests/bench, tests/witness]
-    min_passed: 560
+    min_passed: 1100
     args: [-n, 2, --dist, loadfile]
     allowed_skips: [expected refusal]
     variables: {ATTN_TEST_BACKENDS: "sdpa,math", CUDA_VISIBLE_DEVICES: "", OMP_NUM_THREADS: 1}
@@ -111,14 +111,14 @@ suites:
     environment: cpu
     architectures: [cpu]
     tests: [tests/integrations]
-    min_passed: 130
+    min_passed: 135
     variables: {CUDA_VISIBLE_DEVICES: ""}
   l0_qa:
     level: L0
     environment: qa
     architectures: [cpu]
     tests: [tests/qa]
-    min_passed: 450
+    min_passed: 940
     args: [-n, 2, --confcutdir=tests/qa]
     allowed_skips: [cannot mount a small disk] # The full-disk test needs user namespaces.
   l0_fa2:
@@ -257,7 +257,7 @@ suites:
       - {environment: fa4_old_dsl, tests: [tests/guards/stacks/test_fa4_old_dsl.py]}
       - {environment: fa4_new_dsl, tests: [tests/guards/stacks/test_fa4_new_dsl.py]}
       - {environment: fa4_no_dsl_libs, tests: [tests/guards/stacks/test_fa4_no_dsl_libs.py]}
-    min_passed: 75
+    min_passed: 80
     variables: {CUDA_VISIBLE_DEVICES: ""}
     launches_nothing: true
   l3_fa4_compile:
