@@ -87,7 +87,7 @@ def test_the_base_is_the_commit_that_github_merged_into(github, project):
         ("ATTN_QA_NEEDS", "", "is not GitHub's `needs`"),
         ("GITHUB_EVENT_NAME", "release", "event is release; expected one of"),
         ("GITHUB_EVENT_NAME", "pull_request_target", "checks out the base"),
-        ("GITHUB_EVENT_PATH", __file__, "not a pull request event"),
+        pytest.param("GITHUB_EVENT_PATH", __file__, "not a pull request event", id="not an event file"),
     ],
 )
 def test_what_it_cannot_read_fails(github, project, monkeypatch, variable, value, cause):
