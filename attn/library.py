@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from attn.backends import BACKENDS
+from attn.backends.keeping import nothing_kept
 from attn.errors import BackendError
 from attn.execution import eager, kernels
 from attn.execution.arrangement import CacheLengths, over_cache
@@ -71,6 +72,7 @@ def attend(
     schema=f"(Tensor? nonce, {_ARGUMENTS}) -> (Tensor, Tensor, Tensor)",
     tags=(torch.Tag.nondeterministic_seeded,),
 )
+@nothing_kept()
 def forward(nonce: Tensor | None, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     given = _by_name(arguments)
     if given["used_kv"] is not None:
@@ -105,6 +107,7 @@ def backward_with_mask(*arguments: Any) -> tuple[Tensor, ...]:
     return _gradients(*arguments)
 
 
+@nothing_kept()
 def _gradients(dout: Tensor, out: Tensor, lse: Tensor, seeds: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     given = _by_name(arguments[: len(_NAMES)])
     if given["used_kv"] is not None:

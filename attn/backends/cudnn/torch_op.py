@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 
 import torch
@@ -41,7 +40,9 @@ def backward(
     out, lse, seeds = saved
     if mask is not None:  # any ordinary number gives a blind row weights of zero
         lse = lse.masked_fill(lse == -math.inf, 0)
-    seed, offset = _no_seeds(call.device) if seeds is None else seeds.unbind()
+    if seeds is None:  # the op wants them even without dropout, and never reads them
+        seeds = q.new_empty(2, dtype=torch.int64)
+    seed, offset = seeds.unbind()
     dq, dk, dv = torch_private.cudnn_backward(
         laid_out_like(q, dout).transpose(1, 2),
         q.transpose(1, 2),
@@ -67,12 +68,6 @@ def _bias(mask: Tensor | None, call: Call) -> Tensor | None:
         return None
     shape = (call.extent.batch, mask.shape[1], call.extent.max_q, call.extent.max_kv)
     return mask.new_full(shape, _HIDDEN, dtype=call.dtype).masked_fill_(mask, 0)
-
-
-@functools.cache
-def _no_seeds(device: torch.device) -> tuple[Tensor, ...]:
-    """The op wants them even without dropout, and never reads them."""
-    return torch.empty(2, dtype=torch.int64, device=device).unbind()
 
 
 def laid_out_like(q: Tensor, x: Tensor) -> Tensor:

@@ -131,6 +131,22 @@ def test_a_cache_is_read_in_place_and_a_graph_follows_its_lengths(backend, build
         attn.attention(*inputs, seqlens_kv=lengths, backend=backend)
 
 
+@pytest.mark.parametrize("training", [False, True], ids=["cache", "training"])
+def test_compiled_with_cuda_graphs(backend, build, training):
+    """PyTorch refuses a program that keeps a tensor from its first run. No other test has these sizes."""
+    if training:
+        problem = build(Case("graphs", (150,) * 3, (290,) * 3, causal=True))
+    else:
+        case = Case("graphs", (1, 1, 1), (900, 50, 400), "padded", heads=(8, 2), dims=(128, 128))
+        problem = build(case, training=False).as_cache(finite_values=backend == "fa3")
+    torch.compiler.reset()
+    compiled = torch.compile(attn.attention, fullgraph=True, mode="reduce-overhead")
+    for _ in ("warm up", "capture", "replay"):
+        torch.compiler.cudagraph_mark_step_begin()
+        out = compiled(*problem.inputs, **problem.arguments, backend=backend)
+        problem.check(problem.result(out) if training else (out, None, None, None, None))
+
+
 def test_pages_are_read_in_place_and_a_graph_follows_their_table(backend, build):
     if backend not in ("fa2", "fa3", "fa4"):
         pytest.skip(f"expected refusal: {backend} does not take pages in place")
