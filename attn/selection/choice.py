@@ -90,7 +90,7 @@ def _order(call: Call) -> tuple[tuple[str, ...], str]:
     ranking = rankings.ranking(call)
     if is_decode_step(call) or may_waste_a_plan(call):  # cuDNN is fast only on a plan for the exact length
         default = tuple(sorted(default, key=lambda name: (name == "math", name == "cudnn")))
-    if call.gpu.sm == 90 and _is_small_cache(call):
+    if ranking is None and call.gpu.sm == 90 and _is_small_cache(call):
         return tuple(
             sorted(default, key=lambda name: name not in ("fa2", "sdpa"))
         ), "the order for a small cache"
@@ -108,7 +108,8 @@ def _is_small_cache(call: Call) -> bool:
         * (call.dim_qk + call.dim_v)
         * call.dtype.itemsize
     )
-    return "used_kv" in call.optional and splits_keys(call) and size <= _SMALL_CACHE_BYTES
+    is_cache = "used_kv" in call.optional or (is_decode_step(call) and call.dim_qk == call.dim_v)
+    return is_cache and splits_keys(call) and size <= _SMALL_CACHE_BYTES
 
 
 def _cudnn_dropout_is_slow(call: Call) -> bool:

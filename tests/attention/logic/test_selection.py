@@ -116,6 +116,21 @@ def test_a_cache_goes_to_a_kernel_that_reads_it_in_place(installed, batch, expec
     assert choose(call, stack(installed), {}).backend == expected
 
 
+@pytest.mark.parametrize(
+    ("batch", "changes", "expected"),
+    [
+        (1, {}, "sdpa"),
+        (32, {}, "fa3"),
+        (1, {"heads_kv": 32}, "fa3"),
+        (1, {"dim_qk": 192}, "fa3"),
+    ],
+)
+def test_a_small_cache_that_grows_goes_to_the_kernel_that_is_quickest_to_launch(batch, changes, expected):
+    inference = {"needs_grad": False, "needs_lse": False, "heads_q": 32, "heads_kv": 8} | changes
+    call = call_on(90, "decode", extent=Extent.dense(batch, 1, 8000), **inference)
+    assert choose(call, stack(["fa3"]), {}).backend == expected
+
+
 def test_a_measured_ranking_comes_first_and_is_named(monkeypatch):
     monkeypatch.setattr(rankings, "ranking", lambda call: rankings.Ranking(("fa4", "cudnn"), "a measurement"))
     assert str(choose(call_on(90), stack(), {})) == "fa4, by a measurement"
