@@ -4,22 +4,23 @@ Run it on an idle GPU, with a Python that has torch and attn-qa:
 
     python benchmarks/witness_overhead.py
 
-Three processes train the same model on the same batches: bare, witnessed and verified. They take turns, a few
-steps at a time, so that the GPU's changing clock slows all alike. One step without attention loads
-the GPU's libraries first, so every check, and all that it loads, falls into the timed steps.
+Four processes train the same model on the same batches: bare, witnessed, verified, and bare again to show the
+noise. They take turns, a few steps at a time, so that the GPU's changing clock slows all alike. One step
+without attention loads the GPU's libraries first, so every check, and all that it loads, is timed.
 """
 
 import argparse
 import json
 import os
 import random
+import statistics
 import subprocess
 import sys
 import time
 from typing import Any
 
 RUN = [sys.executable, "-m", "attn_qa", "run"]
-CONTENDERS = {"bare": [], "witnessed": [*RUN, "--"], "verified": [*RUN, "--verify", "--"]}
+CONTENDERS = {"bare": [], "witnessed": [*RUN, "--"], "verified": [*RUN, "--verify", "--"], "bare again": []}
 VOCABULARY, HEAD_DIM, TURN = 50304, 64, 5
 
 
@@ -101,7 +102,8 @@ def compare(steps: int) -> None:
     seconds: dict[str, list[float]] = {name: [] for name in names}
     losses: dict[str, list[float]] = {name: [] for name in names}
     for turn in range(steps // TURN):
-        for name in names[turn % 3 :] + names[: turn % 3]:
+        first = turn % len(names)
+        for name in names[first:] + names[:first]:
             print(file=processes[name].stdin, flush=True)
             taken, values = answer(processes[name])
             seconds[name].append(taken)
@@ -109,10 +111,10 @@ def compare(steps: int) -> None:
     statuses = [(process.communicate(), process.returncode)[1] for process in processes.values()]
     print(f"{device}, {steps} steps, loss {losses['bare'][0]:.3f} to {losses['bare'][-1]:.3f}")
     for name, status in zip(names, statuses, strict=True):
-        total, first = sum(seconds[name]), seconds[name][0]
+        total, opening = sum(seconds[name]), seconds[name][0]
         print(
             f"{name:10} {total:7.3f} s {total / sum(seconds['bare']) - 1:+7.2%}  "
-            f"first {TURN} steps {first:.3f} s, the rest {total - first:.3f} s  "
+            f"first {TURN} steps {opening:.3f} s, median turn {statistics.median(seconds[name]):.4f} s  "
             f"{'the same' if losses[name] == losses['bare'] else 'OTHER'} losses, exit status {status}"
         )
     sys.exit(any(statuses) or any(each != losses["bare"] for each in losses.values()))
