@@ -39,7 +39,8 @@ def python():
         source = Path(sysconfig.get_path("purelib"))
         target = Path(folder, source.relative_to(sys.prefix))
         # ATen is thousands of torch's headers, and with no pip the doctor prescribes uv.
-        unwanted = shutil.ignore_patterns("ATen", "attn_qa_plugin*", "pip", "pip-*")
+        # Another worker may be writing bytecode, whose temporary file would vanish during the copy.
+        unwanted = shutil.ignore_patterns("ATen", "attn_qa_plugin*", "pip", "pip-*", "*.pyc.*")
         shutil.copytree(source, target, copy_function=os.link, ignore=unwanted, dirs_exist_ok=True)
         yield Path(folder, "bin", "python")
 
