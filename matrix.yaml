@@ -62,6 +62,9 @@ levels:
   L1: {generations: [none, fa2, fa3]}
   L3: {generations: [fa3, fa4], fa4_with_cp: true}
 
+kernels:
+  decoding: {forward: ["attn.backends.decoding.launch:Launch.run"]}
+
 test_folders: [tests]
 pass_variables: [HF_*, UV_*, PIP_*] # Some tests download a model, or install packages.
 
@@ -113,6 +116,24 @@ suites:
     tests: [tests/integrations]
     min_passed: 135
     variables: {CUDA_VISIBLE_DEVICES: ""}
+  l0_decoding_interpreted: # attn's own kernel, in Triton's interpreter.
+    level: L0
+    environment: cpu
+    architectures: [cpu]
+    tests: [tests/decoding/kernels]
+    min_passed: 76
+    args: [-n, 2]
+    variables: {TRITON_INTERPRET: 1, CUDA_VISIBLE_DEVICES: "", OMP_NUM_THREADS: 1}
+  l0_decoding:
+    level: L0
+    environment: cpu
+    architectures: [sm80, b200]
+    tests: [tests/decoding]
+    args: [-n, 8]
+    witness: [decoding]
+    variables: {ATTN_TEST_DEVICE: cuda}
+    min_passed: 103
+    min_calling: 100
   l0_qa:
     level: L0
     environment: qa

@@ -43,6 +43,7 @@ _FEATURES: dict[str, dict[str, Any]] = {
     "Two-sided window": {"left": 128, "right": 64},
     "Packed or padded": {"extent": Extent.of_lengths((300, 0, 724), (300, 0, 724))},
     "A cache in place, forward": _PAGED | {"optional": ("used_kv",)},
+    "One query under a mask, forward": _PAGED | _ADDITIVE | {"extent": Extent.dense(2, 1, 1000)},
     "Pages of 16 in place, forward": _PAGED | {"page_size": 16},
     "Pages of 256 in place, forward": _PAGED | {"page_size": 256},
     "`sinks`": {"optional": ("sinks",)},

@@ -31,7 +31,8 @@ class Contender(NamedTuple):
 
 def names(*, forced: bool, others: bool) -> list[str]:
     installed = [name for name, each in BACKENDS.items() if name != "math" and each.installed_version()]
-    return [FORCED + name for name in installed] * forced + [AUTOMATIC, *installed, TORCH_DEFAULT] * others
+    called = [name for name in installed if name != "triton"]  # that kernel is attn's own
+    return [FORCED + name for name in installed] * forced + [AUTOMATIC, *called, TORCH_DEFAULT] * others
 
 
 class Inputs:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from attn.backends.base import Backend
 from attn.backends.cudnn.routes import is_decode_step, may_waste_a_plan
+from attn.backends.decoding.backend import MOST_SHARED
 from attn.backends.flash.cache import splits_keys
 from attn.errors import BackendError
 from attn.selection import rankings
@@ -14,11 +15,11 @@ from attn.spec.call import Call
 
 # By major capability, for calls that no measurement covers.
 _ORDERS: dict[int, tuple[str, ...]] = {
-    9: ("fa3", "fa4", "cudnn", "fa2", "sdpa", "math"),
-    10: ("fa4", "cudnn", "fa2", "sdpa", "fa3", "math"),
-    11: ("fa4", "cudnn", "fa2", "sdpa", "fa3", "math"),
+    9: ("fa3", "fa4", "cudnn", "fa2", "sdpa", "triton", "math"),
+    10: ("fa4", "cudnn", "fa2", "sdpa", "fa3", "triton", "math"),
+    11: ("fa4", "cudnn", "fa2", "sdpa", "fa3", "triton", "math"),
 }
-_OTHER_ORDER = ("fa2", "fa3", "cudnn", "sdpa", "fa4", "math")
+_OTHER_ORDER = ("fa2", "fa3", "cudnn", "sdpa", "fa4", "triton", "math")
 _SMALL_CACHE_BYTES = 2**28
 
 
@@ -90,26 +91,33 @@ def _order(call: Call) -> tuple[tuple[str, ...], str]:
     ranking = rankings.ranking(call)
     if is_decode_step(call) or may_waste_a_plan(call):  # cuDNN is fast only on a plan for the exact length
         default = tuple(sorted(default, key=lambda name: (name == "math", name == "cudnn")))
-    if ranking is None and call.gpu.sm == 90 and _is_small_cache(call):
-        return tuple(
-            sorted(default, key=lambda name: name not in ("fa2", "sdpa"))
-        ), "the order for a small cache"
-    if ranking is None:
-        return default, f"the default order for SM{call.gpu.sm}"
-    return tuple(dict.fromkeys((*ranking.order, *default))), ranking.source
+    source = f"the default order for SM{call.gpu.sm}"
+    if ranking is not None:
+        order, source = tuple(dict.fromkeys((*ranking.order, *default))), ranking.source
+    elif call.gpu.sm == 90 and _is_small_cache(call):
+        order, source = tuple(dict.fromkeys(("fa2", "sdpa", *default))), "the order for a small cache"
+    else:
+        order = default
+    if _prefers_triton(call, is_ranked=ranking is not None):
+        return tuple(dict.fromkeys(("triton", *order))), "the order for one query"
+    return order, source
+
+
+def _prefers_triton(call: Call, is_ranked: bool) -> bool:
+    """No ranking was measured with a mask, which the other kernels take only with several more launches."""
+    extent = call.extent
+    if extent.max_q != 1 or extent.packed or call.needs_grad or call.page_size:
+        return False
+    reads_keys_once = call.heads_q <= MOST_SHARED * call.heads_kv
+    on_hopper = call.gpu is not None and call.gpu.sm == 90
+    return "attn_mask" in call.optional or (on_hopper and reads_keys_once and not is_ranked)
 
 
 def _is_small_cache(call: Call) -> bool:
     """Reading it takes no longer than launching FA3 or FA4 does, and the FA2 kernel is quicker to launch."""
-    size = (
-        call.extent.batch
-        * call.extent.max_kv
-        * call.heads_kv
-        * (call.dim_qk + call.dim_v)
-        * call.dtype.itemsize
-    )
-    is_cache = "used_kv" in call.optional or (is_decode_step(call) and call.dim_qk == call.dim_v)
-    return is_cache and splits_keys(call) and size <= _SMALL_CACHE_BYTES
+    keys = call.extent.batch * call.extent.max_kv * call.heads_kv
+    size = keys * (call.dim_qk + call.dim_v) * call.dtype.itemsize
+    return "used_kv" in call.optional and splits_keys(call) and size <= _SMALL_CACHE_BYTES
 
 
 def _cudnn_dropout_is_slow(call: Call) -> bool:

@@ -141,7 +141,8 @@ def _fallbacks(choice: Explanation, call: Call) -> list[tuple[object, str]]:
         if status is not None and status.version is not None and status.reason in reasons:
             found.append((name, f"{name} cannot be used: {reasons[0]}"))
     if choice.backend == "math":
-        key = frozenset(reason for reasons in choice.rejected.values() for reason in reasons)
+        # Triton declines most calls for their lengths, which is no further cause to warn.
+        key = frozenset(x for name, reasons in choice.rejected.items() if name != "triton" for x in reasons)
         slow = f"no fused kernel serves this call on {call.device}, so it runs unfused and slowly: {choice}"
         found.append((key, slow))
     return found

@@ -159,7 +159,9 @@ def installed_versions() -> dict[str, str]:
     from attn.backends import BACKENDS  # late, because `attn bench` reads results without torch
     from attn.backends.base import distribution_version
 
-    versions = {name: backend.installed_version() for name, backend in BACKENDS.items() if name != "math"}
+    # Triton's version follows torch's, and a further name would match no file that is already written.
+    named = (name for name in BACKENDS if name not in ("math", "triton"))
+    versions = {name: BACKENDS[name].installed_version() for name in named}
     versions |= {name: distribution_version(name) for name in _HELPERS}
     return {name: version for name, version in versions.items() if version is not None}
 

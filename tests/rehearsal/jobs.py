@@ -33,6 +33,8 @@ class Job(NamedTuple):
 def jobs(suite):
     if suite.tests == ("tests/attention/large",):  # Their tensors do not fit a CI machine's memory.
         return []
+    if suite.tests == ("tests/decoding",):  # l0_decoding_interpreted runs the kernel itself.
+        return []
     architectures = [MATRIX.architectures[name] for name in suite.architectures]
     admitted = [
         sm

@@ -22,10 +22,10 @@ def from_positions(positions: Tensor, real: Tensor | None) -> Tensor | None:
     """A document begins where the position ids of real tokens restart. None if they are known not to."""
     tracing = torch.compiler.is_compiling()
     positions = positions.long()
+    if not tracing and bool((positions.diff() > 0).all()):
+        return None
     if real is None:
         steps = positions.diff(prepend=positions[:, :1] - 1)
-        if not tracing and bool((steps > 0).all()):
-            return None
         lowest, counts = positions.amin(1, keepdim=True), steps == 1
     else:
         positions, columns = positions.expand_as(real), torch.arange(real.shape[1], device=real.device)

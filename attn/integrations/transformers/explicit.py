@@ -24,12 +24,6 @@ def matrix_of(mask: Mask, documents: Tensor | None, device: torch.device) -> Ten
     return _joined(matrix, documents[:, None, :, None] == of_keys[:, None, None])
 
 
-def has_terms(keywords: dict[str, Any]) -> bool:
-    """Whether the layer adds to its mask."""
-    get = keywords.get
-    return get("position_bias") is not None or get("indices") is not None or get("block_indices") is not None
-
-
 def with_terms(
     matrix: Tensor | None, module: torch.nn.Module, keywords: dict[str, Any], heads: int, keys: int
 ) -> Tensor | None:
@@ -50,14 +44,7 @@ def with_terms(
 def attend(q: Tensor, k: Tensor, v: Tensor, matrix: Tensor | None, options: dict[str, Any]) -> Tensor:
     if matrix is not None and matrix.is_floating_point() and matrix.dtype not in (torch.float32, q.dtype):
         matrix = matrix.float()
-    (batch, queries, heads, dim), groups = q.shape, k.shape[2]
-    shared = matrix is not None and matrix.dim() == 4 and matrix.shape[1] == 1 and options["sinks"] is None
-    if not (shared and queries == 1 and heads > groups and heads % groups == 0):
-        return attention(q, k, v, attn_mask=matrix, **options)  # type: ignore[no-any-return]
-    # Kernels that take a mask know no grouped heads. As queries of one head, a group reads the cache once.
-    q = q.reshape(batch, groups, heads // groups, dim).transpose(1, 2)
-    out: Tensor = attention(q, k, v, attn_mask=matrix, **options)
-    return out.transpose(1, 2).reshape(batch, 1, heads, v.shape[-1])
+    return attention(q, k, v, attn_mask=matrix, **options)  # type: ignore[no-any-return]
 
 
 def _chosen(indices: Tensor, count: int) -> Tensor:

@@ -46,3 +46,9 @@ def kernel_options(
         "sinks": keywords.get("s_aux"),
         "deterministic": bool(keywords.get("deterministic")),
     }
+
+
+def has_terms(keywords: dict[str, Any]) -> bool:
+    """Whether the layer adds to its mask."""
+    get = keywords.get
+    return get("position_bias") is not None or get("indices") is not None or get("block_indices") is not None

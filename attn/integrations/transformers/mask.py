@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from attn import torch_private
+from attn.integrations.transformers import steps
 from attn.integrations.transformers.patterns import Pattern, read_pattern
 from attn.integrations.transformers.settings import SETTINGS, refuse
 from attn.spec.lengths import may_read
@@ -41,6 +42,7 @@ class Mask:
         self.additive: Tensor | None = None  # once the model has asked for it, and may have changed it
         self.outside_graph = False
         self.plans: dict[torch.device, Any] = {}  # worked out at the first layer, and shared by the rest
+        self.launches: dict[tuple[Any, ...], Any] = {}  # likewise, by the kind of layer: see `steps`
 
     @property
     def hides_nothing(self) -> bool:
@@ -136,8 +138,6 @@ def _describe_outside_graph(padding: Tensor | None, request: dict[str, Any]) -> 
 
 
 def _describe(padding: Tensor | None, request: dict[str, Any]) -> Mask:
-    from transformers.masking_utils import sdpa_mask
-
     if torch.jit.is_tracing():  # type: ignore[attr-defined]
         refuse("a mask under torch.jit.trace, which would keep this batch's padding", "Use torch.export")
     batch, queries, keys = sizes = request["batch_size"], request["q_length"], request["kv_length"]
@@ -151,23 +151,24 @@ def _describe(padding: Tensor | None, request: dict[str, Any]) -> Mask:
     mask = Mask(sizes, pattern, device, request.get("dtype", torch.float32))
     mask.shift = first_query - first_key  # also a copy: a static cache counts up in place
     if padding is not None:
-        padding = padding.bool().expand(batch, -1)
-    request = request | {"q_offset": mask.shift + first_key, "attention_mask": padding}
-    request |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-    evaluate = functools.partial(sdpa_mask, **request)
-
-    by_row = queries == 1 and SETTINGS.cp is None and not _sees_all_keys(mask)
-    if by_row:
-        mask.real = evaluate()[:, 0, 0]
-    elif padding is not None:
-        mask.real = padding[:, first_key : first_key + keys]
-        if mask.real.shape[1] < keys:  # the empty end of a static cache
+        padding = padding.bool() if padding.shape[0] == batch else padding.bool().expand(batch, -1)
+        mask.real = padding[:, first_key:] if first_key else padding
+        if mask.real.shape[1] != keys:  # cut, or with the empty end of a static cache
             mask.real = torch.nn.functional.pad(mask.real, (0, keys - mask.real.shape[1]))
-    if queries == 1 and SETTINGS.cp is None:  # nothing that a compiled step reads may change between steps
+    request = request | {"attention_mask": padding}
+    evaluate = functools.partial(_evaluate, request, mask.shift)
+
+    is_step = queries == 1 and SETTINGS.cp is None
+    by_row = is_step and not _sees_all_keys(mask)
+    if by_row:
+        mask.real = _in_window(mask) if pattern is not None and pattern.is_window() else evaluate()[:, 0, 0]
+    if is_step:  # nothing that a compiled step reads may change between steps
         mask.pattern, mask.shift = Pattern(), 0
     elif not mask.hides_nothing:
         mask.evaluate = evaluate
     if mask.real is not None and may_read(device):
+        if is_step and steps.takes_masks(device, mask.dtype):
+            return mask
         host = mask.host_real = mask.real.cpu()
         if not by_row and host.all():
             mask.real = mask.host_real = None
@@ -176,6 +177,28 @@ def _describe(padding: Tensor | None, request: dict[str, Any]) -> Mask:
     elif mask.real is not None and by_row and padding is None and _is_causal_alone(pattern):
         mask.used = mask.real.sum(1, dtype=torch.int32)
     return mask
+
+
+def _evaluate(request: dict[str, Any], shift: int | Tensor) -> Tensor:
+    from transformers.masking_utils import sdpa_mask
+
+    never_skip = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    return sdpa_mask(**request | never_skip | {"q_offset": shift + request.get("kv_offset", 0)})  # type: ignore[no-any-return]
+
+
+def _in_window(mask: Mask) -> Tensor:
+    """The real keys that one query sees. Transformers' own function takes twice the launches."""
+    (batch, _, keys), pattern, seen = mask.sizes, mask.pattern, mask.real
+    assert pattern is not None
+    places = torch.arange(keys, device=mask.device)
+    if pattern.right is not None:
+        before = places <= (mask.shift + pattern.right if pattern.right else mask.shift)
+        seen = before if seen is None else seen & before
+    if pattern.left is not None:
+        after = places >= mask.shift - pattern.left
+        seen = after if seen is None else seen & after
+    assert seen is not None
+    return seen.expand(batch, -1)
 
 
 def _is_causal_alone(pattern: Pattern | None) -> bool:

@@ -41,8 +41,9 @@ def test_every_option_reaches_the_backends_and_every_listed_feature_exists():
 
 @pytest.mark.parametrize("name", BACKENDS)
 def test_a_tensor_that_no_backend_lists_is_refused_by_all(name):
-    assert BACKENDS[name].general_refusals(CALL) == []
-    assert BACKENDS[name].general_refusals(CALL._replace(optional=("novelty",))) == ["takes no novelty"]
+    call = CALL._replace(needs_grad=False, extent=Extent.dense(2, 1, 512)) if name == "triton" else CALL
+    assert BACKENDS[name].general_refusals(call) == []
+    assert BACKENDS[name].general_refusals(call._replace(optional=("novelty",))) == ["takes no novelty"]
 
 
 def test_an_option_that_is_not_listed_is_refused(monkeypatch):

@@ -16,13 +16,14 @@ from attn.spec.call import Extent, Gpu
 from support.cases import BY_NAME
 
 ALL = ("fa2", "fa3", "fa4", "cudnn")
+WITH_TRITON = (*ALL, "triton")
 SMS = (80, 86, 89, 90, 100, 103, 110, 120)
 
 
 def stack(installed=ALL):
     """The real backends' limits, with these libraries taken as installed whole."""
     backends = {name: type(backend)() for name, backend in BACKENDS.items()}
-    for name in ALL:
+    for name in WITH_TRITON:
         backends[name].status = (
             attn.Status(True, "1") if name in installed else attn.Status(False, None, "not installed")
         )
@@ -116,19 +117,56 @@ def test_a_cache_goes_to_a_kernel_that_reads_it_in_place(installed, batch, expec
     assert choose(call, stack(installed), {}).backend == expected
 
 
+CACHE = {"extent": Extent.of_cache(32, 1, 8192), "optional": ("used_kv",)}
+MASKED = {"optional": ("attn_mask",), "mask_dtype": torch.bool}
+
+
 @pytest.mark.parametrize(
-    ("batch", "changes", "expected"),
+    ("changes", "expected"),
     [
-        (1, {}, "sdpa"),
-        (32, {}, "fa3"),
-        (1, {"heads_kv": 32}, "fa3"),
-        (1, {"dim_qk": 192}, "fa3"),
+        # SM: 80 90 100
+        ({}, "fa2 triton fa4"),
+        (CACHE, "fa2 triton fa4"),
+        (MASKED, "triton triton triton"),
+        (CACHE | {"heads_q": 64, "heads_kv": 1}, "fa2 fa2 fa4"),
+        (
+            CACHE | {"optional": ("used_kv", "block_table"), "page_size": 256, "needs_lse": True},
+            "fa2 fa3 fa4",
+        ),
+        ({"extent": Extent.dense(2, 2, 700)}, "fa2 fa3 fa4"),
+        ({"needs_grad": True}, "fa2 fa3 fa4"),
+        (MASKED | {"dim_qk": 512, "dim_v": 512}, "sdpa sdpa sdpa"),
     ],
 )
-def test_a_small_cache_that_grows_goes_to_the_kernel_that_is_quickest_to_launch(batch, changes, expected):
-    inference = {"needs_grad": False, "needs_lse": False, "heads_q": 32, "heads_kv": 8} | changes
-    call = call_on(90, "decode", extent=Extent.dense(batch, 1, 8000), **inference)
-    assert choose(call, stack(["fa3"]), {}).backend == expected
+def test_which_steps_go_to_the_decoding_kernel(changes, expected):
+    calls = (
+        call_on(sm, "decode", **{"needs_grad": False, "needs_lse": False} | changes) for sm in (80, 90, 100)
+    )
+    assert [choose(call, stack(WITH_TRITON), {}).backend for call in calls] == expected.split()
+
+
+def test_a_ranking_decides_a_step_unless_it_has_a_mask(monkeypatch):
+    monkeypatch.setattr(rankings, "ranking", lambda call: rankings.Ranking(("sdpa",), "a measurement"))
+    step = call_on(90, "decode", needs_grad=False)
+    assert choose(step, stack(WITH_TRITON), {}).backend == "sdpa"
+    assert choose(step._replace(**MASKED), stack(WITH_TRITON), {}).backend == "triton"
+
+
+def test_with_no_c_compiler_a_step_runs_elsewhere_and_nothing_warns(monkeypatch):
+    backends = stack() | {"triton": type(BACKENDS["triton"])()}
+    monkeypatch.setattr(dispatch, "BACKENDS", backends)
+    monkeypatch.setattr(
+        "attn.backends.decoding.launch.check_toolchain", Mock(side_effect=RuntimeError("no cc"))
+    )
+    step = call_on(90, "decode", needs_grad=False)
+    with warnings.catch_warnings(action="error"):
+        assert dispatch.backend_for(step).name == "fa3"
+    assert "no cc" in dispatch.explanation(step).rejected["triton"][0]
+
+
+def test_tuning_files_that_name_no_triton_still_match():
+    assert BACKENDS["triton"].installed_version()
+    assert "triton" not in rankings.installed_versions()
 
 
 def test_a_measured_ranking_comes_first_and_is_named(monkeypatch):

@@ -1,0 +1,1 @@
+"""attn's own kernel, for one query in each sequence."""

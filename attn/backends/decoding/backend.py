@@ -1,0 +1,102 @@
+"""The backend for steps of decoding: one launch reads a cache in place, under lengths or any mask."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from attn.backends.base import (
+    BASIC_FEATURES,
+    Backend,
+    Capacity,
+    Forward,
+    Gradients,
+    describe_error,
+    distribution_version,
+    tensor_core_limits,
+)
+from attn.spec.call import Call, Offsets
+
+if TYPE_CHECKING:
+    from attn.backends.decoding.launch import Launch
+
+MOST_SHARED = 16  # heads that read their keys together: the rows of the smallest matrix product
+_MOST_KEYS = 2**30  # the kernel counts them in 32 bits
+
+
+class Triton(Backend):
+    name = "triton"
+    features = BASIC_FEATURES | {"softcap", "used_kv", "attn_mask"}
+    needs_aligned = False  # it sees to that itself, and takes strides of zero
+
+    def installed_version(self) -> str | None:
+        return distribution_version("triton")
+
+    def load(self, version: str) -> None:
+        self._launch = importlib.import_module("attn.backends.decoding.launch")
+
+    def limits(self, call: Call) -> Iterator[str]:
+        yield from tensor_core_limits(call)
+        if call.needs_grad:
+            yield "has no backward"
+        if call.extent.packed or call.extent.max_q != 1:
+            yield "takes only a dense batch with one query in each sequence"
+        if max(call.dim_qk, call.dim_v) > 256:
+            yield f"takes head dimensions up to 256, got {call.dim_qk} and {call.dim_v}"
+        if call.extent.max_kv > _MOST_KEYS:
+            yield f"takes up to 2^30 keys, got {call.extent.max_kv}"
+
+    def installed_limits(self, call: Call) -> Iterator[str]:
+        if self._toolchain_problem is not None:
+            yield f"cannot build its kernels here: {self._toolchain_problem}"
+
+    def capacity(self, call: Call) -> Capacity | None:
+        return None
+
+    def forward(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        call: Call,
+        offsets: Offsets | None,
+        used_kv: Tensor | None = None,
+        attn_mask: Tensor | None = None,
+    ) -> Forward:
+        launch = self.prepare(q, k, v, call, used_kv, attn_mask)
+        if launch is None or (result := launch.run(q, k, v)) is None:
+            q, k, v = (x.clone(memory_format=torch.contiguous_format) for x in (q, k, v))
+            return self.forward(q, k, v, call, offsets, used_kv, attn_mask)
+        return result
+
+    def prepare(
+        self, q: Tensor, k: Tensor, v: Tensor, call: Call, used_kv: Tensor | None, attn_mask: Tensor | None
+    ) -> Launch | None:
+        """For any q, k and v with these strides, on the current stream. None if the strides do not suit."""
+        return self._launch.prepare(q, k, v, call, used_kv, attn_mask)  # type: ignore[no-any-return]
+
+    def backward(
+        self,
+        dout: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        saved: Forward,
+        call: Call,
+        offsets: Offsets | None,
+    ) -> Gradients:
+        raise AssertionError("a call that needs gradients is declined")
+
+    @functools.cached_property
+    def _toolchain_problem(self) -> str | None:
+        """Apart from `status`: Triton comes with PyTorch, so an image with no C compiler is not broken."""
+        try:
+            self._launch.check_toolchain()
+        except Exception as error:
+            return describe_error(error)
+        return None

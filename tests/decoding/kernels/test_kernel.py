@@ -1,0 +1,141 @@
+"""One query over a cache, against the float64 reference."""
+
+import dataclasses
+import random
+
+import pytest
+import torch
+
+import attn
+from support.cases import Case
+from support.target import DEVICE
+
+pytestmark = pytest.mark.calls("decoding")
+
+ON_GPU = DEVICE.type == "cuda"
+# The interpreter has no products in bfloat16.
+STEP = Case("step", (1, 1), (150, 150), heads=(8, 2), dtype=torch.bfloat16 if ON_GPU else torch.float16)
+LONG = 4200  # keys, which are split
+
+
+def changed(name, **changes):
+    return dataclasses.replace(STEP, name=name, **changes)
+
+
+CASES = (
+    STEP,
+    changed("float16", dtype=torch.float16, dims=(128, 128)),
+    changed("one-key", lengths_kv=(1, 1)),
+    changed("ungrouped", heads=(3, 3), softmax_scale=0.3),
+    changed("group-of-7", heads=(14, 2)),
+    changed("group-of-24", heads=(24, 1)),
+    changed("dim-8", dims=(8, 8)),
+    changed("dim-96", dims=(96, 96)),
+    changed("dim-256", dims=(256, 256)),
+    changed("narrow-value", dims=(192, 128)),
+    changed("window", window_size=(30, 10), causal=True),
+    changed("softcap", softcap=2.0),
+    changed("distant-softcap", softcap=1e6),
+    changed("sinks", sinks=True),
+    changed("split", lengths_q=(1,), lengths_kv=(LONG,), heads=(4, 1), dims=(96, 96)),
+    changed("split-group-of-19", lengths_q=(1,), lengths_kv=(1100,), heads=(38, 2), dims=(256, 256)),
+    changed("split-window", lengths_q=(1,), lengths_kv=(LONG,), heads=(4, 1), window_size=(3000, 0)),
+    changed("cache", lengths_q=(1,) * 4, lengths_kv=(300, 0, 129, 1), layout="padded"),
+    changed("cache-window", lengths_kv=(300, 20), layout="padded", window_size=(99, 0), sinks=True),
+    changed("split-cache", lengths_q=(1,) * 3, lengths_kv=(LONG, 0, 70), layout="padded", heads=(4, 1)),
+    *(
+        changed(f"mask-{kind}-{axes}", mask=kind, mask_axes=axes)
+        for kind in ("bool", "additive", "float32")
+        for axes in ("bk", "hk", "bh")
+    ),
+    changed("mask-window", mask="additive", mask_axes="k", window_size=(70, 0), softcap=2.0),
+    changed("mask-with-lengths", lengths_kv=(150, 20), layout="padded", mask="bool", mask_axes="bk"),
+)
+LAYOUTS = {
+    "heads-outside-tokens": lambda x: x.transpose(1, 2).contiguous().transpose(1, 2),
+    "tokens-outermost": lambda x: x.transpose(0, 1).contiguous().transpose(0, 1),
+    "start-of-a-longer-cache": lambda x: torch.cat([x, x], 1)[:, : x.shape[1]],
+    "off-alignment": lambda x: torch.cat([x[..., :1], x], -1)[..., 1:],
+    "every-other-element": lambda x: x.repeat_interleave(2, -1)[..., ::2],
+}
+VISIBLE = {
+    "left-padded": lambda keys, count: keys >= count * 3 // 4,
+    "start-of-a-static-cache": lambda keys, count: keys < 70,
+    "middle": lambda keys, count: (keys >= count // 3) & (keys <= count // 2),
+    "both-ends": lambda keys, count: (keys < 3) | (keys > count - 3),
+    "scattered": lambda keys, count: keys % 7 == 3,
+    "one": lambda keys, count: keys == 128,
+    "none": lambda keys, count: keys < 0,
+}
+
+
+def build(case, seed=0):
+    problem = case.build(DEVICE, seed)
+    return problem.as_cache() if case.layout == "padded" else problem.for_inference()
+
+
+def check(problem, *inputs):
+    """Twice, since only a kernel's first launch goes through Triton's own lookup."""
+    inputs, arguments = inputs or problem.inputs, problem.arguments | {"backend": "triton"}
+    out, lse = attn.attention(*inputs, **arguments, return_lse=True)
+    problem.check((out, lse, None, None, None))
+    if ON_GPU:
+        assert torch.equal(attn.attention(*inputs, **arguments, return_lse=True)[0], out)
+        problem.check((attn.attention(*inputs, **arguments), None, None, None, None))
+
+
+def with_mask(problem, mask):
+    problem.optional["attn_mask"] = problem.arguments["attn_mask"] = mask.to(DEVICE)
+    return problem
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_matches_reference(case):
+    check(build(case))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_any_layout(layout):
+    problem = build(STEP)
+    check(problem, *map(LAYOUTS[layout], problem.inputs))
+
+
+def test_rows_that_share_one_cache():
+    problem = build(STEP)
+    problem.k, problem.v = (x[:1].expand_as(x) for x in (problem.k, problem.v))
+    check(problem)
+
+
+@pytest.mark.parametrize("count", [300, LONG])
+@pytest.mark.parametrize("visible", VISIBLE)
+def test_hidden_keys_may_hold_nan(visible, count):
+    seen = VISIBLE[visible](torch.arange(count), count)
+    problem = with_mask(
+        build(changed("", lengths_q=(1,), lengths_kv=(count,), heads=(4, 1))), seen.view(1, 1, 1, -1)
+    )
+    hidden = ~seen.to(DEVICE)[:, None, None]
+    check(problem, problem.q, *(x.masked_fill(hidden, torch.nan) for x in (problem.k, problem.v)))
+
+
+def test_the_lowest_number_hides_a_key_and_nan_does_not():
+    problem = build(STEP)
+    mask = torch.zeros(2, 1, 1, 150, dtype=STEP.dtype, device=DEVICE)
+    mask[0], mask[1, ..., 5] = torch.finfo(STEP.dtype).min, torch.nan
+    out, lse = attn.attention(*problem.inputs, attn_mask=mask, return_lse=True, backend="triton")
+    assert not out[0].any()
+    assert (lse[0] == -torch.inf).all()
+    assert out[1].isnan().all()
+
+
+@pytest.mark.parametrize("seed", range(24 if ON_GPU else 4))
+def test_random_steps(seed):
+    """The sizes change, and the compiled kernels stay: nothing may be kept of an earlier call's."""
+    chance = random.Random(seed)
+    batch, keys = chance.randint(1, 5), chance.choice([chance.randint(1, 40), chance.randint(41, 2500)])
+    case = changed("", lengths_q=(1,) * batch, lengths_kv=(keys,) * batch)
+    first, last = torch.tensor([sorted(chance.choices(range(keys + 1), k=2)) for _ in range(batch)]).T[
+        ..., None
+    ]
+    seen = (torch.arange(-1, keys) >= first) & (torch.arange(-1, keys) < last)
+    problem = with_mask(build(case, seed), seen.to(DEVICE)[:, None, None, 1:])  # at an odd address
+    check(problem, *map(LAYOUTS[chance.choice(list(LAYOUTS))], problem.inputs))
