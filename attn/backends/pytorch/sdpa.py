@@ -228,11 +228,6 @@ class _Efficient(TiledKernel):
         return max(32, min(ROWS, _MASK_ENTRIES // keys))
 
     def forward_tile(self, q: Tensor, k: Tensor, v: Tensor, tile: Tile, call: Call) -> tuple[Tensor, Tensor]:
-        batch, heads, rows, _ = q.shape
-        if rows == 1 and heads > k.shape[1] and tile.bias is not None and tile.bias.shape[1] == 1:
-            # As the queries of one head, a group reads the keys once, and they need no copy.
-            out, lse = self.forward_tile(q.reshape(batch, k.shape[1], -1, call.dim_qk), k, v, tile, call)
-            return out.reshape(batch, heads, 1, -1), lse.reshape(batch, heads, 1)
         out, lse, *_ = torch_private.efficient_forward(
             *self._inputs(q, k, v, tile, call),
             None,
@@ -269,7 +264,7 @@ class _Efficient(TiledKernel):
 
     @staticmethod
     def _inputs(q: Tensor, k: Tensor, v: Tensor, tile: Tile, call: Call) -> tuple[Tensor | None, ...]:
-        group = q.shape[1] // k.shape[1]
+        group = call.heads_q // call.heads_kv
         if group > 1:
             k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
         bias = tile.bias if (visible := tile.mask()) is None else _bias(visible, call)

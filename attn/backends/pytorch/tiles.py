@@ -71,6 +71,12 @@ class TiledKernel(ABC):
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, call: Call, offsets: Offsets | None, bias: Bias | None = None
     ) -> Forward:
+        if _group_sees_alike(call, bias):  # as the queries of one head, it reads the keys once, with no copy
+            batch, group = call.extent.batch, call.heads_q // call.heads_kv
+            folded = call._replace(heads_q=call.heads_kv, extent=Extent.dense(batch, group, k.shape[1]))
+            q = q.reshape(batch, call.heads_kv, group, call.dim_qk).transpose(1, 2)
+            out, lse, _ = self.forward(q, k, v, folded, None, bias)
+            return out.transpose(1, 2).reshape(batch, 1, -1, call.dim_v), lse.reshape(batch, -1, 1), None
         if whole := self._whole(call, bias):
             out, lse = self.forward_tile(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), whole, call)
             return out.transpose(1, 2), lse, None
@@ -215,6 +221,17 @@ def _within_window(call: Call, distance: Tensor) -> Tensor:
     if call.right is not None:
         visible &= distance <= call.right
     return visible
+
+
+def _group_sees_alike(call: Call, bias: Bias | None) -> bool:
+    """Whether each sequence has one query, and nothing tells the heads of a group apart."""
+    if call.extent.max_q != 1 or call.extent.packed or call.heads_q == call.heads_kv:
+        return False
+    if call.causal or call.windowed or call.dropout_p:
+        return False
+    return bias is None or (
+        bias.alibi_slopes is None and bias.attn_mask is not None and bias.attn_mask.shape[1] == 1
+    )
 
 
 def _heads_first(x: Tensor, tokens: slice) -> Tensor:

@@ -61,3 +61,10 @@ def test_a_cpu_reads_a_cache_in_place(backend):
         largest_allocation(lambda: attn.attention(q, k, k, seqlens_kv=lengths, backend=backend))
         < k.nbytes / 16
     )
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_one_query_copies_no_keys_for_the_heads_of_a_group(masked):
+    q, k = torch.ones(2, 1, 16, 64), torch.ones(2, 2, 1000, 64).transpose(1, 2)
+    mask = torch.ones(2, 1, 1, 1000, dtype=torch.bool) if masked else None
+    assert largest_allocation(lambda: attn.attention(q, k, k, attn_mask=mask, backend="math")) < k.nbytes
