@@ -106,7 +106,7 @@ def _order(call: Call) -> tuple[tuple[str, ...], str]:
 def _prefers_triton(call: Call, is_ranked: bool) -> bool:
     """No ranking was measured with a mask, which the other kernels take only with several more launches."""
     extent = call.extent
-    if extent.max_q != 1 or extent.packed or call.needs_grad or call.page_size:
+    if extent.max_q != 1 or extent.packed or call.needs_grad:
         return False
     reads_keys_once = call.heads_q <= MOST_SHARED * call.heads_kv
     on_hopper = call.gpu is not None and call.gpu.sm == 90
@@ -117,7 +117,8 @@ def _is_small_cache(call: Call) -> bool:
     """Reading it takes no longer than launching FA3 or FA4 does, and the FA2 kernel is quicker to launch."""
     keys = call.extent.batch * call.extent.max_kv * call.heads_kv
     size = keys * (call.dim_qk + call.dim_v) * call.dtype.itemsize
-    return "used_kv" in call.optional and splits_keys(call) and size <= _SMALL_CACHE_BYTES
+    is_cache = "used_kv" in call.optional or (is_decode_step(call) and call.dim_qk == call.dim_v)
+    return is_cache and splits_keys(call) and size <= _SMALL_CACHE_BYTES
 
 
 def _cudnn_dropout_is_slow(call: Call) -> bool:

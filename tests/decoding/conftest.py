@@ -31,6 +31,6 @@ def _interpreted():
     with (
         mock.patch.object(interpreter, "_patch_lang_tensor", with_ranges),
         mock.patch.object(backend, "tensor_core_limits", return_value=()),
-        mock.patch.multiple(launch, check_toolchain=lambda: None, _wanted_programs=lambda device: 512),
+        mock.patch.multiple(launch, check_toolchain=lambda device: None, _wanted_programs=lambda device: 512),
     ):
         yield

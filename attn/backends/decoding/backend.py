@@ -1,8 +1,7 @@
-"""The backend for steps of decoding: one launch reads a cache in place, under lengths or any mask."""
+"""The backend for steps of decoding: one launch reads a cache or its pages in place, under any mask."""
 
 from __future__ import annotations
 
-import functools
 import importlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -31,7 +30,7 @@ _MOST_KEYS = 2**30  # the kernel counts them in 32 bits
 
 class Triton(Backend):
     name = "triton"
-    features = BASIC_FEATURES | {"softcap", "used_kv", "attn_mask"}
+    features = BASIC_FEATURES | {"softcap", "used_kv", "block_table", "attn_mask"}
     needs_aligned = False  # it sees to that itself, and takes strides of zero
 
     def installed_version(self) -> str | None:
@@ -39,6 +38,7 @@ class Triton(Backend):
 
     def load(self, version: str) -> None:
         self._launch = importlib.import_module("attn.backends.decoding.launch")
+        self._problems: dict[torch.device, str | None] = {}
 
     def limits(self, call: Call) -> Iterator[str]:
         yield from tensor_core_limits(call)
@@ -52,33 +52,33 @@ class Triton(Backend):
             yield f"takes up to 2^30 keys, got {call.extent.max_kv}"
 
     def installed_limits(self, call: Call) -> Iterator[str]:
-        if self._toolchain_problem is not None:
-            yield f"cannot build its kernels here: {self._toolchain_problem}"
+        """Apart from `status`: Triton comes with PyTorch, so an image with no C compiler is not broken."""
+        if call.device not in self._problems:
+            try:
+                self._launch.check_toolchain(call.device)
+                self._problems[call.device] = None
+            except Exception as error:
+                self._problems[call.device] = describe_error(error).splitlines()[0]
+        if problem := self._problems[call.device]:
+            yield f"cannot build a kernel for this GPU: {problem}"
 
     def capacity(self, call: Call) -> Capacity | None:
         return None
 
     def forward(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        call: Call,
-        offsets: Offsets | None,
-        used_kv: Tensor | None = None,
-        attn_mask: Tensor | None = None,
+        self, q: Tensor, k: Tensor, v: Tensor, call: Call, offsets: Offsets | None, **optional: Tensor
     ) -> Forward:
-        launch = self.prepare(q, k, v, call, used_kv, attn_mask)
+        launch = self.prepare(q, k, v, call, **optional)
         if launch is None or (result := launch.run(q, k, v)) is None:
             q, k, v = (x.clone(memory_format=torch.contiguous_format) for x in (q, k, v))
-            return self.forward(q, k, v, call, offsets, used_kv, attn_mask)
+            return self.forward(q, k, v, call, offsets, **optional)
         return result
 
     def prepare(
-        self, q: Tensor, k: Tensor, v: Tensor, call: Call, used_kv: Tensor | None, attn_mask: Tensor | None
+        self, q: Tensor, k: Tensor, v: Tensor, call: Call, **optional: Tensor | None
     ) -> Launch | None:
         """For any q, k and v with these strides, on the current stream. None if the strides do not suit."""
-        return self._launch.prepare(q, k, v, call, used_kv, attn_mask)  # type: ignore[no-any-return]
+        return self._launch.prepare(q, k, v, call, **optional)  # type: ignore[no-any-return]
 
     def backward(
         self,
@@ -91,12 +91,3 @@ class Triton(Backend):
         offsets: Offsets | None,
     ) -> Gradients:
         raise AssertionError("a call that needs gradients is declined")
-
-    @functools.cached_property
-    def _toolchain_problem(self) -> str | None:
-        """Apart from `status`: Triton comes with PyTorch, so an image with no C compiler is not broken."""
-        try:
-            self._launch.check_toolchain()
-        except Exception as error:
-            return describe_error(error)
-        return None

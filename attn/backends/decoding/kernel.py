@@ -14,8 +14,8 @@ _MASK_STRIDES = ("mask_row", "mask_head", "mask_key")
 
 
 @triton.jit(
-    do_not_specialize=[*_STRIDES, *_MASK_STRIDES, "keys", "reach"],
-    do_not_specialize_on_alignment=["used", "mask"],
+    do_not_specialize=[*_STRIDES, *_MASK_STRIDES, "table_row", "keys", "reach"],
+    do_not_specialize_on_alignment=["used", "table", "mask"],
 )
 def attend(  # type: ignore[no-untyped-def]
     q,
@@ -24,6 +24,7 @@ def attend(  # type: ignore[no-untyped-def]
     out,
     lse,
     used,
+    table,
     mask,
     parts,
     finished,
@@ -38,6 +39,7 @@ def attend(  # type: ignore[no-untyped-def]
     mask_row: tl.int64,
     mask_head: tl.int64,
     mask_key: tl.int64,
+    table_row: tl.int64,
     keys: tl.int32,
     reach: tl.int32,
     scale: tl.float32,
@@ -51,6 +53,7 @@ def attend(  # type: ignore[no-untyped-def]
     WIDTH_QK: tl.constexpr,
     WIDTH_V: tl.constexpr,
     BLOCK: tl.constexpr,
+    PAGE: tl.constexpr,
     LOWEST: tl.constexpr,
     CAPPED: tl.constexpr,
     JOINED: tl.constexpr,
@@ -79,8 +82,8 @@ def attend(  # type: ignore[no-untyped-def]
     is_head = heads < count
     q += (row * q_row + (head + heads[:, None]) * q_head) * 8 + of_qk
     query = tl.load(q, is_head[:, None] & (of_qk < DIM_QK), 0.0)
-    k += (row * k_row + head // GROUP * k_head) * 8
-    v += (row * v_row + head // GROUP * v_head) * 8
+    k += head // GROUP * k_head * 8
+    v += head // GROUP * v_head * 8
 
     peak = tl.full((ROWS,), -float("inf"), tl.float32)
     weight = tl.zeros((ROWS,), tl.float32)
@@ -88,8 +91,11 @@ def attend(  # type: ignore[no-untyped-def]
     for block in range(start, stop, step):
         key = block + tl.arange(0, BLOCK)
         seen = _is_seen(mask, mask_key, key, stop, LOWEST)
-        its_k = tl.load(k + key[:, None] * k_key * 8 + of_qk, seen[:, None] & (of_qk < DIM_QK), 0.0)
-        its_v = tl.load(v + key[:, None] * v_key * 8 + of_v, seen[:, None] & (of_v < DIM_V), 0.0)
+        page, slot = row, key[:, None]  # without a table, each row is one page
+        if table is not None:
+            page, slot = tl.load(table + row * table_row + key // PAGE, seen, 0)[:, None], slot % PAGE
+        its_k = tl.load(k + (page * k_row + slot * k_key) * 8 + of_qk, seen[:, None] & (of_qk < DIM_QK), 0.0)
+        its_v = tl.load(v + (page * v_row + slot * v_key) * 8 + of_v, seen[:, None] & (of_v < DIM_V), 0.0)
         scores = tl.dot(query, tl.trans(its_k)) * scale
         if CAPPED:
             scores = softcap * _tanh(scores / softcap)
@@ -110,6 +116,11 @@ def attend(  # type: ignore[no-untyped-def]
         if tl.atomic_add(finished + tl.program_id(0), 1, sem="acq_rel") == splits - 1:
             tl.store(finished + tl.program_id(0), 0)
             _join(out, lse, parts, lses, first_head, count, splits, DIM_V, WIDTH_V, JOINED, JOINED_ROWS)
+
+
+@triton.jit
+def nothing(unused):  # type: ignore[no-untyped-def]
+    """Shows whether any kernel can be built."""
 
 
 @triton.jit

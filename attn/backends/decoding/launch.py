@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import torch
-import triton
 from torch import Tensor
 
 from attn import torch_private
@@ -20,41 +20,37 @@ _BLOCK_ELEMENTS = (
     8192  # of k or of v. Three stages of them must fit the 99 KiB of shared memory that SM86 has.
 )
 _PROGRAMS_PER_MULTIPROCESSOR = 4
-_LEAST_SPLIT = 256  # keys
-_MOST_SPLITS = 32
+_LEAST_SPLIT = 128  # keys
+_JOIN_COST = 32  # keys that could be read in the time that it takes to join one split
 _OPTIONS = {"num_stages": 3, "enable_fp_fusion": True}
 
 
-def check_toolchain() -> None:
-    """Triton builds its driver module on first use."""
-    triton.runtime.driver.active.get_current_target()
+def check_toolchain(device: torch.device) -> None:
+    """Triton needs a C compiler, and an assembler that knows this GPU. An empty grid launches nothing."""
+    with torch.cuda.device(device):
+        kernel.nothing[(0,)](0, **_OPTIONS)
 
 
 def prepare(
-    q: Tensor, k: Tensor, v: Tensor, call: Call, used: Tensor | None, mask: Tensor | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    call: Call,
+    used_kv: Tensor | None = None,
+    block_table: Tensor | None = None,
+    attn_mask: Tensor | None = None,
 ) -> Launch | None:
     """None unless the strides let the kernel load 16 bytes at a time."""
-    (q_row, _, q_head, q_step), (k_row, k_key, k_head, k_step) = q.stride(), k.stride()
-    v_row, v_key, v_head, v_step = v.stride()
-    if (
-        q_row | q_head | k_row | k_key | k_head | v_row | v_key | v_head
-    ) & 7 or not q_step == k_step == v_step == 1:
+    (q_row, _, q_head, q_step), (*of_k, k_step), (*of_v, v_step) = q.stride(), k.stride(), v.stride()
+    if math.gcd(q_row, q_head, *of_k, *of_v) % 8 or not q_step == k_step == v_step == 1:
         return None
-    strides = (
-        q_row >> 3,
-        q_head >> 3,
-        k_row >> 3,
-        k_key >> 3,
-        k_head >> 3,
-        v_row >> 3,
-        v_key >> 3,
-        v_head >> 3,
-    )
-    if mask is None:
-        return Launch(_configured(call, False), call, (*strides, 0, 0, 0), used, None)
-    (rows, heads, _, keys), (row, head, _, key) = mask.shape, mask.stride()
-    row, head, key = row * (rows > 1), head * (heads > 1), key * (keys > 1)
-    return Launch(_configured(call, head != 0), call, (*strides, row, head, key), used, mask)
+    strides = tuple([stride // 8 for stride in (q_row, q_head, *of_k, *of_v)])
+    row = head = key = 0
+    if attn_mask is not None:
+        (rows, heads, _, keys), (row, head, _, key) = attn_mask.shape, attn_mask.stride()
+        row, head, key = row * (rows > 1), head * (heads > 1), key * (keys > 1)
+    others = (row, head, key, 0 if block_table is None else block_table.stride(0))
+    return Launch(_configured(call, head != 0), call, strides + others, (used_kv, block_table, attn_mask))
 
 
 class Launch:
@@ -67,8 +63,7 @@ class Launch:
         configuration: _Configuration,
         call: Call,
         strides: tuple[int, ...],
-        used: Tensor | None,
-        mask: Tensor | None,
+        optional: tuple[Tensor | None, ...],
     ) -> None:
         device, stream = call.device, torch_private.current_stream(call.device)
         parts = torch.empty(configuration.parts, dtype=torch.float32, device=device)
@@ -80,7 +75,7 @@ class Launch:
             )
         self._call, self._configuration, self._stream = call, configuration, stream
         self._shape = (call.extent.batch, 1, call.heads_q, call.dim_v)
-        self._tensors = used, mask, parts, counts
+        self._tensors = *optional, parts, counts
         self._addresses = [None if x is None else x.data_ptr() for x in self._tensors]
         self._numbers = strides + configuration.numbers
 
@@ -134,14 +129,15 @@ def _configured(call: Call, mask_by_head: bool) -> _Configuration:
     shared = 1 if mask_by_head else min(group, MOST_SHARED)
     programs = call.extent.batch * call.heads_kv * -(-group // shared)
     reach = keys if call.left is None else min(call.left + 1, keys)
-    splits = max(1, min(-(-_wanted_programs(call.device) // programs), reach // _LEAST_SPLIT, _MOST_SPLITS))
+    useful = min(reach // _LEAST_SPLIT, math.isqrt(reach // _JOIN_COST))
+    splits = max(1, min(-(-_wanted_programs(call.device) // programs), useful))
     width_qk, width_v = (max(16, _power_of_two(dim)) for dim in (call.dim_qk, call.dim_v))
     block = min(128, _BLOCK_ELEMENTS // max(width_qk, width_v))
     lowest = None if call.mask_dtype in (None, torch.bool) else torch.finfo(call.mask_dtype).min / 2
-    joined = min(_MOST_SPLITS, _BLOCK_ELEMENTS // (_power_of_two(shared) * width_v))
+    joined = min(32, _BLOCK_ELEMENTS // (_power_of_two(shared) * width_v))
     constants = (
         *(call.heads_q, group, shared, call.dim_qk, call.dim_v, MOST_SHARED, width_qk, width_v, block),
-        *(lowest, call.softcap != 0, joined, _power_of_two(shared)),
+        *(call.page_size, lowest, call.softcap != 0, joined, _power_of_two(shared)),
     )
     given = (call.device, call.dtype, call.mask_dtype, "used_kv" in call.optional, call.needs_lse)
     parts = 0 if splits == 1 else call.extent.batch * call.heads_q * splits * (call.dim_v + 1)

@@ -157,6 +157,9 @@ def _has_cache(shift: int | Tensor) -> bool:
 
 def _resized(mask: Mask, sizes: tuple[int, int, int]) -> Mask | Tensor:
     """For a model that makes its mask for other sizes, and counts on broadcasting."""
+    is_unread = mask.sizes[1] == 1 and mask.host_real is None and may_read(mask.device)
+    if is_unread and mask.real is not None and mask.real.all():
+        mask.real = None
     if mask.hides_nothing and mask.additive is None:  # where `eager` has no mask
         return Mask(sizes, mask.pattern, mask.device, mask.dtype)
     if any(own not in (1, size) for own, size in zip(mask.sizes, sizes, strict=True)):

@@ -59,7 +59,7 @@ def attend(
     device = query.device
     if torch.is_grad_enabled() or torch_private.is_any_autocast_enabled() or not may_read(device):
         return None
-    if device.index is not None and device.index != torch.cuda.current_device():
+    if query.is_cuda and device.index != torch.cuda.current_device():
         with torch.cuda.device(device):
             return attend(query, key, value, mask, dropout, scaling, keywords)
     kind = (
@@ -104,5 +104,5 @@ def _prepare(
     )
     if not isinstance(plan.backend, Triton) or plan.call.extent.is_empty:
         return None
-    launch = plan.backend.prepare(q, k, v, plan.call, None, row)
+    launch = plan.backend.prepare(q, k, v, plan.call, attn_mask=row)
     return None if launch is None else Prepared(plan, launch)

@@ -1,5 +1,6 @@
 """The decoding kernel compiles for each family of GPUs, with this release of Triton. Nothing is run."""
 
+import contextlib
 from unittest import mock
 
 import pytest
@@ -7,30 +8,52 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from attn.backends.decoding import kernel, launch
-from attn.spec.call import Call, Extent
+from attn.backends.decoding import launch
+from attn.backends.decoding.backend import Triton
+from attn.spec.call import Call, Extent, Gpu
 
 SHARED_MEMORY = 99 * 1024  # the least that any of them has
 
 
-@pytest.mark.parametrize(
-    ("sm", "dim", "mask_dtype"),
-    [(80, 64, None), (86, 256, torch.float32), (100, 128, torch.bool), (120, 128, torch.bfloat16)],
-)
-def test_it_compiles_and_fits(sm, dim, mask_dtype, monkeypatch):
+@pytest.fixture
+def compiled(sm, monkeypatch):
+    """Collects the kernels that would be launched."""
     driver = mock.Mock(get_current_target=lambda: GPUTarget("cuda", sm, 32), get_current_device=lambda: sm)
-    compiled, run = [], kernel.attend.run
+    kernels, run = [], triton.JITFunction.run
 
     def compile_only(*arguments, **options):
-        compiled.append(run(*arguments, **options | {"warmup": True}))
+        kernels.append(run(*arguments, **options | {"warmup": True}))
 
     monkeypatch.setattr("triton.runtime.jit.driver", mock.Mock(active=driver))
-    monkeypatch.setattr(kernel.attend, "run", compile_only)
+    monkeypatch.setattr(triton.JITFunction, "run", compile_only)
     monkeypatch.setattr(launch, "_wanted_programs", lambda device: 512)
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    return kernels
+
+
+@pytest.mark.parametrize(("sm", "is_known"), [(90, True), (95, False)])
+def test_a_gpu_that_the_assembler_does_not_know_is_declined(sm, is_known, compiled):
+    call = Call(
+        torch.device("cuda:0"), Gpu("", divmod(sm, 10)), torch.float16, Extent.dense(1, 1, 9), 1, 1, 64, 64, 1
+    )
+    reasons = Triton().refusals(call)
+    assert [reason.partition(":")[0] for reason in reasons] == ["cannot build a kernel for this GPU"] * (
+        not is_known
+    )
+
+
+@pytest.mark.parametrize(
+    ("sm", "dim", "mask_dtype"),
+    [(80, 256, None), (86, 256, torch.float32), (100, 128, torch.bool), (120, 128, torch.bfloat16)],
+)
+def test_it_compiles_and_fits(sm, dim, mask_dtype, compiled):
     q, k = (torch.empty(2, length, heads, dim, dtype=torch.bfloat16) for length, heads in ((1, 32), (700, 2)))
     call = Call(q.device, None, q.dtype, Extent.dense(2, 1, 700), 32, 2, dim, dim, 0.1, softcap=30.0)
     mask = None if mask_dtype is None else torch.empty(2, 1, 1, 700, dtype=mask_dtype)
-    used = torch.empty(2, dtype=torch.int32) if mask is None else None
-    launch.prepare(q, k, k, call._replace(mask_dtype=mask_dtype), used, mask).run(q, k, k)
+    if mask is None:
+        used, table = torch.empty(2, dtype=torch.int32), torch.empty(2, 1, dtype=torch.int32)
+        launch.prepare(q, k, k, call._replace(page_size=700), used, table).run(q, k, k)
+    else:
+        launch.prepare(q, k, k, call._replace(mask_dtype=mask_dtype), attn_mask=mask).run(q, k, k)
     assert compiled[0].asm["cubin"]
     assert compiled[0].metadata.shared <= SHARED_MEMORY, triton.__version__

@@ -117,6 +117,21 @@ def test_a_cache_goes_to_a_kernel_that_reads_it_in_place(installed, batch, expec
     assert choose(call, stack(installed), {}).backend == expected
 
 
+@pytest.mark.parametrize(
+    ("batch", "changes", "expected"),
+    [
+        (1, {}, "sdpa"),
+        (32, {}, "fa3"),
+        (1, {"heads_kv": 32}, "fa3"),
+        (1, {"dim_qk": 192}, "fa3"),
+    ],
+)
+def test_a_small_cache_that_grows_goes_to_the_kernel_that_is_quickest_to_launch(batch, changes, expected):
+    inference = {"needs_grad": False, "needs_lse": False, "heads_q": 32, "heads_kv": 8} | changes
+    call = call_on(90, "decode", extent=Extent.dense(batch, 1, 8000), **inference)
+    assert choose(call, stack(["fa3"]), {}).backend == expected
+
+
 CACHE = {"extent": Extent.of_cache(32, 1, 8192), "optional": ("used_kv",)}
 MASKED = {"optional": ("attn_mask",), "mask_dtype": torch.bool}
 
@@ -130,8 +145,8 @@ MASKED = {"optional": ("attn_mask",), "mask_dtype": torch.bool}
         (MASKED, "triton triton triton"),
         (CACHE | {"heads_q": 64, "heads_kv": 1}, "fa2 fa2 fa4"),
         (
-            CACHE | {"optional": ("used_kv", "block_table"), "page_size": 256, "needs_lse": True},
-            "fa2 fa3 fa4",
+            CACHE | {"optional": ("used_kv", "block_table"), "page_size": 256},
+            "fa2 triton fa4",
         ),
         ({"extent": Extent.dense(2, 2, 700)}, "fa2 fa3 fa4"),
         ({"needs_grad": True}, "fa2 fa3 fa4"),

@@ -39,6 +39,25 @@ def test_a_graph_follows_the_mask(keys):
     problem.check((out, None, None, None, None))
 
 
+def test_pages_are_read_in_place_and_a_graph_follows_their_table():
+    problem = (
+        Case("pages", (1, 1), (4000, 2500), "padded", heads=(8, 2), dims=(128, 128)).build(DEVICE).as_cache()
+    )
+    k, v, pages = problem.pages(16)
+    table, lengths = pages.flip(0), problem.arguments["seqlens_kv"].flip(0).int()
+    arguments = {"block_table": table, "seqlens_kv": lengths, "backend": "triton"}
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    attn.attention(problem.q, k, v, **arguments)
+    assert torch.cuda.max_memory_allocated() - before < k.nbytes / 4
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = attn.attention(problem.q, k, v, **arguments)
+    table.copy_(pages)
+    lengths.copy_(lengths.flip(0))
+    graph.replay()
+    problem.check((out, None, None, None, None))
+
+
 def test_it_runs_on_the_current_stream():
     problem = masked_step(5000)
     q = torch.zeros_like(problem.q)

@@ -5,6 +5,7 @@ import torch
 
 import attn
 from attn.backends.decoding import launch
+from attn.integrations.transformers import attend, describe_mask
 from integrations.models import DECODERS, GROUPED, IDS, PADDING, build
 from support.target import DEVICE
 
@@ -94,3 +95,15 @@ def test_one_compiled_step_serves_every_padding():
                 model, padding, past_key_values=cache, compile_config=config, disable_compile=False
             )
         assert_as_close_as_eager(found, "llama", GROUPED, padding)
+
+
+def test_a_mask_of_ones_suits_any_number_of_keys():
+    from transformers.masking_utils import bidirectional_mask_function
+
+    q, k = (torch.randn(2, 2, length, 8, dtype=torch.float16, device=DEVICE) for length in (1, 7))
+    request = {"batch_size": 2, "q_length": 1, "kv_length": 5, "mask_function": bidirectional_mask_function}
+    with torch.no_grad():
+        mask = describe_mask(attention_mask=torch.ones(2, 5, device=DEVICE), dtype=q.dtype, **request)
+        found, _ = attend(torch.nn.Identity(), q, k, k, mask)
+    expected = attn.attention(q, k, k, qkv_format="bhsd")
+    torch.testing.assert_close(found, expected.transpose(1, 2))

@@ -100,6 +100,15 @@ def test_any_layout(layout):
     check(problem, *map(LAYOUTS[layout], problem.inputs))
 
 
+@pytest.mark.parametrize(("size", "window"), [(1, None), (16, (99, 0)), (48, None), (256, None)])
+def test_pages_of_any_size(size, window):
+    problem = build(
+        changed("", lengths_q=(1,) * 3, lengths_kv=(600, 0, 49), layout="padded", window_size=window)
+    )
+    k, v, problem.arguments["block_table"] = problem.pages(size)
+    check(problem, problem.q, k, v)
+
+
 def test_rows_that_share_one_cache():
     problem = build(STEP)
     problem.k, problem.v = (x[:1].expand_as(x) for x in (problem.k, problem.v))
