@@ -121,7 +121,7 @@ suites:
     environment: cpu
     architectures: [cpu]
     tests: [tests/decoding/kernels]
-    min_passed: 76
+    min_passed: 82
     args: [-n, 2]
     variables: {TRITON_INTERPRET: 1, CUDA_VISIBLE_DEVICES: "", OMP_NUM_THREADS: 1}
   l0_decoding:
@@ -132,8 +132,8 @@ suites:
     args: [-n, 8]
     witness: [decoding]
     variables: {ATTN_TEST_DEVICE: cuda}
-    min_passed: 103
-    min_calling: 100
+    min_passed: 110
+    min_calling: 106
   l0_qa:
     level: L0
     environment: qa

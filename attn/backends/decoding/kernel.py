@@ -54,6 +54,7 @@ def attend(  # type: ignore[no-untyped-def]
     WIDTH_V: tl.constexpr,
     BLOCK: tl.constexpr,
     PAGE: tl.constexpr,
+    BLOCK_IN_PAGE: tl.constexpr,
     LOWEST: tl.constexpr,
     CAPPED: tl.constexpr,
     JOINED: tl.constexpr,
@@ -92,7 +93,10 @@ def attend(  # type: ignore[no-untyped-def]
         key = block + tl.arange(0, BLOCK)
         seen = _is_seen(mask, mask_key, key, stop, LOWEST)
         page, slot = row, key[:, None]  # without a table, each row is one page
-        if table is not None:
+        if BLOCK_IN_PAGE:
+            page = tl.load(table + row * table_row + block // PAGE)
+            slot = block % PAGE + tl.arange(0, BLOCK)[:, None]
+        elif table is not None:
             page, slot = tl.load(table + row * table_row + key // PAGE, seen, 0)[:, None], slot % PAGE
         its_k = tl.load(k + (page * k_row + slot * k_key) * 8 + of_qk, seen[:, None] & (of_qk < DIM_QK), 0.0)
         its_v = tl.load(v + (page * v_row + slot * v_key) * 8 + of_v, seen[:, None] & (of_v < DIM_V), 0.0)

@@ -135,9 +135,10 @@ def _configured(call: Call, mask_by_head: bool) -> _Configuration:
     block = min(128, _BLOCK_ELEMENTS // max(width_qk, width_v))
     lowest = None if call.mask_dtype in (None, torch.bool) else torch.finfo(call.mask_dtype).min / 2
     joined = min(32, _BLOCK_ELEMENTS // (_power_of_two(shared) * width_v))
+    block_in_page = call.page_size > 0 and call.page_size % block == 0 and call.left is None
     constants = (
         *(call.heads_q, group, shared, call.dim_qk, call.dim_v, MOST_SHARED, width_qk, width_v, block),
-        *(call.page_size, lowest, call.softcap != 0, joined, _power_of_two(shared)),
+        *(call.page_size, block_in_page, lowest, call.softcap != 0, joined, _power_of_two(shared)),
     )
     given = (call.device, call.dtype, call.mask_dtype, "used_kv" in call.optional, call.needs_lse)
     parts = 0 if splits == 1 else call.extent.batch * call.heads_q * splits * (call.dim_v + 1)

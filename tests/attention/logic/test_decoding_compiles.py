@@ -44,7 +44,13 @@ def test_a_gpu_that_the_assembler_does_not_know_is_declined(sm, is_known, compil
 
 @pytest.mark.parametrize(
     ("sm", "dim", "mask_dtype"),
-    [(80, 256, None), (86, 256, torch.float32), (100, 128, torch.bool), (120, 128, torch.bfloat16)],
+    [
+        (80, 256, None),
+        (89, 64, None),
+        (86, 256, torch.float32),
+        (100, 128, torch.bool),
+        (120, 128, torch.bfloat16),
+    ],
 )
 def test_it_compiles_and_fits(sm, dim, mask_dtype, compiled):
     q, k = (torch.empty(2, length, heads, dim, dtype=torch.bfloat16) for length, heads in ((1, 32), (700, 2)))
@@ -52,7 +58,7 @@ def test_it_compiles_and_fits(sm, dim, mask_dtype, compiled):
     mask = None if mask_dtype is None else torch.empty(2, 1, 1, 700, dtype=mask_dtype)
     if mask is None:
         used, table = torch.empty(2, dtype=torch.int32), torch.empty(2, 1, dtype=torch.int32)
-        launch.prepare(q, k, k, call._replace(page_size=700), used, table).run(q, k, k)
+        launch.prepare(q, k, k, call._replace(page_size=768 if sm == 80 else 700), used, table).run(q, k, k)
     else:
         launch.prepare(q, k, k, call._replace(mask_dtype=mask_dtype), attn_mask=mask).run(q, k, k)
     assert compiled[0].asm["cubin"]

@@ -100,7 +100,9 @@ def test_any_layout(layout):
     check(problem, *map(LAYOUTS[layout], problem.inputs))
 
 
-@pytest.mark.parametrize(("size", "window"), [(1, None), (16, (99, 0)), (48, None), (256, None)])
+@pytest.mark.parametrize(
+    ("size", "window"), [(1, None), (16, (99, 0)), (48, None), (256, None), (256, (400, 0))]
+)
 def test_pages_of_any_size(size, window):
     problem = build(
         changed("", lengths_q=(1,) * 3, lengths_kv=(600, 0, 49), layout="padded", window_size=window)
