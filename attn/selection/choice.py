@@ -99,7 +99,9 @@ def _order(call: Call) -> tuple[tuple[str, ...], str]:
     else:
         order = default
     if _prefers_triton(call, is_ranked=ranking is not None):
-        return tuple(dict.fromkeys(("triton", *order))), "the order for one query"
+        # Over many pages FA3 is a little faster. Over a dense cache it would have to be mended.
+        first = ("fa3", "triton") if call.page_size and not _is_small_cache(call) else ("triton",)
+        return tuple(dict.fromkeys((*first, *order))), "the order for one query"
     return order, source
 
 

@@ -16,19 +16,16 @@ from attn.backends.decoding.backend import MOST_SHARED
 from attn.backends.keeping import may_keep
 from attn.spec.call import Call
 
-_BLOCK_ELEMENTS = (
-    8192  # of k or of v. Three stages of them must fit the 99 KiB of shared memory that SM86 has.
-)
+_BLOCK_ELEMENTS = 8192  # of k or of v. Two blocks of each must fit SM86's 99 KiB of shared memory.
 _PROGRAMS_PER_MULTIPROCESSOR = 4
 _LEAST_SPLIT = 128  # keys
 _JOIN_COST = 32  # keys that could be read in the time that it takes to join one split
-_OPTIONS = {"num_stages": 3, "enable_fp_fusion": True}
 
 
 def check_toolchain(device: torch.device) -> None:
     """Triton needs a C compiler, and an assembler that knows this GPU. An empty grid launches nothing."""
     with torch.cuda.device(device):
-        kernel.nothing[(0,)](0, **_OPTIONS)
+        kernel.nothing[(0,)](0, enable_fp_fusion=True)
 
 
 def prepare(
@@ -90,20 +87,14 @@ class Launch:
             lse = q.new_empty((self._shape[0], self._shape[2], 1), dtype=torch.float32)
         if (compiled := variant.compiled) is None:
             tensors = (q, k, v, out, lse, *self._tensors)
-            variant.compiled = kernel.attend[programs, splits](*tensors, *self._numbers, **_OPTIONS)
+            stages = 5 if self._call.page_size else 3  # two more fetch the table ahead of the keys
+            variant.compiled = kernel.attend[programs, splits](
+                *tensors, *self._numbers, num_stages=stages, enable_fp_fusion=True
+            )
         else:  # as Triton launches it, once it has found it by looking at every argument
             compiled.run(
-                *(
-                    programs,
-                    splits,
-                    1,
-                    self._stream,
-                    compiled.function,
-                    compiled.packed_metadata,
-                    None,
-                    None,
-                    None,
-                ),
+                *(programs, splits, 1, self._stream, compiled.function, compiled.packed_metadata),
+                *(None, None, None),  # for a profiler's hooks
                 *(at_q, at_k, at_v, out.data_ptr(), None if lse is None else lse.data_ptr()),
                 *self._addresses,
                 *self._numbers,
