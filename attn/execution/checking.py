@@ -43,7 +43,7 @@ def checked_packing(lengths: Lengths, operands: Operands) -> Packing:
 def begin_check(raw: RawLengths, operands: Operands) -> Callable[[], None] | None:
     """Start bringing `raw` to the host. What is returned waits for that alone, and raises if it is wrong.
 
-    None if there is nothing to check, or no way to.
+    None if there is nothing to check, or no way to. A cache's lengths must be known to number its rows.
     """
     q, k, table = operands.q, operands.k, operands.block_table
     if not may_read(q.device):
@@ -59,15 +59,28 @@ def begin_check(raw: RawLengths, operands: Operands) -> Callable[[], None] | Non
     def finish() -> None:
         arrived.synchronize()
         on_host: dict[str, Any] = {name: copies.get(id(x), x) for name, x in raw.given().items()}
-        packing = Packing(**on_host, device="cpu")
-        if table is None:
-            packing.check_rows(rows_q, rows_kv)
-        else:
-            key = check_page_lengths(packing, rows_q, table, rows_kv[1])
-            check_page_numbers(copies[id(table)], key.host_lengths, *rows_kv)
+        room = rows_kv[-1] * (1 if table is None else table.shape[1])
+        if (lengths := _fitting_cache_lengths(on_host, room)) is None:
+            packing = Packing(**on_host, device="cpu")
+            if table is None:
+                packing.check_rows(rows_q, rows_kv)
+            else:
+                lengths = check_page_lengths(packing, rows_q, table, rows_kv[1]).host_lengths
+        if table is not None and lengths is not None:
+            check_page_numbers(copies[id(table)], lengths, *rows_kv)
         passed.append(True)
 
     return finish
+
+
+def _fitting_cache_lengths(on_host: dict[str, Any], room: int) -> list[int] | None:
+    """A step's lengths, if they are plainly right. The GPU would be idle while a Packing was built."""
+    if on_host.keys() - {"max_seqlen_kv"} != {"seqlens_kv"}:
+        return None
+    lengths: list[int] = on_host["seqlens_kv"].tolist()
+    longest = min(room, on_host.get("max_seqlen_kv", room))
+    fits = lengths and min(lengths) >= 0 and max(lengths) <= longest and sum(lengths) < 2**31
+    return lengths if fits else None
 
 
 def record_of(values: tuple[object, ...], *sizes: object) -> list[bool]:
