@@ -9,6 +9,7 @@ from pathlib import Path
 import public_interface as interface
 import pytest
 from ci_project import attn_qa
+from released_files import holds
 
 from attn_qa import envs, matrix
 from attn_qa.envs.manifest import read_manifest
@@ -19,15 +20,6 @@ RELEASED = Path(__file__).parent / "v0_1"
 INTERFACE, RESULT, PLAN = (
     json.loads((RELEASED / f"{name}.json").read_text()) for name in ("interface", "result", "plan")
 )
-
-
-def holds(new, old):
-    """Whether `new` has all of `old`. A mapping may have gained keys."""
-    if isinstance(old, dict):
-        return all(key in new and holds(new[key], value) for key, value in old.items())
-    if isinstance(old, list):
-        return len(new) == len(old) and all(map(holds, new, old))
-    return new == old
 
 
 def test_a_matrix_and_a_lock_keep_their_hashes():

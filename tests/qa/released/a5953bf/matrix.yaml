@@ -1,0 +1,301 @@
+# yaml-language-server: $schema=qa/matrix.schema.json
+# docs/matrix.md describes every field. After a change, `nox -s lint` names the files to regenerate.
+version: 1
+
+architectures:
+  cpu: {}
+  sm80: {capability: ">=8.0", runner: [self-hosted, gpu]}
+  h100: {capability: "==9.0", runner: [self-hosted, h100]}
+  # This project has no Blackwell machine, so these jobs show as not covered.
+  b200: {capability: ">=10.0,<=10.3,!=10.1", runner: none} # B200, GB200, B300 and GB300.
+  sm110: {capability: ">=10.1,<12,!=10.3", runner: none} # The rest of their family: Thor is 11.0, or 10.1.
+  sm120: {capability: "==12.*", runner: none} # RTX 50, RTX PRO and GB10, with other kernels and limits.
+
+environments:
+  cpu:
+    generation: none
+    project: editable
+    borrow: [numpy, matplotlib, transformers]
+  torch: # The oldest release that attn supports, the newest, and two between.
+    generation: none
+    project: editable
+    vary: {torch: ["2.9.1", "2.10.0", "2.13.0", "2.16.0"]}
+  fa2:
+    generation: fa2
+    project: editable
+    variables: {NVTE_FLASH_ATTN_V2: 1, NVTE_FLASH_ATTN_V3: 0, NVTE_FLASH_ATTN_V4: 0}
+    external:
+      - {name: flash-attn, version: 2.8.3.post2}
+    borrow: [numpy, matplotlib, ninja]
+  fa3:
+    generation: fa3
+    project: editable
+    variables: {NVTE_FLASH_ATTN_V2: 0, NVTE_FLASH_ATTN_V3: 1, NVTE_FLASH_ATTN_V4: 0}
+    external: # Its lock has no hash for this wheel yet, so its suites permit `unhashed_wheel`.
+      - {name: flash-attn-3, version: 3.0.0, index: "https://download.pytorch.org/whl/cu130"}
+    borrow: [numpy, matplotlib, ninja]
+  fa4: &fa4
+    generation: fa4
+    project: editable
+    variables: {NVTE_FLASH_ATTN_V2: 0, NVTE_FLASH_ATTN_V3: 0, NVTE_FLASH_ATTN_V4: 1}
+    exclude: [nvidia-cutlass-dsl-libs-cu12] # CUDA 13 never loads it.
+    borrow: [numpy, matplotlib]
+    groups: [[flash-attn-4, nvidia-cutlass-dsl, quack-kernels]]
+  fa4_rehearsal: *fa4 # With PyYAML, to read this file.
+  # For l3_fa4_guards: a good stack with installers beside it, and three that are broken on purpose.
+  fa4_valid: *fa4
+  fa4_old_dsl:
+    <<: *fa4
+    overrides: [nvidia-cutlass-dsl==4.5.3, quack-kernels==0.5.0]
+  fa4_new_dsl: *fa4
+  fa4_no_dsl_libs:
+    <<: *fa4
+    exclude: [nvidia-cutlass-dsl-libs-cu12, nvidia-cutlass-dsl-libs-cu13]
+  # attn-qa itself and the linters, with no torch.
+  qa:
+    generation: none
+    project: editable
+    project_path: qa
+
+levels:
+  L0: {generations: [none, fa2]}
+  L1: {generations: [none, fa2, fa3]}
+  L3: {generations: [fa3, fa4], fa4_with_cp: true}
+
+kernels:
+  decoding: {forward: ["attn.backends.decoding.launch:Launch.run"]}
+
+test_folders: [tests]
+pass_variables: [HF_*, UV_*, PIP_*] # Some tests download a model, or install packages.
+
+ci:
+  install: [./qa]
+  checks: [lint]
+
+# A GPU suite's floors are what its least capable GPU and a cut-down build reach. l3_rehearsal checks them.
+x-kernels: &kernels
+  tests: [tests/attention/kernels, tests/attention/gpu]
+  args: [-n, 8]
+  directions: [forward, backward]
+  verify: true
+  allowed_skips: [expected refusal, not in this build]
+
+# One process, since a test takes up to 30 GB. The tests judge attn's results: a kernel's own may need mending.
+x-large: &large
+  tests: [tests/attention/large]
+  architectures: [h100]
+  directions: [forward, backward]
+  allowed_skips: [expected refusal]
+  when: [label, merge_queue, nightly, manual]
+
+x-context-parallel: &context_parallel
+  tests: [tests/context_parallel/kernels]
+  min_passed: 75
+  min_calling: 54
+  allowed_skips: [not in this build]
+  context_parallel: true
+  gpus: 4
+  directions: [forward, backward]
+  verify: true
+  concessions: [shared_gpu]
+
+suites:
+  l0_cpu:
+    level: L0
+    environment: cpu
+    architectures: [cpu]
+    tests: [tests/attention/logic, tests/attention/kernels, tests/bench, tests/witness]
+    min_passed: 1100
+    args: [-n, 2, --dist, loadfile]
+    allowed_skips: [expected refusal]
+    variables: {ATTN_TEST_BACKENDS: "sdpa,math", CUDA_VISIBLE_DEVICES: "", OMP_NUM_THREADS: 1}
+  l0_transformers: # Apart from l0_cpu, since it downloads a model.
+    level: L0
+    environment: cpu
+    architectures: [cpu]
+    tests: [tests/integrations]
+    min_passed: 135
+    variables: {CUDA_VISIBLE_DEVICES: ""}
+  l0_decoding_interpreted: # attn's own kernel, in Triton's interpreter.
+    level: L0
+    environment: cpu
+    architectures: [cpu]
+    tests: [tests/decoding/kernels]
+    min_passed: 82
+    args: [-n, 2]
+    variables: {TRITON_INTERPRET: 1, CUDA_VISIBLE_DEVICES: "", OMP_NUM_THREADS: 1}
+  l0_decoding:
+    level: L0
+    environment: cpu
+    architectures: [sm80, b200]
+    tests: [tests/decoding]
+    args: [-n, 8]
+    witness: [decoding]
+    variables: {ATTN_TEST_DEVICE: cuda}
+    min_passed: 110
+    min_calling: 106
+  l0_qa:
+    level: L0
+    environment: qa
+    architectures: [cpu]
+    tests: [tests/qa]
+    min_passed: 940
+    args: [-n, 2, --confcutdir=tests/qa]
+    allowed_skips: [cannot mount a small disk] # The full-disk test needs user namespaces.
+  l0_fa2:
+    <<: *kernels
+    level: L0
+    environment: fa2
+    architectures: [sm80, b200]
+    variables: {ATTN_TEST_BACKENDS: "fa2,cudnn,sdpa,math", ATTN_TEST_DEVICE: cuda}
+    witness: [cudnn]
+    min_passed: 635
+    min_calling: 159
+
+  l1_cpu_cp:
+    level: L1
+    environment: cpu
+    architectures: [cpu]
+    tests: [tests/context_parallel]
+    min_passed: 520
+    context_parallel: true
+    variables: {ATTN_TEST_BACKENDS: "sdpa,math", CUDA_VISIBLE_DEVICES: ""}
+  l1_transformers_sweep: # A tiny model of every type against eager: docs/transformers-models.md.
+    level: L1
+    environment: cpu
+    architectures: [cpu]
+    tests: [tests/sweep, tests/transformers_cp]
+    min_passed: 520
+    allowed_skips: [the sweep cannot run this type]
+    variables: {CUDA_VISIBLE_DEVICES: "", HF_HUB_OFFLINE: 1, OMP_NUM_THREADS: 1}
+    when: [nightly, manual]
+  l1_torch_releases:
+    level: L1
+    environment: torch
+    architectures: [cpu]
+    tests: [tests/attention/logic, tests/attention/kernels, tests/context_parallel/kernels]
+    min_passed: 1040
+    context_parallel: true
+    allowed_skips: [expected refusal]
+    variables: {ATTN_TEST_BACKENDS: "sdpa,math", CUDA_VISIBLE_DEVICES: ""}
+    when: [nightly, manual]
+  l1_tutorial: # It installs PyTorch twice, as a new user would.
+    level: L1
+    environment: qa
+    architectures: [cpu]
+    tests: [tests/tutorial]
+    when: [nightly, manual]
+  l1_fa2_large:
+    <<: *large
+    level: L1
+    environment: fa2
+    variables: {ATTN_TEST_BACKENDS: "fa2,cudnn,sdpa", ATTN_TEST_DEVICE: cuda}
+    min_passed: 40
+    min_calling: 13
+  l1_fa2_cp:
+    <<: *context_parallel
+    level: L1
+    environment: fa2
+    architectures: [sm80]
+    variables: {ATTN_TEST_BACKENDS: fa2, ATTN_TEST_DEVICE: cuda}
+  l1_fa3_cp:
+    <<: *context_parallel
+    level: L1
+    environment: fa3
+    architectures: [h100]
+    variables: {ATTN_TEST_BACKENDS: fa3, ATTN_TEST_DEVICE: cuda}
+    concessions: [shared_gpu, unhashed_wheel]
+
+  l3_fa3:
+    <<: *kernels
+    level: L3
+    environment: fa3
+    architectures: [h100]
+    variables: {ATTN_TEST_BACKENDS: fa3, ATTN_TEST_DEVICE: cuda}
+    min_passed: 172
+    min_calling: 159
+    concessions: [unhashed_wheel]
+  l3_fa3_large:
+    <<: *large
+    level: L3
+    environment: fa3
+    variables: {ATTN_TEST_BACKENDS: fa3, ATTN_TEST_DEVICE: cuda}
+    min_passed: 14
+    min_calling: 13
+    concessions: [unhashed_wheel]
+  l3_fa3_cp:
+    <<: *context_parallel
+    tests: [tests/context_parallel/kernels, tests/context_parallel/wide]
+    min_passed: 182
+    min_calling: 161
+    level: L3
+    environment: fa3
+    architectures: [h100]
+    variables: {ATTN_TEST_BACKENDS: fa3, ATTN_TEST_DEVICE: cuda}
+    concessions: [shared_gpu, unhashed_wheel]
+  l3_fa4: &l3_fa4
+    <<: *kernels
+    level: L3
+    environment: fa4
+    architectures: [b200, sm110, sm120]
+    variables: {ATTN_TEST_BACKENDS: fa4, ATTN_TEST_DEVICE: cuda}
+    min_passed: 169
+    min_calling: 156
+    allowed_skips: [expected refusal]
+  l3_fa4_sm90:
+    <<: *l3_fa4
+    architectures: [h100]
+    min_passed: 178
+    min_calling: 165
+  l3_fa4_large:
+    <<: *large
+    level: L3
+    environment: fa4
+    variables: {ATTN_TEST_BACKENDS: fa4, ATTN_TEST_DEVICE: cuda}
+    min_passed: 14
+    min_calling: 13
+  l3_fa4_cp:
+    <<: *context_parallel
+    level: L3
+    environment: fa4
+    architectures: [h100]
+    variables: {ATTN_TEST_BACKENDS: fa4, ATTN_TEST_DEVICE: cuda}
+    min_passed: 82
+    min_calling: 61
+    allowed_skips: []
+  l3_fa4_guards:
+    level: L3
+    environment: [fa4_valid, fa4_old_dsl, fa4_new_dsl, fa4_no_dsl_libs]
+    architectures: [cpu]
+    steps:
+      - environment: fa4_valid
+        tests:
+          - tests/guards/test_rules.py
+          - tests/guards/test_compatibility.py
+          - tests/guards/stacks/test_fa4_valid.py
+          - tests/guards/doctor
+        args: [-n, 2, --dist, loadfile]
+      - {environment: fa4_old_dsl, tests: [tests/guards/stacks/test_fa4_old_dsl.py]}
+      - {environment: fa4_new_dsl, tests: [tests/guards/stacks/test_fa4_new_dsl.py]}
+      - {environment: fa4_no_dsl_libs, tests: [tests/guards/stacks/test_fa4_no_dsl_libs.py]}
+    min_passed: 80
+    variables: {CUDA_VISIBLE_DEVICES: ""}
+    launches_nothing: true
+  l3_fa4_compile:
+    level: L3
+    environment: fa4
+    architectures: [cpu]
+    tests: [tests/compile]
+    min_passed: 14
+    args: [-n, 2]
+    variables: {CUDA_VISIBLE_DEVICES: ""}
+    launches_nothing: true
+    canary: true
+  l3_rehearsal: # Every GPU suite above, as each GPU that it admits: docs/rehearsal.md.
+    level: L3
+    environment: fa4_rehearsal
+    architectures: [cpu]
+    tests: [tests/rehearsal]
+    min_passed: 50
+    variables: {CUDA_VISIBLE_DEVICES: ""}
+    launches_nothing: true
