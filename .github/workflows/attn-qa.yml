@@ -52,6 +52,8 @@ jobs:
         run: uv tool install --python 3.12 --reinstall-package attn-qa --with-executables-from nox -- ./qa
       - name: Every test file has a suite
         run: attn-qa check
+      - name: Every lock is current
+        run: attn-qa lock --check
       - name: This workflow is up to date
         run: attn-qa workflow --check
   nox-lint:
@@ -85,7 +87,7 @@ jobs:
       - name: Install attn-qa and nox
         run: uv tool install --python 3.12 --reinstall-package attn-qa --with-executables-from nox -- ./qa
       - name: Run lint
-        run: nox -s lint
+        run: exec nox -s lint
   l0_cpu--cpu:
     name: l0_cpu on cpu
     if: ${{ github.event_name == 'pull_request' || github.event_name == 'merge_group' || github.event_name == 'schedule' || github.event_name == 'workflow_dispatch' }}
@@ -121,7 +123,7 @@ jobs:
       - name: Install attn-qa and nox
         run: uv tool install --python 3.12 --reinstall-package attn-qa --with-executables-from nox -- ./qa
       - name: Run the suite
-        run: nox -s l0_cpu
+        run: exec nox -s l0_cpu
       - name: Upload the result
         if: ${{ always() }}
         uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
@@ -164,7 +166,7 @@ jobs:
       - name: Install attn-qa and nox
         run: uv tool install --python 3.12 --reinstall-package attn-qa --with-executables-from nox -- ./qa
       - name: Run the suite
-        run: nox -s l0_transformers
+        run: exec nox -s l0_transformers
       - name: Upload the result
         if: ${{ always() }}
         uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
@@ -207,7 +209,7 @@ jobs:
       - name: Install attn-qa and nox
         run: uv tool install --python 3.12 --reinstall-package attn-qa --with-executables-from nox -- ./qa
       - name: Run the suite
-        run: nox -s l0_decoding_interpreted
+        run: exec nox -s l0_decoding_interpreted
       - name: Upload the result
         if: ${{ always() }}
         uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
@@ -251,7 +253,7 @@ jobs:
       - name: Install attn-qa and nox
         run: uv tool install --python 3.12 --reinstall-package attn-qa --with-executables-from nox -- ./qa
       - name: Run the suite
-        run: nox -s l0_decoding
+        run: exec nox -s l0_decoding
       - name: Upload the result
         if: ${{ always() }}
         uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
@@ -294,7 +296,7 @@ jobs:
       - name: Install attn-qa and nox
         run: uv tool install --python 3.12 --reinstall-package attn-qa --with-executables-from nox -- ./qa
       - name: Run the suite
-        run: nox -s l0_qa
+        run: exec nox -s l0_qa
       - name: Upload the result
         if: ${{ always() }}
         uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
@@ -338,7 +340,7 @@ jobs:
       - name: Install attn-qa and nox
         run: uv tool install --python 3.12 --reinstall-package attn-qa --with-executables-from nox -- ./qa
       - name: Run the suite
-        run: nox -s l0_fa2
+        run: exec nox -s l0_fa2
       - name: Upload the result
         if: ${{ always() }}
         uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
@@ -381,7 +383,7 @@ jobs:
       - name: Install attn-qa and nox
         run: uv tool install --python 3.12 --reinstall-package attn-qa --with-executables-from nox -- ./qa
       - name: Run the suite
-        run: nox -s l1_cpu_cp
+        run: exec nox -s l1_cpu_cp
       - name: Upload the result
         if: ${{ always() }}
         uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
@@ -424,7 +426,7 @@ jobs:
       - name: Install attn-qa and nox
         run: uv tool install --python 3.12 --reinstall-package attn-qa --with-executables-from nox -- ./qa
       - name: Run the suite
-        run: nox -s l1_transformers_sweep
+        run: exec nox -s l1_transformers_sweep
       - name: Upload the result
         if: ${{ always() }}
         uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
@@ -468,7 +470,7 @@ jobs:
       - name: Install attn-qa and nox
         run: uv tool install --python 3.12 --reinstall-package attn-qa --with-executables-from nox -- ./qa
       - name: Run the suite
-        run: nox -s l1_torch_releases
+        run: exec nox -s l1_torch_releases
       - name: Upload the result
         if: ${{ always() }}
         uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
@@ -512,7 +514,7 @@ jobs:
       - name: Install attn-qa and nox
         run: uv tool install --python 3.12 --reinstall-package attn-qa --with-executables-from nox -- ./qa
       - name: Run the suite
-        run: nox -s l1_torch_releases
+        run: exec nox -s l1_torch_releases
       - name: Upload the result
         if: ${{ always() }}
         uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
@@ -556,7 +558,7 @@ jobs:
       - name: Install attn-qa and nox
         run: uv tool install --python 3.12 --reinstall-package attn-qa --with-executables-from nox -- ./qa
       - name: Run the suite
-        run: nox -s l1_torch_releases
+        run: exec nox -s l1_torch_releases
       - name: Upload the result
         if: ${{ always() }}
         uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
@@ -600,7 +602,7 @@ jobs:
       - name: Install attn-qa and nox
         run: uv tool install --python 3.12 --reinstall-package attn-qa --with-executables-from nox -- ./qa
       - name: Run the suite
-        run: nox -s l1_torch_releases
+        run: exec nox -s l1_torch_releases
       - name: Upload the result
         if: ${{ always() }}
         uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
@@ -643,7 +645,7 @@ jobs:
       - name: Install attn-qa and nox
         run: uv tool install --python 3.12 --reinstall-package attn-qa --with-executables-from nox -- ./qa
       - name: Run the suite
-        run: nox -s l1_tutorial
+        run: exec nox -s l1_tutorial
       - name: Upload the result
         if: ${{ always() }}
         uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
@@ -687,7 +689,7 @@ jobs:
       - name: Install attn-qa and nox
         run: uv tool install --python 3.12 --reinstall-package attn-qa --with-executables-from nox -- ./qa
       - name: Run the suite
-        run: nox -s l1_fa2_large
+        run: exec nox -s l1_fa2_large
       - name: Upload the result
         if: ${{ always() }}
         uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
@@ -731,7 +733,7 @@ jobs:
       - name: Install attn-qa and nox
         run: uv tool install --python 3.12 --reinstall-package attn-qa --with-executables-from nox -- ./qa
       - name: Run the suite
-        run: nox -s l1_fa2_cp
+        run: exec nox -s l1_fa2_cp
       - name: Upload the result
         if: ${{ always() }}
         uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
@@ -775,7 +777,7 @@ jobs:
       - name: Install attn-qa and nox
         run: uv tool install --python 3.12 --reinstall-package attn-qa --with-executables-from nox -- ./qa
       - name: Run the suite
-        run: nox -s l1_fa3_cp
+        run: exec nox -s l1_fa3_cp
       - name: Upload the result
         if: ${{ always() }}
         uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
@@ -819,7 +821,7 @@ jobs:
       - name: Install attn-qa and nox
         run: uv tool install --python 3.12 --reinstall-package attn-qa --with-executables-from nox -- ./qa
       - name: Run the suite
-        run: nox -s l3_fa3
+        run: exec nox -s l3_fa3
       - name: Upload the result
         if: ${{ always() }}
         uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
@@ -863,7 +865,7 @@ jobs:
       - name: Install attn-qa and nox
         run: uv tool install --python 3.12 --reinstall-package attn-qa --with-executables-from nox -- ./qa
       - name: Run the suite
-        run: nox -s l3_fa3_large
+        run: exec nox -s l3_fa3_large
       - name: Upload the result
         if: ${{ always() }}
         uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
@@ -907,7 +909,7 @@ jobs:
       - name: Install attn-qa and nox
         run: uv tool install --python 3.12 --reinstall-package attn-qa --with-executables-from nox -- ./qa
       - name: Run the suite
-        run: nox -s l3_fa3_cp
+        run: exec nox -s l3_fa3_cp
       - name: Upload the result
         if: ${{ always() }}
         uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
@@ -951,7 +953,7 @@ jobs:
       - name: Install attn-qa and nox
         run: uv tool install --python 3.12 --reinstall-package attn-qa --with-executables-from nox -- ./qa
       - name: Run the suite
-        run: nox -s l3_fa4_sm90
+        run: exec nox -s l3_fa4_sm90
       - name: Upload the result
         if: ${{ always() }}
         uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
@@ -995,7 +997,7 @@ jobs:
       - name: Install attn-qa and nox
         run: uv tool install --python 3.12 --reinstall-package attn-qa --with-executables-from nox -- ./qa
       - name: Run the suite
-        run: nox -s l3_fa4_large
+        run: exec nox -s l3_fa4_large
       - name: Upload the result
         if: ${{ always() }}
         uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
@@ -1039,7 +1041,7 @@ jobs:
       - name: Install attn-qa and nox
         run: uv tool install --python 3.12 --reinstall-package attn-qa --with-executables-from nox -- ./qa
       - name: Run the suite
-        run: nox -s l3_fa4_cp
+        run: exec nox -s l3_fa4_cp
       - name: Upload the result
         if: ${{ always() }}
         uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
@@ -1082,7 +1084,7 @@ jobs:
       - name: Install attn-qa and nox
         run: uv tool install --python 3.12 --reinstall-package attn-qa --with-executables-from nox -- ./qa
       - name: Run the suite
-        run: nox -s l3_fa4_guards
+        run: exec nox -s l3_fa4_guards
       - name: Upload the result
         if: ${{ always() }}
         uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
@@ -1125,7 +1127,7 @@ jobs:
       - name: Install attn-qa and nox
         run: uv tool install --python 3.12 --reinstall-package attn-qa --with-executables-from nox -- ./qa
       - name: Run the suite
-        run: nox -s l3_fa4_compile
+        run: exec nox -s l3_fa4_compile
       - name: Upload the result
         if: ${{ always() }}
         uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
@@ -1168,7 +1170,7 @@ jobs:
       - name: Install attn-qa and nox
         run: uv tool install --python 3.12 --reinstall-package attn-qa --with-executables-from nox -- ./qa
       - name: Run the suite
-        run: nox -s l3_rehearsal
+        run: exec nox -s l3_rehearsal
       - name: Upload the result
         if: ${{ always() }}
         uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
@@ -1285,4 +1287,4 @@ jobs:
       - name: Install attn-qa and nox
         run: uv tool install --python 3.12 --reinstall-package attn-qa --with-executables-from nox -- ./qa
       - name: Try the newest packages
-        run: attn-qa canary l3_fa4_compile
+        run: exec attn-qa canary l3_fa4_compile

@@ -9,10 +9,11 @@ from attn_qa.errors import QaError
 from attn_qa.matrix import Matrix, Suite, document, loads
 from attn_qa.matrix.editing import set_number
 from attn_qa.model.job import JobKey, jobs
+from attn_qa.model.passing import calling_counts
 from attn_qa.model.result import Result
+from attn_qa.model.suite import FLOORS
 from attn_qa.results import ResultFolder
 
-FIELDS = ("min_passed", "min_calling")
 _NOT_THE_WHOLE_SUITE = {"extra_args", "unlocked"}
 
 
@@ -37,9 +38,12 @@ def count(matrix: Matrix, suite: Suite, folder: ResultFolder) -> Counted:
         raise NoCounts(f"it has no result; run `nox -s {suite.name}`")
     floors = {"min_passed": min(sum(result.counts.passed for result in results) for results in complete)}
     for kernel in matrix.witnessed_kernels(suite)[:1]:
-        floors["min_calling"] = min(
-            sum(each.tests_calling(kernel) for each in results) for results in complete
+        counts = [calling_counts(suite, kernel, results) for results in complete]
+        by_direction = len(suite.directions) > 1 and all(
+            each.runs for results in complete for each in results
         )
+        for name in counts[0] if by_direction else ["min_calling"]:
+            floors[name] = min(each[name] for each in counts)
     remarks = []
     if absent := [key.title for key, results in runs.items() if not any(results)]:
         remarks.append(f"{listed(absent)} gave no result, and must reach these too")
@@ -78,10 +82,10 @@ def with_floors(text: str, matrix: Matrix, changes: Mapping[tuple[str, str], int
 
 
 def _floors(matrix: Matrix) -> dict[tuple[str, str], int]:
-    return {(suite.name, name): getattr(suite, name) for suite in matrix.suites.values() for name in FIELDS}
+    return {(suite.name, name): getattr(suite, name) for suite in matrix.suites.values() for name in FLOORS}
 
 
 def _floors_in(text: str, matrix: Matrix) -> dict[tuple[str, str], int]:
     """Unchecked, since a suite with no kernel may inherit `min_calling` until it is given its own."""
     suites = document.parse(text, str(matrix.path)).plain()["suites"]
-    return {(suite, name): record.get(name, 1) for suite, record in suites.items() for name in FIELDS}
+    return {(suite, name): record.get(name, 1) for suite, record in suites.items() for name in FLOORS}

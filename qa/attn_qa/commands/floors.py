@@ -1,8 +1,9 @@
-"""attn-qa floors: write min_passed and min_calling from the counts of passing results."""
+"""attn-qa floors: write each suite's floors from the counts of passing results."""
 
 import argparse
 from pathlib import Path
 
+from attn_qa import files
 from attn_qa.adopt.floors import NoCounts, count, with_floors
 from attn_qa.errors import QaError
 from attn_qa.matrix import choices, load
@@ -51,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
             text = args.matrix.read_bytes().decode()  # With its own line endings and byte order mark.
         except UnicodeDecodeError:
             raise QaError(f"{args.matrix} is not UTF-8 text. Save it as UTF-8.") from None
-        args.matrix.write_bytes(with_floors(text, matrix, changes).encode())
+        files.write(args.matrix, with_floors(text, matrix, changes), files.MATRIX)
         print(f"wrote {args.matrix}. Commit it: the gate needs results of the new matrix.")
     if uncounted and (args.suite or uncounted == names):
         raise QaError(f"{place} has no passing result of all of {', '.join(uncounted)}")

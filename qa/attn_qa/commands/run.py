@@ -6,12 +6,13 @@ import shutil
 import sys
 from pathlib import Path
 
+from attn_qa import files, masking
 from attn_qa.errors import QaError
 from attn_qa.matrix import load
 from attn_qa.model.kernel import BUILT_IN
 from attn_qa.process import say
 from attn_qa.report import page
-from attn_qa.standalone import expectations, recording, report
+from attn_qa.standalone import expectations, report
 from attn_qa.standalone.witness import Request, witness
 
 _NOT_FOUND = 127  # As a shell has it.
@@ -32,6 +33,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--verify", action="store_true", help="check the kernels' answers against float64")
     parser.add_argument(
+        "--allow-unverified",
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help="accept what went unverified, if the report's words for it contain this; repeatable",
+    )
+    parser.add_argument(
         "--save-faults",
         type=Path,
         metavar="DIR",
@@ -49,13 +57,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     words = args.words[1:] if args.words[:1] == ["--"] else args.words
-    if args.json:  # Before hours of training, and so that no earlier report is left.
-        args.json.parent.mkdir(parents=True, exist_ok=True)
-        args.json.write_text("")
+    masking.learn_command(words)
+    _prepare_outputs(args)
     if not words:
         raise QaError("no command is given; expected one after `--`, as in `attn-qa run -- pytest`")
-    if args.record:
-        recording.check_writable(args.record)
+    if not all(text.strip() for text in args.allow_unverified):  # An unset variable would accept anything.
+        raise QaError("--allow-unverified is empty; expected the words of a reason")
     families = dict(BUILT_IN)
     if {
         name.partition(":")[0] for name in args.expect + args.forbid
@@ -68,10 +75,32 @@ def run(args: argparse.Namespace) -> int:
         say(f"attn-qa: cannot start {words[0]}: there is no such executable file")
         return _NOT_FOUND
     verify = args.verify or bool(args.save_faults)
-    request = Request(words, families, expected, forbidden, verify, args.save_faults, args.record)
+    request = Request(
+        words=words,
+        families=families,
+        expected=expected,
+        forbidden=forbidden,
+        verify=verify,
+        allowed_unverified=args.allow_unverified,
+        save_faults=args.save_faults,
+        record=args.record,
+    )
     found, calls, tests = witness(request)
-    if args.json:
-        args.json.write_text(found.model_dump_json(indent=1) + "\n", encoding="utf-8")
     with contextlib.redirect_stdout(sys.stderr):  # stdout is the command's alone.
         page.show(report.page(found, calls, tests, [named.kernel for named in expected]))
+    if args.json:
+        files.write(args.json, found, files.REPORT)
     return found.exit_status or int(not found.passed)
+
+
+def _prepare_outputs(args: argparse.Namespace) -> None:
+    """Before hours of training. An earlier verdict goes now, and a recording when there is a new one."""
+    if args.json and args.record and args.json.resolve() == args.record.resolve():
+        raise QaError(f"--json and --record both name {args.json}; expected two files")
+    if args.save_faults and args.save_faults.exists() and not args.save_faults.is_dir():
+        raise QaError(f"--save-faults names {args.save_faults}, which is a file; expected a folder")
+    if args.record:
+        files.check_writable(args.record, files.RECORDING)
+    if args.json:
+        files.check_writable(args.json, files.REPORT)
+        files.delete(args.json, files.REPORT)

@@ -12,6 +12,7 @@ from pydantic_core import to_jsonable_python
 
 from attn_qa.matrix import Architecture, Ci, Environment, External, KernelFamily, Level, Matrix, Step, Suite
 from attn_qa.model.record import Record
+from attn_qa.model.suite import FLOORS
 
 Rule = Callable[[Any, Any], bool]  # Whether going from the first value to the second loses nothing.
 
@@ -81,7 +82,8 @@ HARMLESS: dict[type[Record], dict[str, Rule]] = {
     Suite: {
         **_each(_BY_EFFECT, "level environment architectures when gpus context_parallel"),
         **_each(_BY_EFFECT, "tests steps variables args command"),
-        **_each(_BY_EFFECT, "min_passed min_calling allowed_skips concessions witness directions"),
+        **_each(_BY_EFFECT, " ".join(FLOORS)),
+        **_each(_BY_EFFECT, "allowed_skips allowed_unverified concessions witness directions"),
         **_each(_turned_on, "canary verify"),
         **_each(_anything, "timeout shards"),  # A run that is cut short fails, and shards must add up.
     },

@@ -20,6 +20,7 @@ _DOUBT = "so a loss cannot be ruled out"
 class Coverage:
     losses: tuple[str, ...]
     label: str  # The one that approves them.
+    base: Matrix | None = None
 
 
 def since(matrix: Matrix, revision: str | None, workflow: Path) -> Coverage:
@@ -34,7 +35,7 @@ def since(matrix: Matrix, revision: str | None, workflow: Path) -> Coverage:
         return Coverage((), matrix.ci.coverage_label)
     found = [*losses(base, matrix), *_lock_losses(base, matrix, start)]
     # The base's label, or a pull request could name one that it already has.
-    return Coverage(tuple(dict.fromkeys(found)), base.ci.coverage_label)
+    return Coverage(tuple(dict.fromkeys(found)), base.ci.coverage_label, base)
 
 
 def _base(matrix: Matrix, revision: str, workflow: Path) -> Matrix | None:

@@ -1,9 +1,11 @@
 """Decide the gate. Nothing here reads a file or prints."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
+from attn_qa.gate import repeats
 from attn_qa.gate.coverage import Coverage
 from attn_qa.gate.event import Event
 from attn_qa.matrix import Matrix
@@ -47,6 +49,7 @@ def judge(
     folder: ResultFolder,
     lock_hashes: LockHashes,
     coverage: Coverage,
+    stale_locks: Iterable[str] = (),
 ) -> Verdict:
     planned = jobs(matrix)
     outcomes = tuple(
@@ -55,10 +58,28 @@ def judge(
     problems = [f"unreadable result: {cause}" for cause in folder.unreadable]
     problems += passing.missing_groups(outcome.result for outcome in outcomes if outcome.result)
     problems += _other_jobs(planned, event)
+    problems += stale_locks
     due = [job for job in planned if job.due(event.trigger)]
     if due and not any(job.covered for job in due):
         problems.append("nothing was tested: no suite that is due has a runner; set one in the matrix")
+    if coverage.base:
+        hidden = sorted(set(repeats.losses(coverage.base, matrix, _passes(outcomes))))
+        coverage = replace(coverage, losses=(*coverage.losses, *hidden))
     return Verdict(event, outcomes, tuple(problems), coverage)
+
+
+def _passes(outcomes: Iterable[Outcome]) -> dict[str, list[list[Result]]]:
+    """By suite: the shards of each architecture and variant on which it passed."""
+    passes = defaultdict(list)
+    for shards in _by_whole_suite(outcomes):
+        if all(each.status == "passed" for each in shards):
+            passes[shards[0].job.suite.name].append([each.result for each in shards if each.result])
+    return passes
+
+
+def _by_whole_suite(outcomes: Iterable[Outcome]) -> Iterator[list[Outcome]]:
+    for _, group in itertools.groupby(outcomes, lambda outcome: outcome.job.key._replace(shard=None)):
+        yield list(group)
 
 
 def _outcome(matrix: Matrix, job: Job, event: Event, folder: ResultFolder, locks: LockHashes) -> Outcome:
@@ -144,8 +165,7 @@ def _shortfalls(matrix: Matrix, job: Job, result: Result) -> Iterator[str]:
 
 def _with_whole_suites(matrix: Matrix, outcomes: Iterable[Outcome]) -> Iterator[Outcome]:
     """Floors and witnesses hold for a suite's shards together, so each shard is refused if they do not."""
-    for _, group in itertools.groupby(outcomes, lambda outcome: outcome.job.key._replace(shard=None)):
-        shards = list(group)
+    for shards in _by_whole_suite(outcomes):
         results = [each.result for each in shards if each.result and each.result.status == "passed"]
         complete = len(results) == len(shards)
         found = tuple(passing.whole_suite(matrix, shards[0].job.suite, results)) if complete else ()

@@ -11,6 +11,7 @@ from attn_qa.gate.changes import changes, is_upgrade
 from attn_qa.matrix import Architecture, Environment, Matrix, Step, Suite
 from attn_qa.model.kernel import GENERATIONS
 from attn_qa.model.skips import is_allowed
+from attn_qa.model.suite import FLOORS
 
 # pytest's defaults. It runs a file or folder that they pass over only when that is named.
 _TEST_FILES = ("test_*.py", "*_test.py")
@@ -39,7 +40,7 @@ def losses(base: Matrix, head: Matrix) -> list[str]:
         kept = head.kernels.get(name)
         found += changes(f"kernels.{name}.", family, kept) if kept else [f"kernels.{name} is dropped"]
     for folder in base.test_folders:
-        if not _within(folder, head.test_folders):
+        if not within(folder, head.test_folders):
             found.append(f"test_folders: {folder} is dropped, so its files need no suite")
     found += (f"ci.checks: {target} is dropped" for target in base.ci.checks if target not in head.ci.checks)
     return list(dict.fromkeys(found))
@@ -140,14 +141,14 @@ def _scope(base: Matrix, old: Suite, head: Matrix, new: Suite) -> Iterator[str]:
         if name not in new.environment:
             yield f"the environment {name} is dropped"
             continue
-        before, after = _runs(base, old, name), _runs(head, new, name)
+        before, after = runs_of(base, old, name), runs_of(head, new, name)
         if len(after) < len(before):
             yield f"its steps in {name} fall from {len(before)} to {len(after)}"
         for step in before:
             yield from _run(step, after, name)
 
 
-def _runs(matrix: Matrix, suite: Suite, environment: str) -> list[Step]:
+def runs_of(matrix: Matrix, suite: Suite, environment: str) -> list[Step]:
     shared = matrix.environments[environment].variables
     return [
         step.model_copy(update={"variables": shared | step.variables}) for step in suite.steps_in(environment)
@@ -157,12 +158,12 @@ def _runs(matrix: Matrix, suite: Suite, environment: str) -> list[Step]:
 def _run(old: Step, runs: list[Step], environment: str) -> Iterator[str]:
     """Each of its tests must still run with the same settings, in whichever step."""
     for test in old.tests or (None,):
-        holders = [run for run in runs if test is None or _within(test, run.tests or ())]
-        differences = [list(_settings(old, run, environment)) for run in holders]
+        holders = [run for run in runs if test is None or within(test, run.tests or ())]
+        differences = [list(setting_changes(old, run, environment)) for run in holders]
         yield from min(differences, key=len, default=[f"{test} no longer runs in {environment}"])
 
 
-def _settings(old: Step, new: Step, environment: str) -> Iterator[str]:
+def setting_changes(old: Step, new: Step, environment: str) -> Iterator[str]:
     # An argument may add tests or leave them out, and a plugin can bring its own, so none is trusted.
     if old.args != new.args:
         before, after = (shlex.join(step.args) or "none" for step in (old, new))
@@ -173,12 +174,15 @@ def _settings(old: Step, new: Step, environment: str) -> Iterator[str]:
 
 
 def _strictness(base: Matrix, old: Suite, head: Matrix, new: Suite) -> Iterator[str]:
-    for floor in ("min_passed", "min_calling"):
+    for floor in FLOORS:
         if getattr(new, floor) < getattr(old, floor):
             yield f"{floor} falls from {getattr(old, floor)} to {getattr(new, floor)}"
     for reason in new.allowed_skips:
         if reason not in old.allowed_skips and not is_allowed(reason, old.allowed_skips):
             yield f"a new skip is allowed: {reason}"
+    for words in new.allowed_unverified:
+        if not is_allowed(words, old.allowed_unverified):
+            yield f"more may go unverified: {words}"
     for kind in sorted(head.permitted_concessions(new) - base.permitted_concessions(old)):
         yield f"a new concession is permitted: {kind}"
     before, after = base.witnessed_kernels(old), head.witnessed_kernels(new)
@@ -193,7 +197,7 @@ def _strictness(base: Matrix, old: Suite, head: Matrix, new: Suite) -> Iterator[
             yield f"its tests may now call {kernel}"
 
 
-def _within(test: str, owned: tuple[str, ...]) -> bool:
+def within(test: str, owned: tuple[str, ...]) -> bool:
     file = PurePosixPath(test.partition("::")[0])
     return any(
         test == other or test.startswith((f"{other}::", f"{other}[")) or _found_under(file, other)

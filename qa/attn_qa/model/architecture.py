@@ -42,5 +42,9 @@ class Architecture(Named):
             return ()
         return self.runner or (("self-hosted", self.name) if self.needs_gpu else ("ubuntu-latest",))
 
+    def is_device(self, device: str | None) -> bool:
+        """`device` is a call's compute capability, "cpu", or None if it took no tensor."""
+        return device is None or not self.needs_gpu or (device != "cpu" and self.accepts(device))
+
     def accepts(self, capability: str) -> bool:
         return SpecifierSet(self.capability or "").contains(capability)

@@ -108,6 +108,40 @@ BUILT_IN = {
     )
 }
 
+_FLASHINFER_WRAPPERS = "BatchPrefillWithPagedKVCacheWrapper.run BatchPrefillWithRaggedKVCacheWrapper.run"
+_SAGE_KERNELS = """
+    sageattn sageattn_varlen sageattn_qk_int8_pv_fp16_triton sageattn_qk_int8_pv_fp16_cuda
+    sageattn_qk_int8_pv_fp8_cuda sageattn_qk_int8_pv_fp8_cuda_sm90
+"""
+_VLLM_OPERATIONS = ("vllm.attention.ops", "vllm.v1.attention.ops")
+
+UNWATCHABLE = {
+    name: _family(name, forward=entries)
+    for name, entries in {
+        "FlexAttention": ("torch._higher_order_ops.flex_attention:FlexAttentionHOP.__call__",),
+        "PyTorch's fused multi-head attention": _entries(
+            "aten::", "_native_multi_head_attention _transformer_encoder_layer_fwd"
+        ),
+        "TransformerEngine's fused attention": (
+            "transformer_engine.pytorch.cpp_extensions.fused_attn:fused_attn_fwd",
+        ),
+        "FlashInfer": (
+            *_entries("flashinfer.prefill:", f"single_prefill_with_kv_cache {_FLASHINFER_WRAPPERS}"),
+            "flashinfer.prefill:trtllm_batch_context_with_kv_cache",
+            "flashinfer.decode:single_decode_with_kv_cache",
+            "flashinfer.decode:BatchDecodeWithPagedKVCacheWrapper.run",
+            "flashinfer.decode:trtllm_batch_decode_with_kv_cache",
+        ),
+        "SageAttention": _entries("sageattention.core:", _SAGE_KERNELS),
+        "vLLM's attention": (
+            *("_vllm_fa2_C::varlen_fwd", "_vllm_fa3_C::fwd"),
+            *(f"{package}.triton_unified_attention:unified_attention" for package in _VLLM_OPERATIONS),
+        ),
+        "SGLang's FlashAttention": ("sgl_kernel::fwd",),
+    }.items()
+}
+"""Attention that we know of and cannot read. Where answers are checked, its use counts as unverified."""
+
 GENERATIONS = {package: name for name in ("fa2", "fa3", "fa4") for package in BUILT_IN[name].distributions}
 """The FlashAttention generation of each distribution."""
 PYTORCH_ONLY = frozenset(name for name, family in BUILT_IN.items() if family.arguments == "aten")

@@ -1,26 +1,24 @@
-"""The rules that a run must meet to pass. The runner and the gate both apply them.
+"""The rules that a run must meet to pass. The runner and the gate both apply them, to the same figures.
 
-Each function gives the reasons that its rule is not met. Those that take several results judge a suite's
-shards together.
+Each function gives the reasons that its rule is not met. `faults` judges one result. `whole_suite` judges a
+suite's shards together, or its one result.
 """
 
+import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from packaging.version import InvalidVersion
 
+from attn_qa.model import verifying
 from attn_qa.model.architecture import Architecture
 from attn_qa.model.kernel import GENERATIONS, PYTORCH_ONLY
 from attn_qa.model.matrix import Matrix
-from attn_qa.model.result import KernelCalls, Part, Result
+from attn_qa.model.result import KernelCalls, Part, Result, Run
 from attn_qa.model.skips import is_allowed
 from attn_qa.model.suite import Suite
-
-
-def some(names: Iterable[str]) -> str:
-    ordered = sorted(names)
-    return ", ".join(ordered[:3]) + (f" and {len(ordered) - 3} more" if len(ordered) > 3 else "")
+from attn_qa.model.wording import some
 
 
 def forbidden_skips(
@@ -33,22 +31,48 @@ def forbidden_skips(
             yield f"{count} left out for a reason not in allowed_skips, {reason!r}{named}"
 
 
-def faults(matrix: Matrix, suite: Suite, result: Result, also_ran: Iterable[str] = ()) -> Iterator[str]:
-    """What no other run or shard can make up for. `also_ran` has the kernels whose calls did not count."""
+def faults(matrix: Matrix, suite: Suite, result: Result) -> Iterator[str]:
+    """What no other shard can make up for."""
     if result.flaky and "flaky" not in matrix.permitted_concessions(suite):
         yield (
             f"{len(result.flaky)} flaky, having failed before they passed, "
             f"and `concessions` does not permit flaky: {some(result.flaky)}"
         )
-    for kernel, verification in result.verification.items():
-        if verification.wrong:
-            yield f"{kernel.upper()} was wrong in {verification.wrong} of the calls that were checked"
-    ran = {entry.kernel for entry in result.kernel_calls}.union(also_ran)
+    yield from verifying.wrong_answers({name.upper(): each for name, each in result.verification.items()})
+    runs = [run for environment in suite.environment for run in result.runs_in(environment)]
+    ran = {entry.kernel for entry in result.kernel_calls}.union(*(run.ran for run in runs))
     if suite.launches_nothing and (launched := ran - PYTORCH_ONLY):
         yield f"the matrix says launches_nothing, but {some(launched)} ran"
     generation = matrix.generation(suite)
     for other in sorted(ran.intersection(GENERATIONS.values()) - {generation, *suite.witness}):
         yield f"{other.upper()} ran in a suite of generation {generation}, whose `witness` does not name it"
+    architecture = matrix.architectures[result.architecture]
+    if elsewhere := {device for run in runs for device in run.devices if not architecture.is_device(device)}:
+        yield f"kernels ran on {some(elsewhere)}, but {architecture.name} is {architecture.capability}"
+    if suite.verify:
+        kinds = [kind for run in runs for kind in run.kinds]
+        yield from _unverified(
+            suite, verifying.unchecked(kinds, (why for run in runs for why in run.unwatched))
+        )
+
+
+def whole_suite(matrix: Matrix, suite: Suite, results: Sequence[Result]) -> Iterator[str]:
+    yield from floors(matrix, suite, results)
+    yield from unwitnessed(matrix, suite, results)
+    if any(result.shard for result in results):
+        yield from _incomplete_shards(results)
+
+
+def part_of_suite(matrix: Matrix, suite: Suite, result: Result) -> Iterator[str]:
+    """In place of `whole_suite`, for a run of some chosen tests. The gate accepts no such run."""
+    if not result.counts.passed:
+        yield "0 passed, but min_passed is 1"
+    if result.generation in matrix.witnessed_kernels(suite) and not result.tests_calling(result.generation):
+        yield never_ran(result.generation, [result], result.kernel_calls)
+    runs = result.runs or ()
+    yield from _unused_gpu(matrix, result, runs)
+    if suite.verify:
+        yield from _unverified(suite, verifying.unproven([kind for run in runs for kind in run.kinds], ()))
 
 
 def floors(matrix: Matrix, suite: Suite, results: Sequence[Result]) -> Iterator[str]:
@@ -56,36 +80,83 @@ def floors(matrix: Matrix, suite: Suite, results: Sequence[Result]) -> Iterator[
     if passed < suite.min_passed:
         yield f"{passed} passed, but min_passed is {suite.min_passed}"
     for kernel in matrix.witnessed_kernels(suite)[:1]:
-        calling = sum(result.tests_calling(kernel) for result in results)
-        if suite.min_calling > max(calling, 1):  # `unwitnessed` has more to say of a floor of 1.
-            others = some(test for result in results for test in result.not_calling)
-            yield (
-                f"{calling} of {passed} passing tests called {kernel.upper()}, "
-                f"but min_calling is {suite.min_calling}" + (f"; these did not: {others}" if others else "")
-            )
+        for floor, calling in calling_counts(suite, kernel, results).items():
+            # `unwitnessed` has more to say of a floor of 1.
+            if getattr(suite, floor) > max(calling, 1):
+                called = " ".join([kernel.upper(), *floor.split("_")[2:]])
+                others = some(test for result in results for test in result.not_calling)
+                yield (
+                    f"{calling} of {passed} passing tests called {called}, but {floor} is "
+                    f"{getattr(suite, floor)}" + (f"; these did not: {others}" if others else "")
+                )
+
+
+def calling_counts(suite: Suite, kernel: str, results: Sequence[Result]) -> dict[str, int]:
+    """The number of tests that each floor on calls is compared with."""
+    either, forward, backward = (
+        sum(result.tests_calling(kernel, direction) for result in results)
+        for direction in (None, "forward", "backward")
+    )
+    # A test that calls only backward needs another that calls forward, or forward has fallen back.
+    calling = min(either, 2 * forward) if "forward" in suite.directions else either
+    return {"min_calling": calling, "min_calling_forward": forward, "min_calling_backward": backward}
 
 
 def unwitnessed(matrix: Matrix, suite: Suite, results: Sequence[Result]) -> Iterator[str]:
-    """Each kernel must have run in each direction, and the suite's own in every rank."""
+    """What each environment must show by itself."""
+    for environment in suite.environment:
+        for reason in dict.fromkeys(_unwitnessed_in(environment, matrix, suite, results)):
+            yield f"{environment}: {reason}" if len(suite.environment) > 1 else reason
+
+
+def _unwitnessed_in(
+    environment: str, matrix: Matrix, suite: Suite, results: Sequence[Result]
+) -> Iterator[str]:
+    runs = [run for result in results for run in result.runs_in(environment)]
+    kernels = matrix.witnessed_kernels(suite)
     calls = [entry for result in results for entry in result.kernel_calls if entry.calls]
-    worlds = {size for result in results for size in result.world_sizes}
-    for number, kernel in enumerate(matrix.witnessed_kernels(suite)):
+    calls = [entry for entry in calls if entry.environment in (None, environment)]
+    for kernel in kernels:
         own = [entry for entry in calls if entry.kernel == kernel]
         if not own:
-            yield never_ran(kernel, results)
+            yield never_ran(kernel, results, calls)
         elif missing := _missing_directions(suite.directions, own):
             yield f"{kernel.upper()} was not witnessed {missing}"
-        elif number == 0:
-            sizes = worlds | {entry.world_size for entry in own if entry.world_size}
+        elif kernel == kernels[0]:
+            sizes = {size for run in runs for size in run.world_sizes}
+            sizes |= {entry.world_size for entry in own if entry.world_size}
             if suite.context_parallel and max(sizes, default=1) < 2:
                 yield f"the matrix says context_parallel, but {kernel.upper()} never ran in two or more ranks"
             yield from silent_ranks(kernel, suite.directions, own, sizes)
+    # Shards run on several machines. With no kernel whose calls are counted, each must show its own GPU.
+    for result in results:
+        yield from _unused_gpu(matrix, result, runs if kernels else result.runs_in(environment))
+    if suite.verify:
+        required = [(kernel, direction) for kernel in kernels for direction in suite.directions]
+        yield from _unverified(
+            suite, verifying.unproven([kind for run in runs for kind in run.kinds], required)
+        )
 
 
-def never_ran(kernel: str, results: Sequence[Result]) -> str:
+def _unused_gpu(matrix: Matrix, result: Result, runs: Sequence[Run]) -> Iterator[str]:
+    architecture = matrix.architectures[result.architecture]
+    if architecture.needs_gpu and any(run.passed for run in runs) and not any(run.used_gpu for run in runs):
+        yield (
+            f"the GPU was not used: no kernel was witnessed on {architecture.name}, and no process had "
+            "a CUDA context on it. Can this environment's torch reach the GPU?"
+        )
+
+
+def _unverified(suite: Suite, gaps: Iterable[verifying.Gap]) -> Iterator[str]:
+    return verifying.objections(
+        gaps, suite.allowed_unverified, lambda words: f"add {json.dumps(words)} to allowed_unverified"
+    )
+
+
+def never_ran(kernel: str, results: Sequence[Result], calls: Iterable[KernelCalls]) -> str:
     name = kernel.upper()
     reason = f"no {name} test ran: {name} was not witnessed in any passing test's call on real tensors"
-    if others := {entry.kernel.upper() for result in results for entry in result.kernel_calls}:
+    if others := {entry.kernel.upper() for entry in calls}:
         reason += f"; only {some(others)} ran"
     if uncounted := {why for result in results for why in result.uncounted.get(kernel, ())}:
         reason += f"; these calls do not count: {'; '.join(sorted(uncounted))}"
@@ -105,14 +176,6 @@ def silent_ranks(
 def _missing_directions(directions: Sequence[str], calls: Iterable[KernelCalls]) -> str:
     seen = {entry.direction for entry in calls}
     return " or ".join(direction for direction in directions if direction not in seen)
-
-
-def whole_suite(matrix: Matrix, suite: Suite, results: Sequence[Result]) -> Iterator[str]:
-    """`results` is a passing result of each shard, or the one of a suite with none."""
-    yield from floors(matrix, suite, results)
-    yield from unwitnessed(matrix, suite, results)
-    if suite.shards > 1:
-        yield from _incomplete_shards(results)
 
 
 def _incomplete_shards(results: Sequence[Result]) -> Iterator[str]:

@@ -63,6 +63,7 @@ class KernelCalls(_Record):
     calls: NonNegativeInt
     rank: int | None = None
     world_size: int | None = None
+    environment: str | None = None  # In a suite that has several.
 
 
 class Verification(_Record):
@@ -82,6 +83,36 @@ class Verification(_Record):
         return ", ".join(
             [*parts, *(f"{count} unverified ({reason})" for reason, count in self.unverified.items())]
         )
+
+
+class CallKind(_Record):
+    """The checks of the calls that differ only in their sizes and values."""
+
+    kernel: str
+    direction: Direction
+    description: str  # The device, the dtype and the options in use.
+    counts: bool  # Whether any of them is a call that counts, and not a probe.
+    verified: NonNegativeInt
+    unverified: dict[str, int]  # By reason.
+
+    @property
+    def name(self) -> str:
+        return f"{self.kernel} {self.direction}" + (f" ({self.description})" if self.description else "")
+
+
+class Run(_Record):
+    """What one step showed in one environment."""
+
+    environment: str
+    step: int  # From 1.
+    passed: NonNegativeInt
+    calling: dict[str, int]  # The passing tests that called "fa3", and "fa3 forward".
+    world_sizes: tuple[int, ...]
+    ran: tuple[str, ...]  # The kernels, whether or not their calls count.
+    devices: tuple[str, ...]  # Where they ran: a compute capability, or "cpu".
+    used_gpu: bool  # A kernel ran on one of the architecture, or a process had a CUDA context on it.
+    kinds: tuple[CallKind, ...]
+    unwatched: tuple[str, ...]
 
 
 class Part(_Record):
@@ -136,6 +167,7 @@ class Result(_Record):
     splits: tuple[Split, ...] = ()
     parts: tuple[Part, ...] = ()
     durations: dict[str, float] = {}  # Each test's seconds, by which shards are balanced.
+    runs: tuple[Run, ...] | None = None  # None in a result of release 0.1.
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -146,7 +178,35 @@ class Result(_Record):
     def key(self) -> JobKey:
         return JobKey(self.suite, self.architecture, self.variant, self.shard)
 
-    def tests_calling(self, kernel: str) -> int:
+    def runs_in(self, environment: str) -> list[Run]:
+        if self.runs is None:
+            return [self._totals_as_run(environment)]
+        return [run for run in self.runs if run.environment == environment]
+
+    def _totals_as_run(self, environment: str) -> Run:
+        """Release 0.1 stored only the totals, over environments and over a kernel's kinds of call."""
+        seen = dict.fromkeys((entry.kernel, entry.direction) for entry in self.kernel_calls if entry.calls)
+        kinds = (
+            CallKind(kernel=kernel, direction=direction, description="", counts=True, **found.model_dump())
+            for kernel, direction in seen
+            if (found := self.verification.get(kernel))
+        )
+        return Run(
+            environment=environment,
+            step=1,
+            passed=self.counts.passed,
+            calling={},
+            world_sizes=self.world_sizes,
+            ran=(),
+            devices=(),
+            used_gpu=bool(seen),
+            kinds=tuple(kinds),
+            unwatched=(),
+        )
+
+    def tests_calling(self, kernel: str, direction: Direction | None = None) -> int:
+        if direction and self.runs is not None:
+            return sum(run.calling.get(f"{kernel} {direction}", 0) for run in self.runs)
         if self.calling is not None:
             return self.calling.get(kernel, 0)
         tests = (calls for test, calls in self.calls_by_test.items() if test != "(outside any test)")

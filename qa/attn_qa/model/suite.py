@@ -9,6 +9,7 @@ from attn_qa.model.record import Named, Record
 
 ALWAYS: tuple[f.Trigger, ...] = ("pull_request", "merge_queue", "nightly", "manual")
 ON_REQUEST: tuple[f.Trigger, ...] = ("label", "merge_queue", "nightly", "manual")
+FLOORS = ("min_passed", "min_calling", "min_calling_forward", "min_calling_backward")
 
 
 class Level(Named):
@@ -85,9 +86,18 @@ class Suite(Named):
         default=1, description="The fewest passing tests that must call its kernel."
     )
     command: f.Command | None = Field(
-        default=None, description="Run in place of pytest, as one test that passes by exit status 0."
+        default=None, description="Run in place of pytest. It must exit with status 0."
     )
     verify: StrictBool = Field(default=False, description="Check the kernels' answers against float64.")
+    allowed_unverified: f.Distinct[f.Line] = Field(
+        default=(), description="With `verify`, whatever was not verified must contain one of these."
+    )
+    min_calling_forward: f.Positive = Field(
+        default=1, description="The fewest passing tests that must call its kernel forward."
+    )
+    min_calling_backward: f.Positive = Field(
+        default=1, description="The fewest passing tests that must call its kernel backward."
+    )
     shards: f.Positive = Field(default=1, description="The number of jobs that its tests are divided among.")
 
     def steps_in(self, environment: str) -> tuple[Step, ...]:

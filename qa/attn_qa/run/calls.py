@@ -2,17 +2,18 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from attn_qa.model.fields import Direction
-from attn_qa.model.result import KernelCalls, Verification
-from attn_qa.run.outcomes import Outcomes
+from attn_qa.model.result import CallKind, KernelCalls, Verification
+from attn_qa.run.outcomes import Outcomes, Sessions
 
 # As numbered in witness/attempts.py.
 _PHASES = (None, "made in a fixture that all tests share", "made in a test's teardown")
 _HUB_SNAPSHOT = re.compile(r"/(?:models|kernels)--([^/]+)/snapshots/([0-9a-f]+)/")
+_Kind = tuple[str, Direction, str]
 
 
 class Origin(NamedTuple):
@@ -38,6 +39,7 @@ class Call(NamedTuple):
     gpu: str | None
     device_name: str | None = None
     origin: Origin = Origin("")
+    kind: str = ""  # Its dtype and options, where answers are checked.
 
 
 class WrongAnswer(NamedTuple):
@@ -68,7 +70,14 @@ class Calls:
     wrong: list[WrongAnswer] = field(default_factory=list)
     ranks: set[tuple[int | None, int | None]] = field(default_factory=set)  # Each with its world's size.
     processes: int = 0  # Of a command. Under a suite's own pytest only ranks announce themselves.
-    unwatched: set[str] = field(default_factory=set)
+    unwatched: set[str] = field(default_factory=set)  # Where any kernel may have run unseen.
+    lost: set[str] = field(default_factory=set)  # Why reports are missing.
+    unseen: dict[str, str] = field(default_factory=dict)  # The attention that is known to have, and how.
+    contexts: set[str] = field(default_factory=set)  # The capabilities of the GPUs that had a CUDA context.
+
+    @property
+    def blind_spots(self) -> list[str]:
+        return sorted([*self.unwatched, *self.lost, *(" ".join(each) for each in self.unseen.items())])
 
     @property
     def worlds(self) -> set[int]:
@@ -76,19 +85,29 @@ class Calls:
 
 
 def credit(
-    events: Iterable[tuple[str, dict[str, Any]]], tests: Outcomes, refusal: Refusal, *, command: bool
+    events: Sequence[tuple[str, dict[str, Any]]], sessions: Sessions, refusal: Refusal, *, command: bool
 ) -> Calls:
     """Only a passing test's own calls count. In a `command`, so do those with no pytest above them."""
-    calls, passed = Calls(), tests.passed
+    calls, launchers = Calls(), _launchers(events)
+    passed = {id(tests): tests.passed for tests in sessions}
+    outside = Outcomes()
     for kind, event in events:
         attempt = event.get("attempt")
+        tests = sessions.of(attempt) or outside
         test = tests.test_of.get(attempt or "", "")
         expected_to_fail = test in tests.xfailed
         if kind == "unwatched":
             calls.unwatched.add(event["reason"])
+        elif kind == "lost":
+            calls.lost.add(f"a process could not report to TMPDIR: {event['reason']}")
+        elif kind == "unseen":
+            calls.unseen[event["kernel"]] = event["how"]
+        elif kind == "context":
+            calls.contexts.add(event["capability"])
         elif kind == "process":
             calls.processes += 1
-            if event["world"] and not expected_to_fail and test not in tests.skipped:
+            is_rank = event["world"] and event["world"] not in launchers
+            if is_rank and not expected_to_fail and test not in tests.skipped:
                 calls.ranks.add((event["rank"], event["world"]))
         elif kind == "wrong" and not expected_to_fail:
             calls.wrong.append(
@@ -108,7 +127,7 @@ def credit(
                 why_not = why_not or "made while a module was being imported"
             elif not test and not (command and attempt is None):
                 why_not = why_not or "made outside any test"
-            elif test and (test not in passed or attempt in tests.failed_attempts):
+            elif test and (test not in passed[id(tests)] or attempt in tests.failed_attempts):
                 why_not = why_not or "made in a test that did not pass"
             if why_not := why_not or _PHASES[event["phase"] if test else 0]:
                 calls.uncounted[call, why_not] += event["count"]
@@ -118,13 +137,26 @@ def credit(
     return calls
 
 
-def by_rank(runs: Iterable[Calls]) -> list[KernelCalls]:
+def _launchers(events: Iterable[tuple[str, dict[str, Any]]]) -> set[int]:
+    """The sizes of the worlds in which another was started, as torchrun does in a cluster's pod."""
+    pairs = {(event.get("outer_world"), event.get("world")) for _, event in events}
+    return {outer for outer, world in pairs if outer and world and outer != world}
+
+
+def by_rank(runs: Iterable[Calls], environment: str | None = None) -> list[KernelCalls]:
     totals: Counter[tuple[Any, ...]] = Counter()
     for run in runs:
         for call, times in run.counted.items():
             totals[call.kernel, call.direction, call.world or 0, call.rank] += times
     return [
-        KernelCalls(kernel=kernel, direction=direction, calls=calls, rank=rank, world_size=world or None)
+        KernelCalls(
+            kernel=kernel,
+            direction=direction,
+            calls=calls,
+            rank=rank,
+            world_size=world or None,
+            environment=environment,
+        )
         for (kernel, direction, world, rank), calls in sorted(totals.items())
     ]
 
@@ -144,6 +176,30 @@ def reasons_uncounted(runs: Iterable[Calls]) -> dict[str, tuple[str, ...]]:
         for call, reason in run.uncounted:
             reasons[call.kernel].add(reason)
     return {kernel: tuple(sorted(each)) for kernel, each in sorted(reasons.items())}
+
+
+def kinds(calls: Calls) -> list[CallKind]:
+    verdicts: dict[_Kind, Counter[tuple[str, str]]] = defaultdict(Counter)
+    for (call, status, reason), times in calls.verdicts.items():
+        verdicts[_kind(call)][status, reason] += times
+    counted = set(map(_kind, calls.counted))
+    return [
+        CallKind(
+            kernel=kernel,
+            direction=direction,
+            description=description,
+            counts=(kernel, direction, description) in counted,
+            verified=found["verified", ""],
+            unverified={reason: times for (status, reason), times in found.items() if status == "unverified"},
+        )
+        for (kernel, direction, description), found in sorted(verdicts.items())
+    ]
+
+
+def _kind(call: Call) -> _Kind:
+    """One name covers kernels for a CPU and for a GPU, and neither can vouch for the other."""
+    device = "cuda" if call.device not in (None, "cpu") else call.device
+    return call.kernel, call.direction, ", ".join(filter(None, [device, call.kind]))
 
 
 def verification(verdicts: Iterable[tuple[tuple[Call, str, str], int]]) -> dict[str, Verification]:

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from attn_qa.matrix import Matrix
-from attn_qa.model.passing import some
 from attn_qa.model.result import Concession
+from attn_qa.model.wording import some
 
 
 class _GitFailed(Exception):

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from attn_qa.errors import QaError
 from attn_qa.model.result import Failure
 from attn_qa.model.violation import choices
 from attn_qa.process import Finished
 from attn_qa.run.calls import Calls, Refusal, credit
-from attn_qa.run.outcomes import Outcomes
+from attn_qa.run.outcomes import Outcomes, Sessions
+from attn_qa.witness.events import ALARM_FILE
 
 MARKED = "it is marked calls"
 
@@ -21,42 +21,56 @@ MARKED = "it is marked calls"
 @dataclass
 class Evidence:
     environment: str
+    step: int  # From 1, among those of its environment.
     label: str  # Tells this run from the suite's others. Empty when there is only one.
     process: Finished
-    tests: Outcomes
+    tests: Outcomes  # Of all its sessions together.
+    sessions: list[Outcomes]  # One for each time that pytest ran.
     calls: Calls
-    junit: bytes = b""
+    used_gpu: bool = False
+    junit: tuple[bytes, ...] = ()
     is_command: bool = False
 
 
 def gather(
     folder: Path, kernels: Collection[str], refusal: Refusal, *, command: bool
-) -> tuple[Outcomes, Calls]:
+) -> tuple[Sessions, Calls]:
     events = list(read_events(folder))
-    tests = Outcomes()
+    sessions = Sessions()
     for kind, event in events:
-        tests.add(kind, event)
-    calls = credit(events, tests, refusal, command=command)
-    if unmet := dict(_unmet_markers(tests, calls, kernels)):
-        tests.failures |= unmet
-        calls = credit(events, tests, refusal, command=command)
-    return tests, calls
+        sessions.add(kind, event)
+    calls = credit(events, sessions, refusal, command=command)
+    unmet = [(tests, dict(_unmet_markers(tests, calls, kernels))) for tests in sessions]
+    if any(failures for _, failures in unmet):
+        for tests, failures in unmet:
+            tests.failures |= failures
+        calls = credit(events, sessions, refusal, command=command)
+    return sessions, calls
 
 
 def read_events(folder: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """An event `lost` says that some are missing."""
+    try:
+        alarm = (folder / ALARM_FILE).read_bytes().rstrip(b"\0").decode(errors="replace")
+    except FileNotFoundError:
+        alarm = "its folder was deleted"
+    if alarm:
+        yield "lost", {"reason": alarm}
     for path in sorted(folder.glob("*.jsonl")):
-        # What follows the last newline was cut short by a kill or a full disk.
+        # What follows the last newline was cut short by a kill.
         lines = path.read_bytes().split(b"\n")[:-1]
         counters = path.with_suffix(".counts")
-        counts = array("q", counters.read_bytes() if counters.exists() else b"")
+        counts, pages = array("q"), counters.read_bytes() if counters.exists() else b""
+        counts.frombytes(pages[: len(pages) - len(pages) % counts.itemsize])
         for line in lines:
             try:
                 event = json.loads(line)
-            except ValueError:
-                raise QaError(f"a test process's report is garbled; is {folder.parent} full?") from None
-            if "slot" in event:
-                event["count"] = counts[event["slot"]]
-            yield event.pop("event"), event
+                if "slot" in event:
+                    event["count"] = counts[event["slot"]]
+            except (ValueError, IndexError):
+                yield "lost", {"reason": alarm or "a report is garbled"}
+            else:
+                yield event.pop("event"), event
 
 
 def _unmet_markers(tests: Outcomes, calls: Calls, kernels: Collection[str]) -> Iterator[tuple[str, Failure]]:

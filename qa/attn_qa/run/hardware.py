@@ -40,12 +40,6 @@ class Placement:
     def capability(self) -> str | None:
         return self.devices[0].capability if self.devices else None
 
-    def is_named_device(self, device: str | None) -> bool:
-        """`device` is a call's compute capability, "cpu", or None if it took no tensor."""
-        if device is None or not self.architecture.needs_gpu:
-            return True
-        return device != "cpu" and self.architecture.accepts(device)
-
     @property
     def variables(self) -> dict[str, str]:
         # CUDA numbers unlike GPUs by speed and nvidia-smi by bus, so only UUIDs mean the same to both.

@@ -10,8 +10,8 @@ from attn_qa.matrix import Matrix, Suite, choices
 from attn_qa.model import passing
 from attn_qa.model.job import JobKey, shards
 from attn_qa.model.result import Status
-from attn_qa.results import discard_result, results_folder
-from attn_qa.run import hardware
+from attn_qa.results import results_folder
+from attn_qa.run import hardware, slots
 from attn_qa.run.suite import run_suite, wanted_architectures
 
 
@@ -75,4 +75,4 @@ def _discard(
     chosen_shards: Sequence[str | None],
 ) -> None:
     for key in itertools.product([suite.name], architectures, variants, chosen_shards):
-        discard_result(results_folder(matrix), JobKey(*key))
+        slots.discard(results_folder(matrix), JobKey(*key))

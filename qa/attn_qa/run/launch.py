@@ -1,23 +1,25 @@
 """Start one step in a venv, with the witness, and bring back its evidence."""
 
+import contextlib
 import os
 import shlex
 import sys
 import tempfile
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from attn_qa import envs, process
 from attn_qa.matrix import Matrix, Step, Suite
-from attn_qa.model.kernel import GENERATIONS
+from attn_qa.model.kernel import BUILT_IN, GENERATIONS
 from attn_qa.model.result import Failure
 from attn_qa.run import variables, witnessing
 from attn_qa.run.calls import Call, Calls
 from attn_qa.run.evidence import Evidence, gather
 from attn_qa.run.hardware import Placement
-from attn_qa.run.outcomes import Outcomes
+from attn_qa.run.lookout import Lookout
+from attn_qa.run.outcomes import Outcomes, Sessions
 
 
 @dataclass(frozen=True)
@@ -31,29 +33,50 @@ class Launcher:
     echo: bool
     sharding: dict[str, Any]  # The witness's settings for one shard, or none.
 
-    def run(self, step: Step, label: str, timeout: float) -> Evidence:
+    def run(self, step: Step, number: int, label: str, timeout: float) -> Evidence:
+        needs_gpu = self.placement.architecture.needs_gpu
         with tempfile.TemporaryDirectory(prefix="attn-qa-") as name:
             folder = Path(name)
-            settings = self._settings(step, folder)
-            finished = process.run(
-                [*step.command, *step.args] if step.command else self._pytest(step),
-                title=f"{self.suite.name} {label}".strip(),
-                env=self._variables(step) | witnessing.begin(folder, settings),
-                cwd=self.matrix.root,
-                log=self.log,
-                timeout=timeout,
-                echo=self.echo,
-                check=False,
-            )
-            tests, calls = gather(folder, settings["kernels"], self._refusal, command=bool(step.command))
-            if step.command:
-                return Evidence(
-                    self.environment, label, finished, *_as_one_test(finished, tests, calls), is_command=True
+            settings, lookout = self._settings(step), Lookout(folder)
+            looks = self.suite.verify or needs_gpu
+            with lookout.looking(for_cuda=needs_gpu) if looks else contextlib.nullcontext():
+                finished = process.run(
+                    [*step.command, *step.args] if step.command else self._pytest(step),
+                    title=f"{self.suite.name} {label}".strip(),
+                    env=witnessing.begin(folder, settings, self._variables(step)),
+                    cwd=self.matrix.root,
+                    log=self.log,
+                    timeout=timeout,
+                    echo=self.echo,
+                    check=False,
                 )
-            # A pytest that did not finish has left an earlier run's report, or none.
-            junit = Path(tests.junit_path) if tests.junit_path and tests.finished else None
-            report = junit.read_bytes() if junit and junit.exists() else b""
-        return Evidence(self.environment, label, finished, tests, calls, report)
+            watched = [name for name, family in settings["kernels"].items() if family["watched"]]
+            sessions, calls = gather(folder, watched, self._refusal, command=bool(step.command))
+            junit = _junit(sessions)
+        calls.unwatched |= lookout.unwatched if self.suite.verify else set()
+        tests = sessions.together()
+        if step.command:
+            _add_the_command(finished, tests, calls)
+        return Evidence(
+            self.environment,
+            number,
+            label,
+            finished,
+            tests,
+            list(sessions),
+            calls,
+            used_gpu=needs_gpu and self._used_gpu(calls, lookout),
+            junit=junit,
+            is_command=bool(step.command),
+        )
+
+    def _used_gpu(self, calls: Calls, lookout: Lookout) -> bool:
+        # A built-in kernel that took no tensor took pointers. Anyone else's may have run anywhere.
+        devices = {call.device for call in calls.ran if call.device or call.kernel in BUILT_IN}
+        if any(map(self.placement.architecture.is_device, devices | calls.contexts)):
+            return True
+        # From outside, one GPU cannot be told from another.
+        return lookout.saw_cuda_context and not self.placement.machine.mixed
 
     def _refusal(self, call: Call) -> str | None:
         environment, origin = self.matrix.environments[self.environment], call.origin
@@ -63,7 +86,7 @@ class Launcher:
         if not pinned and self.matrix.families[call.kernel].distributions and not origin.installed:
             return f"it came from {origin.file}, which is not the installed distribution's"
         # Other kernels serve as references on a CPU. A generation's call there fails the suite instead.
-        if call.kernel not in GENERATIONS.values() and not self.placement.is_named_device(call.device):
+        if call.kernel not in GENERATIONS.values() and not self.placement.architecture.is_device(call.device):
             return f"it ran on {call.device}"
         return None
 
@@ -97,20 +120,19 @@ class Launcher:
             "ATTN_QA_GPUS": str(len(self.placement.devices)),
         }
 
-    def _settings(self, step: Step, folder: Path) -> dict[str, Any]:
+    def _settings(self, step: Step) -> dict[str, Any]:
         root, families = self.matrix.root, self.matrix.families
         tests = [Path(test.partition("::")[0]) for test in step.tests or ()]
         # Nearest first: the tests' own folders, then those above them.
         folders = sorted({each for test in tests for each in (test, *test.parents)}, reverse=True)
         return {
             "kernels": witnessing.describe_kernels(
-                families, families if self.suite.verify else self.suite.witness
+                families, families if self.suite.verify else self.suite.witness, verify=self.suite.verify
             ),
             "verify": self.suite.verify,
             "command": bool(step.command),
-            "junit": None if step.command else str(folder / "junit.xml"),
+            "suite": self.suite.name,
             "root": str(root),
-            "test_paths": [str(root / test) for test in tests],
             "helper_folders": [str(root / each) for each in folders if (root / each).is_dir()],
             "generation": self.matrix.generation(self.suite),
             "architectures": {name: each.capability for name, each in self.matrix.architectures.items()},
@@ -120,17 +142,23 @@ class Launcher:
         }
 
 
-def _as_one_test(finished: process.Finished, inner: Outcomes, calls: Calls) -> tuple[Outcomes, Calls]:
-    """If the command ran pytest itself, only the calls of the tests that passed there are in `calls`."""
+def _junit(sessions: Sessions) -> tuple[bytes, ...]:
+    """A pytest that did not finish has left an earlier run's report, or none."""
+    paths = (Path(each.junit_path) for each in sessions if each.junit_path and each.status is not None)
+    return tuple(path.read_bytes() for path in dict.fromkeys(paths) if path.exists())
+
+
+def _add_the_command(finished: process.Finished, tests: Outcomes, calls: Calls) -> None:
+    """It is a test itself, unless all that it did was run pytest."""
+    if tests.testing and finished.ok and all(call.test for call in calls.counted):
+        return
     test = shlex.join(finished.command)
-    tests = Outcomes(collected={test}, started={test}, ended={test}, succeeded={test}, finished=True)
+    for names in (tests.collected, tests.started, tests.ended, tests.succeeded):
+        names.add(test)
     tests.seconds[test] = finished.seconds
     counted: Counter[Call] = Counter()
     for call, times in calls.counted.items():
-        counted[call._replace(test=test)] += times
+        counted[call._replace(test=call.test or test)] += times
+    calls.counted = counted
     if not finished.ok:
         tests.failures[test] = Failure(test=test, message=f"it {finished.ending}:\n{finished.tail}")
-    else:  # A script may drop pytest's exit status.
-        tests.failures |= {test: next(iter(inner.failures.values()))} if inner.failures else {}
-        tests.rerun |= {test} if inner.flaky else set()
-    return tests, replace(calls, counted=counted)

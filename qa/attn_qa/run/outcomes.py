@@ -1,6 +1,7 @@
-"""How the tests of one run ended, from the events that the pytest plugin wrote."""
+"""How tests ended, in each session of pytest, from the events that its plugin wrote."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,7 +33,9 @@ class Outcomes:
     module_files: set[str] = field(default_factory=set)
     junit_path: str | None = None
     exit_reason: str | None = None
-    finished: bool = False
+    test_files: set[str] = field(default_factory=set)
+    testing: bool = False  # Whether it got as far as looking for tests.
+    status: int | None = None  # pytest's exit status. None if it did not finish.
     rerun: set[str] = field(default_factory=set)
     _subtests: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
 
@@ -66,6 +69,7 @@ class Outcomes:
         match kind:
             case "collected":
                 self.collected.update(event["tests"])
+                self.test_files.update(event["files"])
             case "deselected":
                 self.deselected.update(event["tests"])
                 self.left_out[event["reason"]].update(event["tests"])
@@ -83,7 +87,7 @@ class Outcomes:
             case "shard":
                 self.shard = event["collection"], event["collected"]
             case "split":
-                self.splits.add(Split(**event))
+                self.splits.add(Split.model_validate(event))
             case "files":
                 self.settings_files.update(event["settings"])
                 self.module_files.update(event["modules"])
@@ -91,8 +95,10 @@ class Outcomes:
                 self.junit_path = event["path"]
             case "exit":
                 self.exit_reason = event["reason"]
+            case "testing":
+                self.testing = True
             case "finished":
-                self.finished = True
+                self.status = event["status"]
 
     def _add_report(self, report: dict[str, Any]) -> None:
         test, phase, outcome = report["test"], report["phase"], report["outcome"]
@@ -123,3 +129,43 @@ class Outcomes:
                 self.xfailed.add(test)
             case _:  # A plugin's own word, such as "rerun".
                 self.rerun.add(test)
+
+
+class Sessions:
+    """Each time that pytest ran in one step. A command may run it any number of times."""
+
+    def __init__(self) -> None:
+        self._by_name: dict[str, Outcomes] = defaultdict(Outcomes)
+        self._by_attempt: dict[str, Outcomes] = {}
+
+    def __iter__(self) -> Iterator[Outcomes]:
+        return iter(self._by_name.values())
+
+    def add(self, kind: str, event: dict[str, Any]) -> None:
+        if name := event.get("session"):
+            self._by_name[name].add(kind, event)
+            if kind == "attempt":
+                self._by_attempt[event["attempt"]] = self._by_name[name]
+
+    def of(self, attempt: str | None) -> Outcomes | None:
+        return self._by_attempt.get(attempt or "")
+
+    def together(self) -> Outcomes:
+        """A test counts once, however often it ran. A failure or a crash in any session stands."""
+        whole = Outcomes(testing=any(each.testing for each in self))
+        for each in self:
+            for name, value in vars(each).items():
+                if isinstance(value, set):
+                    getattr(whole, name).update(value)
+            for reason, tests in each.left_out.items():
+                whole.left_out[reason] |= tests
+            for test, seconds in each.seconds.items():
+                whole.seconds[test] += seconds
+            whole.failures |= each.failures
+            whole.rerun |= each.flaky
+            whole.shard = whole.shard or each.shard
+        passed = {test for each in self for test in each.passed}
+        whole.skipped -= passed
+        whole.xfailed -= passed
+        whole.ended -= {test for each in self for test in each.running}
+        return whole

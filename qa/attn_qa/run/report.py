@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
+from attn_qa import files
 from attn_qa.matrix import Matrix, Suite
-from attn_qa.model.result import Counts, Failure, Part, Result
+from attn_qa.model.result import Counts, Failure, Part, Result, Run
+from attn_qa.report.text import printable
 from attn_qa.run import calls
 from attn_qa.run.evidence import MARKED, Evidence
 
@@ -37,7 +39,15 @@ def tally(matrix: Matrix, suite: Suite, runs: Sequence[Evidence]) -> dict[str, A
         "counts": Counts(failed=len(failures), **counts),
         "failures": failures,
         "skip_reasons": skip_reasons,
-        "kernel_calls": calls.by_rank(witnessed),
+        "kernel_calls": [
+            entry
+            for name in suite.environment
+            for entry in calls.by_rank(
+                (run.calls for run in runs if run.environment == name),
+                environment=name if len(suite.environment) > 1 else None,
+            )
+        ],
+        "runs": [_figures(run) for run in runs],
         "calls_by_test": calls.by_test(witnessed),
         "calling": dict(sorted(calling.items())),
         "not_calling": not_calling,
@@ -62,20 +72,42 @@ def tally(matrix: Matrix, suite: Suite, runs: Sequence[Evidence]) -> dict[str, A
     }
 
 
+def _figures(run: Evidence) -> Run:
+    passed = run.tests.passed
+    called = {
+        (name, call.test)
+        for call in run.calls.counted
+        if call.test in passed
+        for name in (call.kernel, f"{call.kernel} {call.direction}")
+    }
+    return Run(
+        environment=run.environment,
+        step=run.step,
+        passed=len(passed),
+        calling=Counter(sorted(name for name, _ in called)),
+        world_sizes=tuple(sorted(run.calls.worlds)),
+        ran=tuple(sorted({call.kernel for call in run.calls.ran})),
+        devices=tuple(sorted({call.device for call in run.calls.ran if call.device})),
+        used_gpu=run.used_gpu,
+        kinds=tuple(calls.kinds(run.calls)),
+        unwatched=tuple(run.calls.blind_spots),
+    )
+
+
 def _failures(run: Evidence) -> Iterator[Failure]:
     yield from run.tests.failures.values()
     for test in run.tests.running:
-        message = f"pytest {run.process.ending} during this test"
+        message = f"pytest {'ended' if run.is_command else run.process.ending} during this test"
         yield Failure(test=test, message=message, file=test.partition("::")[0])
 
 
 def write_junit(path: Path, result: Result, runs: Sequence[Evidence]) -> None:
     """pytest's reports, and one more case for the verdict: a viewer must not show a failed suite as green."""
     root = ElementTree.Element("testsuites", name=result.suite)
-    for run in runs:
-        with contextlib.suppress(ElementTree.ParseError):  # pytest died before it wrote its report.
-            for suite in ElementTree.fromstring(run.junit).iter("testsuite"):
-                suite.set("name", f"{result.suite} {run.label}".strip())
+    for label, report in ((run.label, report) for run in runs for report in run.junit):
+        with contextlib.suppress(ElementTree.ParseError):  # pytest died while it wrote its report.
+            for suite in ElementTree.fromstring(report).iter("testsuite"):
+                suite.set("name", f"{result.suite} {label}".strip())
                 root.append(suite)
     failed = result.status != "passed"
     verdict = ElementTree.SubElement(root, "testsuite", name="attn-qa", tests="1", failures=str(int(failed)))
@@ -83,7 +115,7 @@ def write_junit(path: Path, result: Result, runs: Sequence[Evidence]) -> None:
     if failed:
         failure = ElementTree.SubElement(case, "failure", message=result.status)
         failure.text = _NOT_ALLOWED_IN_XML.sub("?", "\n".join(result.reasons))
-    ElementTree.ElementTree(root).write(path, encoding="utf-8", xml_declaration=True)
+    files.write(path, ElementTree.tostring(root, encoding="utf-8", xml_declaration=True), files.JUNIT)
 
 
 def describe(result: Result, kernels: Sequence[str], path: Path) -> str:
@@ -119,4 +151,4 @@ def describe(result: Result, kernels: Sequence[str], path: Path) -> str:
     lines.append(f"result: {path}")
     gpu = f" ({result.gpus[0].name})" if result.gpus else ""
     heading = f"{result.key.title}{gpu}: {result.status}" + (f" ({counts})" if counts else "")
-    return "\n  ".join([heading, *lines])
+    return printable("\n  ".join([heading, *lines]))

@@ -3,17 +3,16 @@
 import os
 import shlex
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from attn_qa import envs, process
+from attn_qa import envs, files, masking, process
 from attn_qa.errors import Interrupted, QaError
 from attn_qa.matrix import Architecture, Matrix, Suite, choices
 from attn_qa.model.job import JobKey
-from attn_qa.model.passing import some
 from attn_qa.model.result import (
     Concession,
     EnvironmentReport,
@@ -21,9 +20,10 @@ from attn_qa.model.result import (
     Result,
     Status,
 )
+from attn_qa.model.wording import some
 from attn_qa.report.text import printable
-from attn_qa.results import discard_result, result_path, results_folder, write_result
-from attn_qa.run import driver, durations, hardware, launch, report, witnessing
+from attn_qa.results import results_folder
+from attn_qa.run import driver, durations, hardware, launch, ownership, report, slots, witnessing
 from attn_qa.run.arguments import split_arguments
 from attn_qa.run.commit import Checkout
 from attn_qa.run.evidence import Evidence
@@ -57,19 +57,26 @@ def run_suite(
     # With no placement the run stands for every architecture that it tried.
     tried = [placement.architecture] if placement else architectures
     keys = [JobKey(suite.name, architecture.name, variant, shard) for architecture in tried]
-    for key in keys:
-        discard_result(folder, key)
+    for key in keys[1:]:
+        slots.discard(folder, key)
     place = placement or hardware.Placement(architectures[0])
-    run = _Run(matrix, suite, keys[0], place, extra_args, folder, echo, Checkout(matrix, ci_commit))
-    if placement is None:
-        return run.finish(
-            "not run",
-            f"found: {machine}",
-            f"needs: {hardware.needs(suite, architectures)}",
-            f"suites that would run here: {', '.join(hardware.runnable(matrix, machine)) or 'none'}",
-        )
-    if needed := driver.too_old(matrix, suite, placement.machine.driver):
-        return run.finish("not run", f"found: {machine}", f"needs: {needed}")
+    masking.learn_command(extra_args)
+    with slots.claim(folder, keys[0]) as path:
+        run = _Run(matrix, suite, keys[0], place, extra_args, path, echo, Checkout(matrix, ci_commit))
+        if placement is None:
+            return run.finish(
+                "not run",
+                f"found: {machine}",
+                f"needs: {hardware.needs(suite, architectures)}",
+                f"suites that would run here: {', '.join(hardware.runnable(matrix, machine)) or 'none'}",
+            )
+        if needed := driver.too_old(matrix, suite, placement.machine.driver):
+            return run.finish("not run", f"found: {machine}", f"needs: {needed}")
+        return _test(run, prepare)
+
+
+def _test(run: "_Run", prepare: Prepare) -> Result:
+    suite = run.suite
     if outside := run.arguments.outside(suite.owned_tests):
         note = f"not among the tests of {suite.name} ({', '.join(suite.owned_tests)}): {', '.join(outside)}"
         if not run.arguments.chosen_from(suite.owned_tests):
@@ -105,14 +112,13 @@ class _Run:
         key: JobKey,
         placement: hardware.Placement,
         extra_args: Sequence[str],
-        folder: Path,
+        path: Path,
         echo: bool,
         checkout: Checkout,
     ) -> None:
         self.matrix, self.suite, self.placement = matrix, suite, placement
         self.extra_args, self.echo = extra_args, echo
-        self.key, self.path = key, result_path(folder, key)
-        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self.key, self.path = key, path
         self.started = datetime.now(UTC)
         self.arguments = split_arguments(extra_args, suite, matrix.root)
         self.checkout = checkout
@@ -155,8 +161,11 @@ class _Run:
                 label = " ".join([*parts, f"step {number}"] if len(steps) > 1 else parts)
                 if label and self.echo:
                     process.say(f"{self.suite.name}: {label}")
-                self.evidence.append(launcher.run(step, label, self.suite.timeout - self.timings["tests"]))
+                seconds_left = self.suite.timeout - self.timings["tests"]
+                self.evidence.append(launcher.run(step, number, label, seconds_left))
                 self.timings["tests"] += self.evidence[-1].process.seconds
+            own = [run for run in self.evidence if run.environment == environment]
+            ownership.note_files_left_out(self.matrix.root, steps, own)
 
     def _out_of_time(self) -> bool:
         """Only a run that timed out stops the rest, so that no step is dropped without failing the suite."""
@@ -189,24 +198,47 @@ class _Run:
 
     def finish(self, status: Status | None, *reasons: str) -> Result:
         """With no `status`, the evidence decides."""
+        self.concessions += self._concessions_of_the_tests()
+        result = self._result(status or "passed", reasons)
+        if status is None and (reasons := tuple(self.judge.reasons(self.evidence, result))):
+            result = result.model_copy(update={"status": "failed", "reasons": reasons})
+        if self.echo:  # First, so that the cause shows even when the disk is too full for the files.
+            self._show(result)
+        report.write_junit(self.path.with_suffix(".xml"), result, self.evidence)
+        files.write(self.path, result, files.RESULT)
+        return result
+
+    def _show(self, result: Result) -> None:
+        for note in sorted({note for run in self.evidence for note in run.calls.unwatched}):
+            process.say(note)
+        print(report.describe(result, self.matrix.witnessed_kernels(self.suite), self.path), flush=True)
+
+    def _concessions_of_the_tests(self) -> Iterator[Concession]:
         tests = [run.tests for run in self.evidence]
-        self.concessions += self.checkout.concessions(
+        yield from self.checkout.concessions(
             {file for each in tests for file in each.settings_files},
             {file for each in tests for file in each.module_files},
         )
         if sharing := self.judge.shared_gpus(self.evidence):
-            self.concessions.append(Concession(kind="shared_gpu", detail=sharing))
+            yield Concession(kind="shared_gpu", detail=sharing)
         if flaky := {test for each in tests for test in each.flaky}:
-            self.concessions.append(Concession(kind="flaky", detail=f"failed, then passed: {some(flaky)}"))
+            yield Concession(kind="flaky", detail=f"failed, then passed: {some(flaky)}")
+        for path, other in slots.results_beside(self.path, self.key):
+            if other.status == "failed" and other.finished > self.started:
+                yield Concession(
+                    kind="flaky", detail=f"another run of this job failed meanwhile: {path.name}"
+                )
+
+    def _result(self, status: Status, reasons: tuple[str, ...]) -> Result:
         finished = datetime.now(UTC)
         timings = self.timings | {"total": (finished - self.started).total_seconds()}
-        result = Result(
+        return Result(
             suite=self.suite.name,
             architecture=self.placement.architecture.name,
             generation=self.matrix.generation(self.suite),
             variant=self.key.variant,
             shard=self.key.shard,
-            status=status or "passed",
+            status=status,
             reasons=reasons,
             commit=self.checkout.commit,
             matrix_hash=self.matrix.hash,
@@ -221,13 +253,3 @@ class _Run:
             timings={name: round(seconds, 3) for name, seconds in timings.items()},
             **report.tally(self.matrix, self.suite, self.evidence),
         )
-        if status is None and (reasons := tuple(self.judge.reasons(self.evidence, result))):
-            result = result.model_copy(update={"status": "failed", "reasons": reasons})
-        if self.echo:
-            for note in sorted({note for run in self.evidence for note in run.calls.unwatched}):
-                process.say(note)
-            # First, so that the cause shows even when the disk is too full for the files.
-            print(report.describe(result, self.matrix.witnessed_kernels(self.suite), self.path), flush=True)
-        report.write_junit(self.path.with_suffix(".xml"), result, self.evidence)
-        write_result(result, self.path.parent)
-        return result

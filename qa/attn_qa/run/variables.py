@@ -13,6 +13,8 @@ _ALLOWED = [
     *("LANG", "LANGUAGE", "LC_*", "TZ", "TERM", "COLUMNS", "NO_COLOR", "FORCE_COLOR", "CI"),
     *("CUDA_*", "NVIDIA_*", "NCCL_*", "GLOO_*", "OMP_NUM_THREADS"),
     *("*_PROXY", "*_proxy", "SSL_CERT_*", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"),
+    # By these, GitHub's, Jenkins's and Azure's runners find the processes of a cancelled job.
+    *("RUNNER_TRACKING_ID", "JENKINS_NODE_COOKIE", "JENKINS_SERVER_COOKIE", "VSTS_PROCESS_LOOKUP_ID"),
 ]
 # These choose kernels or tests. The matrix can pass one on, but only by its full name.
 _NEVER_BY_PREFIX = ("PYTHON", "PYTEST_", "ATTN_", "NVTE_", "FLASH_ATTENTION_", "CUTE_DSL_")

@@ -1,4 +1,4 @@
-"""Decide from the evidence whether a job passed. Each function gives the reasons that it did not."""
+"""Decide whether a job passed: by how its processes ended, and by the rules that the gate applies too."""
 
 import re
 from collections import Counter
@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 from attn_qa.matrix import Matrix, Suite
 from attn_qa.model import passing
-from attn_qa.model.passing import some
 from attn_qa.model.result import Result
+from attn_qa.model.wording import some
 from attn_qa.run.evidence import Evidence
 from attn_qa.run.hardware import Placement
-from attn_qa.run.report import tally
+from attn_qa.run.outcomes import Outcomes
 
 _NO_TESTS_COLLECTED = 5
 _SHOWN_WRONG_ANSWERS = 5
@@ -28,48 +28,41 @@ class Judge:
     def reasons(self, runs: Sequence[Evidence], result: Result) -> Iterator[str]:
         """`result` holds the figures of `runs`."""
         for run in runs:
-            for reason in (*self._ending(run), *self._outcomes(run)):
+            for reason in dict.fromkeys((*self._ending(run), *self._outcomes(run))):
                 yield f"{run.label}: {reason}" if run.label else reason
-        ran = {call for run in runs for call in run.calls.ran}
-        yield from passing.faults(self.matrix, self.suite, result, also_ran={call.kernel for call in ran})
+        yield from passing.faults(self.matrix, self.suite, result)
         yield from map(str, [wrong for run in runs for wrong in run.calls.wrong][:_SHOWN_WRONG_ANSWERS])
-        if elsewhere := {str(call.device) for call in ran if not self.placement.is_named_device(call.device)}:
-            architecture = self.placement.architecture
-            yield f"kernels ran on {some(elsewhere)}, but {architecture.name} is {architecture.capability}"
         if self.narrowed:
-            yield from self._narrowed(result)
-        elif not result.shard:  # Shards meet the floors together.
-            yield from passing.floors(self.matrix, self.suite, [result])
-            yield from self._unwitnessed(runs, result)
-
-    def _narrowed(self, result: Result) -> Iterator[str]:
-        if not result.counts.passed:
-            yield "0 passed, but min_passed is 1"
-        for kernel in self.matrix.witnessed_kernels(self.suite):
-            if kernel == result.generation and not result.tests_calling(kernel):
-                yield passing.never_ran(kernel, [result])
-
-    def _unwitnessed(self, runs: Sequence[Evidence], result: Result) -> Iterator[str]:
-        for environment in dict.fromkeys(run.environment for run in runs):
-            own = tally(self.matrix, self.suite, [run for run in runs if run.environment == environment])
-            for reason in passing.unwitnessed(self.matrix, self.suite, [result.model_copy(update=own)]):
-                yield f"{environment}: {reason}" if len(self.suite.environment) > 1 else reason
+            yield from passing.part_of_suite(self.matrix, self.suite, result)
+        elif not result.shard:  # Shards meet these rules together.
+            yield from passing.whole_suite(self.matrix, self.suite, [result])
 
     def _ending(self, run: Evidence) -> Iterator[str]:
-        process, tests = run.process, run.tests
-        during = f" in {some(tests.running)}" if tests.running else ""
-        others_have_tests = bool(tests.shard and tests.shard[1])
+        process = run.process
+        yield from sorted(run.calls.lost)
         if process.timed_out:
-            yield f"timed out{during}: the suite's timeout is {self.suite.timeout} s"
-        elif run.is_command:
-            yield from [] if process.ok else [f"the command {process.ending}"]
-        elif tests.exit_reason is not None:
-            yield f"pytest.exit ended the run{during}: {tests.exit_reason}"
-        elif not tests.finished:
-            cause = [] if tests.started else _last_error(process.tail)
-            yield ": ".join([f"pytest {process.ending}{during}, before it had finished", *cause])
-        elif process.returncode not in (0, _NO_TESTS_COLLECTED) and not tests.failures:
-            yield ": ".join([f"pytest {process.ending}", *_last_error(process.tail)])
+            yield f"timed out{_during(run.tests)}: the suite's timeout is {self.suite.timeout} s"
+            return
+        if run.is_command and not process.ok:
+            yield f"the command {process.ending}"
+        for tests in run.sessions or ([] if run.is_command else [Outcomes()]):
+            yield from self._pytest_ending(run, tests)
+
+    def _pytest_ending(self, run: Evidence, tests: Outcomes) -> Iterator[str]:
+        status, ending = run.process.returncode, run.process.ending
+        if run.is_command:  # The process is the script's, which may have dropped pytest's status.
+            status = tests.status or 0
+            ending = f"exited with status {status}" if status else "ended"
+        others_have_tests = bool(tests.shard and tests.shard[1])
+        if tests.exit_reason is not None:
+            yield f"pytest.exit ended the run{_during(tests)}: {tests.exit_reason}"
+        elif tests.status is None:
+            cause = [] if tests.started else _last_error(run.process.tail)
+            yield ": ".join([f"pytest {ending}{_during(tests)}, before it had finished", *cause])
+        elif status not in (0, _NO_TESTS_COLLECTED) and not tests.failures:
+            yield ": ".join([f"pytest {ending}", *_last_error(run.process.tail)])
+        elif run.is_command and not tests.testing:  # Such as `pytest --version`.
+            return
         elif not (self.narrowed or tests.collected or tests.failures or others_have_tests):
             yield "no test was collected and selected"
 
@@ -101,3 +94,7 @@ def _last_error(output: str) -> list[str]:
     """With no test to blame, only the output can name the cause: a bad option, or a coverage floor."""
     plain = re.sub(r"\x1b\[[\d;]*m", "", output)
     return re.findall(r"^(?:FAIL\b.*|.*(?:error|ERROR|Error):.*)", plain, re.MULTILINE)[-1:]
+
+
+def _during(tests: Outcomes) -> str:
+    return f" in {some(tests.running)}" if tests.running else ""

@@ -1,14 +1,15 @@
 """Put the witness where a Python will find it, and tell it what to watch."""
 
 import json
-import os
+import mmap
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from attn_qa import witness
-from attn_qa.model.kernel import BUILT_IN, KernelFamily
-from attn_qa.witness.events import RUN_VARIABLE, SETTINGS_FILE
+from attn_qa import files, witness
+from attn_qa.model.kernel import BUILT_IN, UNWATCHABLE, KernelFamily
+from attn_qa.witness import ranks
+from attn_qa.witness.events import ALARM_FILE, RUN_VARIABLE, SETTINGS_FILE
 
 PACKAGE = "attn_qa_plugin"
 _PTH = f"import os; {RUN_VARIABLE!r} in os.environ and __import__({PACKAGE!r}).start()\n"
@@ -25,18 +26,16 @@ def install_on_path(folder: Path) -> None:
 
 def _copy(folder: Path, starter: dict[str, bytes]) -> None:
     source = Path(witness.__path__[0])
-    files = {f"{PACKAGE}/{path.relative_to(source)}": path.read_bytes() for path in source.rglob("*.py")}
-    for name, content in (files | starter).items():
+    contents = {f"{PACKAGE}/{path.relative_to(source)}": path.read_bytes() for path in source.rglob("*.py")}
+    for name, content in (contents | starter).items():
         target = folder / name
         if not target.exists() or target.read_bytes() != content:
-            # Another suite may be running in this venv, so no file is ever half written.
-            target.parent.mkdir(parents=True, exist_ok=True)
-            partial = folder / PACKAGE / f"{os.getpid()}.partial"
-            partial.write_bytes(content)
-            partial.replace(target)
+            files.write(target, content, files.OWN)
 
 
-def describe_kernels(families: Mapping[str, KernelFamily], of_pytorch: Collection[str]) -> dict[str, Any]:
+def describe_kernels(
+    families: Mapping[str, KernelFamily], of_pytorch: Collection[str], *, verify: bool
+) -> dict[str, Any]:
     """PyTorch's own operators are watched only for the families in `of_pytorch`."""
     described = {}
     for name, family in families.items():
@@ -46,12 +45,21 @@ def describe_kernels(families: Mapping[str, KernelFamily], of_pytorch: Collectio
             for direction in ("forward", "backward")
         }
         if any(entries.values()):
-            facts = {"distributions": family.distributions, "arguments": family.arguments}
-            described[name] = {**entries, **facts, "built_in": name in BUILT_IN}
+            described[name] = _described(family, entries, built_in=name in BUILT_IN, watched=True)
+    named = {entry for family in families.values() for entry in family.forward + family.backward}
+    for name, family in UNWATCHABLE.items() if verify else ():
+        entries = {"forward": [entry for entry in family.forward if entry not in named], "backward": []}
+        described.setdefault(name, _described(family, entries, built_in=True, watched=False))
     return described
 
 
-def begin(folder: Path, settings: Mapping[str, object]) -> dict[str, str]:
-    """Returns the variable that makes a process report into `folder`."""
-    (folder / SETTINGS_FILE).write_text(json.dumps(settings), encoding="utf-8")
-    return {RUN_VARIABLE: str(folder)}
+def _described(family: KernelFamily, entries: Mapping[str, list[str]], **facts: bool) -> dict[str, Any]:
+    return {**entries, **facts, "distributions": family.distributions, "arguments": family.arguments}
+
+
+def begin(folder: Path, settings: Mapping[str, object], variables: Mapping[str, str]) -> dict[str, str]:
+    """Returns `variables`, with those that make a process report into `folder`."""
+    files.write(folder / SETTINGS_FILE, json.dumps(settings), files.OWN)
+    files.write(folder / ALARM_FILE, bytes(mmap.PAGESIZE), files.OWN)
+    world = ranks.stated_rank(variables)[1]
+    return {**variables, RUN_VARIABLE: str(folder), ranks.OUTER_WORLD_VARIABLE: str(world or "")}

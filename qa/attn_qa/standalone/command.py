@@ -1,7 +1,6 @@
 """Run the user's command as though nothing stood between: the same streams, signals and exit status."""
 
 import ctypes
-import os
 import signal
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -24,9 +23,7 @@ def run(command: Sequence[str], variables: Mapping[str, str]) -> int:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     try:
-        child = subprocess.Popen(
-            command, env={**os.environ, **variables}, close_fds=False, preexec_fn=in_child
-        )
+        child = subprocess.Popen(command, env=variables, close_fds=False, preexec_fn=in_child)
         while child.poll() is None:
             received = signal.sigwaitinfo(waited)
             # Ctrl-C comes from no process, and the terminal has sent it to the command too.

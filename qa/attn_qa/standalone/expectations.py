@@ -8,8 +8,8 @@ from pydantic import ValidationError
 from attn_qa.errors import QaError
 from attn_qa.model.fields import Direction
 from attn_qa.model.kernel import KernelFamily
-from attn_qa.model.passing import some
 from attn_qa.model.violation import choices
+from attn_qa.model.wording import some
 from attn_qa.run.calls import Call, Calls
 
 
@@ -73,3 +73,5 @@ def unmet(calls: Calls, expected: Sequence[Named], forbidden: Sequence[Named]) -
         if seen := [call for call in calls.ran if named.matches(call)]:
             tests = {call.test for call in seen if call.test}
             yield f"{named} is forbidden, and it ran" + (f" in {some(tests)}" if tests else "")
+        elif how := calls.unseen.get(named.kernel):
+            yield f"{named} is forbidden, and it {how}"

@@ -1,7 +1,6 @@
 """Join what each process recorded, and write it as one file."""
 
 import json
-import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from attn_qa import files, masking
 from attn_qa.model.recording import CountedCall, Recording
 
 
@@ -38,24 +38,11 @@ def join(events: Iterable[tuple[str, dict[str, Any]]]) -> Recording:
     return Recording(version=1, left_out=left_out, calls=tuple(calls))
 
 
-def check_writable(path: Path) -> None:
-    """Before hours of training. An earlier recording stays until there is a new one."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if path.exists():
-        path.open("a").close()
-    _draft(path).touch()
-    _draft(path).unlink()
-
-
 def write(recording: Recording, path: Path) -> None:
     """One call a line, so that the file can be read and searched."""
+    left_out = json.dumps(masking.mask_record(recording.model_copy(update={"calls": ()})).left_out)
     calls = ",\n".join(call.model_dump_json(exclude_defaults=True) for call in recording.calls)
-    text = f'{{"version": 1, "left_out": {json.dumps(recording.left_out)}, "calls": [\n{calls}\n]}}\n'
-    try:
-        _draft(path).write_text(text, encoding="utf-8")
-        _draft(path).replace(path.resolve())
-    finally:
-        _draft(path).unlink(missing_ok=True)
+    files.write(path, f'{{"version": 1, "left_out": {left_out}, "calls": [\n{calls}\n]}}\n', files.RECORDING)
 
 
 def notes(recording: Recording, path: Path) -> Iterator[str]:
@@ -64,8 +51,3 @@ def notes(recording: Recording, path: Path) -> Iterator[str]:
         yield f"recorded in {path}: {forward} forward and {backward} backward calls, {len(calls)} distinct"
     for reason, count in recording.left_out.items():
         yield f"not recorded: {count} calls of {reason}"
-
-
-def _draft(path: Path) -> Path:
-    path = path.resolve()
-    return path.with_name(f".{path.name}.{os.getpid()}")

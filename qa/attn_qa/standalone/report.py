@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from attn_qa.model.passing import some
-from attn_qa.model.result import KernelCalls, Verification
+from attn_qa.model.result import CallKind, KernelCalls, Verification
+from attn_qa.model.wording import some
 from attn_qa.report.page import Bad, Block, Cell, Good, Line, Paragraph, Table, Verbatim
 from attn_qa.run import calls as counting
 from attn_qa.run.calls import Call, Calls, Origin
@@ -37,7 +37,7 @@ class Report(BaseModel):
     version: Literal[1] = 1
     command: list[str]
     exit_status: int  # The command's own.
-    problems: list[str]  # Expectations that failed.
+    problems: list[str]  # Why it failed, besides its exit status.
     processes: int  # The Python processes that were watched.
     kernels: list[Kernel]
     wrong_answers: list[dict[str, Any]]
@@ -45,6 +45,7 @@ class Report(BaseModel):
     flaky_tests: list[str]
     unwatched: list[str]
     recording: list[str] = []  # What --record wrote, and what it left out.
+    kinds: list[CallKind] = []
 
     @property
     def passed(self) -> bool:
@@ -93,7 +94,7 @@ def page(report: Report, calls: Calls, tests: Outcomes, expected: Sequence[str])
             f"Nothing could be watched: the command started no Python that loaded the witness. {_LIMITS}"
         )
     elif not report.kernels:
-        yield Paragraph(f"No kernel call was seen. Python processes watched: {report.processes}. {_LIMITS}")
+        yield Paragraph(f"No kernel call was seen. Python processes watched: {report.processes}.")
     else:
         verified = any(kernel.verification for kernel in report.kernels)
         columns = ["Kernel", "Version", "From", "Device", "Rank", "Forward", "Backward"]
@@ -144,5 +145,5 @@ def _notes(report: Report, expected: Sequence[str]) -> Iterator[str]:
             yield f"{len(others)} passing tests did not call {name}: {some(others)}"
     if report.flaky_tests:
         yield f"{len(report.flaky_tests)} flaky, having failed before they passed: {some(report.flaky_tests)}"
-    yield from report.unwatched
+    yield from (note for note in report.unwatched if not any(note in each for each in report.problems))
     yield from report.recording

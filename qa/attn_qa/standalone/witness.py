@@ -1,15 +1,20 @@
 """Run one command under the witness, and judge what it called."""
 
 import os
+import shlex
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from attn_qa.errors import QaError
+from attn_qa.model import verifying
 from attn_qa.model.kernel import KernelFamily
+from attn_qa.model.recording import Recording
 from attn_qa.report.text import printable
 from attn_qa.run import evidence, witnessing
-from attn_qa.run.calls import Calls
+from attn_qa.run.calls import Calls, kinds, verification
+from attn_qa.run.lookout import Lookout
 from attn_qa.run.outcomes import Outcomes
 from attn_qa.standalone import command, expectations, recording, report
 from attn_qa.standalone.expectations import Named
@@ -22,56 +27,104 @@ class Request:
     expected: Sequence[Named]
     forbidden: Sequence[Named]
     verify: bool
+    allowed_unverified: Sequence[str]
     save_faults: Path | None
-    record: Path | None = None
+    record: Path | None
+
+    @property
+    def must_see_everything(self) -> bool:
+        return self.verify or bool(self.forbidden)
 
 
 def witness(request: Request) -> tuple[report.Report, Calls, Outcomes]:
     # A process that outlives the command may still be writing here.
     with tempfile.TemporaryDirectory(prefix="attn-qa-", ignore_cleanup_errors=True) as name:
         folder = Path(name)
-        witnessing.install_on_path(folder / "path")
-        settings = {
-            "kernels": witnessing.describe_kernels(request.families, request.families),
-            "command": True,
-            "python_path": str(folder / "path"),
-            "verify": request.verify,
-            "record": bool(request.record),
-            "save_faults": request.save_faults and str(request.save_faults.absolute()),
-        }
-        path = os.pathsep.join(filter(None, [str(folder / "path"), os.environ.get("PYTHONPATH")]))
-        status = command.run(request.words, witnessing.begin(folder, settings) | {"PYTHONPATH": path})
-        tests, calls = evidence.gather(folder, request.families, lambda call: None, command=True)
+        status, unwatched = _run(request, folder)
+        sessions, calls = evidence.gather(folder, request.families, lambda call: None, command=True)
         recorded = recording.join(evidence.read_events(folder)) if request.record else None
-    kernels = report.kernels(calls)
-    problems = [*expectations.unmet(calls, request.expected, request.forbidden)]
-    problems += [
-        f"{each.test}: {each.message}"
-        for each in tests.failures.values()
-        if each.message.startswith(evidence.MARKED)
-    ]
-    for kernel in kernels:
-        if kernel.verification and kernel.verification.wrong:
-            problems.append(
-                f"{kernel.kernel} was wrong in {kernel.verification.wrong} of the calls that were checked"
-            )
-    if (request.forbidden or request.verify) and (calls.unwatched or not calls.processes):
-        problems.append("--forbid and --verify cannot vouch for what was not watched")
+    calls.unwatched |= unwatched
+    tests = sessions.together()
+    problems = [*_problems(request, calls, tests)]
+    notes: list[str] = []
     if request.record and recorded:
-        if recorded.calls:
-            recording.write(recorded, request.record)
-        else:
-            problems.append(f"no call could be recorded, so {request.record} was not written")
+        problems += _save(recorded, request.record, calls)
+        notes += recording.notes(recorded, request.record)
     found = report.Report(
         command=[printable(word) for word in request.words],
         exit_status=status,
         problems=problems,
         processes=calls.processes,
-        kernels=kernels,
+        kernels=report.kernels(calls),
         wrong_answers=[wrong._asdict() for wrong in calls.wrong],
         passed_tests=sorted(tests.passed),
         flaky_tests=sorted(tests.flaky),
-        unwatched=sorted(calls.unwatched),
-        recording=[*recording.notes(recorded, request.record)] if request.record and recorded else [],
+        unwatched=calls.blind_spots,
+        recording=notes,
+        kinds=kinds(calls),
     )
     return found, calls, tests
+
+
+def _run(request: Request, folder: Path) -> tuple[int, set[str]]:
+    """The exit status, and the processes that were seen to go unwatched."""
+    ours = folder / "path"
+    if os.pathsep in str(ours):
+        raise QaError(
+            f"TMPDIR is {folder.parent}, but PYTHONPATH cannot hold a colon; expected another folder"
+        )
+    witnessing.install_on_path(ours)
+    settings = {
+        "kernels": witnessing.describe_kernels(request.families, request.families, verify=request.verify),
+        "command": True,
+        "python_path": str(ours),
+        "verify": request.verify,
+        "record": bool(request.record),
+        "save_faults": request.save_faults and str(request.save_faults.absolute()),
+    }
+    path = os.pathsep.join(filter(None, [str(ours), os.environ.get("PYTHONPATH")]))
+    variables = witnessing.begin(folder, settings, {**os.environ, "PYTHONPATH": path})
+    if not request.must_see_everything:
+        return command.run(request.words, variables), set()
+    lookout = Lookout(folder)
+    with lookout.looking(for_cuda=False):
+        status = command.run(request.words, variables)
+    if not status:
+        lookout.wait_for_stragglers()
+    return status, lookout.unwatched
+
+
+def _problems(request: Request, calls: Calls, tests: Outcomes) -> Iterator[str]:
+    yield from expectations.unmet(calls, request.expected, request.forbidden)
+    for failure in tests.failures.values():
+        if failure.message.startswith(evidence.MARKED):
+            yield f"{failure.test}: {failure.message}"
+    yield from verifying.wrong_answers(verification(calls.verdicts.items()))
+    yield from verifying.objections(
+        _gaps(request, calls),
+        request.allowed_unverified,
+        lambda words: f"add --allow-unverified {shlex.quote(words)}",
+    )
+
+
+def _gaps(request: Request, calls: Calls) -> Iterator[verifying.Gap]:
+    if request.must_see_everything and not calls.processes:
+        yield verifying.Gap("no process could be watched")
+    if request.verify:
+        yield from verifying.unchecked(kinds(calls), calls.blind_spots)
+        yield from verifying.unproven(kinds(calls), request.expected)
+    elif request.forbidden:
+        yield from verifying.unchecked((), sorted(calls.unwatched | calls.lost))
+    elif request.expected:  # A rank that could not report is not known to exist.
+        yield from verifying.unchecked((), sorted(calls.lost))
+
+
+def _save(recorded: Recording, path: Path, calls: Calls) -> Iterator[str]:
+    """Yields why it was not saved. The job has run, so its report must still be shown."""
+    if calls.lost or not recorded.calls:
+        yield f"{min(calls.lost, default='no call could be recorded')}, so {path} was not written"
+        return
+    try:
+        recording.write(recorded, path)
+    except QaError as error:
+        yield str(error)

@@ -13,13 +13,18 @@ def start() -> None:
     if _started or not events.SETTINGS:
         return
     _started = True
-    from . import helpers, hooks, ranks
+    import atexit
 
-    if "helper_folders" in events.SETTINGS:
+    from . import cuda, helpers, hooks, ranks
+
+    if events.SETTINGS.get("suite"):
         helpers.install()
     hooks.install()
+    atexit.register(cuda.report_contexts)
     number, size = ranks.rank()
+    ranks.tell_children(size)
     if size or events.SETTINGS.get("command"):  # So that a process which calls nothing is still known.
         from . import attempts
 
-        events.write("process", rank=number, world=size, attempt=attempts.label(attempts.current[0]))
+        attempt = attempts.label(attempts.current[0])
+        events.write("process", rank=number, world=size, outer_world=ranks.outer_world(), attempt=attempt)

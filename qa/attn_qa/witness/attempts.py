@@ -4,6 +4,7 @@ pytest keeps that in a mapped file which its children inherit. So a worker that 
 started it has each call credited to the test that is running then.
 """
 
+import itertools
 import os
 
 from . import events
@@ -17,6 +18,7 @@ if not os.path.exists(f"{events.FOLDER}/{_pytest}.attempt"):  # An outer run's.
 
 current = events.mapped(f"{_pytest}.attempt") if _pytest else memoryview(bytearray(16)).cast("q")
 """The attempt's number, which is 0 between tests, and the phase."""
+numbers = itertools.count(1)  # One process may run pytest several times.
 
 
 def label(number: int) -> str | None:

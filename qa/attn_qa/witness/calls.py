@@ -9,6 +9,7 @@ from importlib import _bootstrap
 from typing import Any
 
 from . import attempts, events, ranks, tensors
+from .entries import Entry
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
@@ -50,9 +51,9 @@ class EntryPoint:
             report_fault(self.name, error)
         if device is None:
             return function(*args, **kwargs)
-        verdict = self._verifying(self._begin_check, args, kwargs) if self._verify else None
+        kind, verdict = self._begin_check(args, kwargs) if self._verify else ("", None)
         if isinstance(verdict, tuple) and verdict[0] == "wrong":  # Bad offsets: the call may never return.
-            self._count(device, verdict, returned=False)
+            self._count(device, kind, verdict, returned=False)
             verdict = None
         _thread.inside, before = self.kernel, _thread.returned
         try:
@@ -60,20 +61,22 @@ class EntryPoint:
         finally:
             _thread.inside = outer
         if not (self._delegates and _thread.returned != before):
-            self._count(device, self._verifying(verdict, result) if callable(verdict) else verdict)
+            self._count(device, kind, self._finish_check(verdict, result) if callable(verdict) else verdict)
             if self._record and not (_MODULE_LOCKS and _is_importing()):
                 self._record_call(args, kwargs)
         _thread.returned += 1
         return result
 
     def wrap(self, function: Any, *, traceable: bool = False) -> Any:
-        """torch.compile may trace through a `traceable` function, and its calls are then not seen."""
-        call = self.call
+        """torch.compile may trace through a `traceable` function. Only an operator's calls are then seen."""
+        call, kernel, is_operator = self.call, self.kernel, "::" in self.name
 
         @functools.wraps(function)
         def witnessed(*args: Any, **kwargs: Any) -> Any:
             if tensors.is_compiling():
                 if traceable:
+                    if not is_operator:
+                        report_compiled(kernel)
                     return function(*args, **kwargs)
                 return tensors.torch.compiler.disable(call)(function, args, kwargs)
             return call(function, args, kwargs)
@@ -81,11 +84,27 @@ class EntryPoint:
         return witnessed
 
     def _begin_check(self, args: Arguments, kwargs: Keywords) -> Any:
-        if self._check is None:
-            from . import checking
+        """The call's kind, and its verdict or what gives one from its result."""
+        outer, _thread.inside = _thread.inside, _VERIFYING
+        try:
+            if self._check is None:
+                from . import checking
 
-            self._check = checking.watch(self.kernel, self.name, self.direction, self.function)
-        return self._check(args, kwargs)
+                self._check = checking.watch(self.kernel, self.name, self.function)
+            return self._check(args, kwargs)
+        except Exception as error:
+            return "", _failed_check(error)
+        finally:
+            _thread.inside = outer
+
+    def _finish_check(self, finish: Callable[[Any], Any], result: Any) -> Any:
+        outer, _thread.inside = _thread.inside, _VERIFYING
+        try:
+            return finish(result)
+        except Exception as error:
+            return _failed_check(error)
+        finally:
+            _thread.inside = outer
 
     def _record_call(self, args: Arguments, kwargs: Keywords) -> None:
         try:
@@ -98,16 +117,7 @@ class EntryPoint:
         except Exception as error:
             report_fault(self.name, error)
 
-    def _verifying(self, step: Callable[..., Any], *arguments: Any) -> Any:
-        outer, _thread.inside = _thread.inside, _VERIFYING
-        try:
-            return step(*arguments)
-        except Exception as error:
-            return "unverified", f"the check itself failed: {type(error).__name__}: {str(error)[:120]}"
-        finally:
-            _thread.inside = outer
-
-    def _count(self, device: int, verdict: tuple[str, str] | None, returned: bool = True) -> None:
+    def _count(self, device: int, kind: str, verdict: tuple[str, str] | None, returned: bool = True) -> None:
         try:
             number, phase = attempts.current[0], attempts.current[1]
             if verdict and verdict[0] == "wrong":
@@ -116,7 +126,7 @@ class EntryPoint:
                 checking.report_wrong(self.kernel, self.name, attempts.label(number), verdict[1])
                 verdict = "wrong", ""
             importing, rank = bool(_MODULE_LOCKS) and _is_importing(), ranks.rank()
-            key = self, number, phase, importing, device, rank, verdict, returned
+            key = self, number, phase, importing, device, rank, kind, verdict, returned
             page, place = events.counters.get(key) or events.add_counter(
                 key,
                 kernel=self.kernel,
@@ -127,6 +137,8 @@ class EntryPoint:
                 returned=returned,
                 rank=rank[0],
                 world=rank[1],
+                outer_world=ranks.outer_world(),
+                kind=kind,
                 verdict=verdict,
                 origin=self._origin(),
                 **tensors.describe(device),
@@ -134,6 +146,48 @@ class EntryPoint:
             page[place] += 1
         except Exception as error:
             report_fault(self.name, error)
+
+
+class Unwatchable(EntryPoint):
+    """Attention whose calls cannot be read. It is reported, unless it hands its work to a watched kernel."""
+
+    def call(self, function: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
+        before = _thread.returned
+        result = function(*args, **kwargs)
+        if _thread.returned == before and _thread.inside is None:
+            _report_unseen(self.kernel, "ran, and cannot be watched")
+        return result
+
+    def wrap(self, function: Any, *, traceable: bool = False) -> Any:
+        return super().wrap(function, traceable=True)
+
+
+def entry_point(entry: Entry, name: str, function: Any, origin: Callable[[], dict[str, Any]]) -> EntryPoint:
+    kind = EntryPoint if events.SETTINGS["kernels"][entry.kernel]["watched"] else Unwatchable
+    return kind(entry.kernel, entry.direction, name, function, origin)
+
+
+def _failed_check(error: Exception) -> tuple[str, str]:
+    message = " ".join(str(error).split())[:120]  # One line, as an entry of allowed_unverified is.
+    return "unverified", ": ".join(filter(None, ["the check itself failed", type(error).__name__, message]))
+
+
+_unseen: set[str] = set()
+
+
+def _report_unseen(kernel: str, how: str) -> None:
+    if kernel not in _unseen and not (_MODULE_LOCKS and _is_importing()):
+        _unseen.add(kernel)
+        events.write("unseen", kernel=kernel, how=how)
+
+
+def report_compiled(kernel: str) -> bool:
+    _report_unseen(kernel, "ran inside torch.compile, where it cannot be watched")
+    return True
+
+
+# Dynamo then calls it once as it traces, and the graph is neither broken nor changed.
+report_compiled._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _is_importing() -> bool:

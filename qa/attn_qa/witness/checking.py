@@ -15,11 +15,11 @@ _REPORTED = 20  # In one process. The rest are only counted.
 _reports = iter(range(_REPORTED))
 
 
-def watch(kernel: str, entry: str, direction: str, function: Any) -> Any:
+def watch(kernel: str, entry: str, function: Any) -> Any:
     if tensors.torch is None:
-        return lambda args, kwargs: ("unverified", "torch was not imported")
+        return lambda args, kwargs: ("", ("unverified", "torch was not imported"))
     convention = "aten" if entry.startswith("aten::") else events.SETTINGS["kernels"][kernel]["arguments"]
-    return _verifier().watch(convention or "", entry, direction, function)
+    return _verifier().watch(convention or "", entry, function)
 
 
 @functools.cache

@@ -1,6 +1,5 @@
 """Report what pytest collected and what it left out, and keep this shard's tests."""
 
-import inspect
 import os
 import re
 import sys
@@ -12,6 +11,7 @@ from typing import Any
 import pytest
 
 from . import events, shards
+from .definitions import Definitions
 from .events import SETTINGS
 from .outcomes import write_report
 
@@ -27,8 +27,16 @@ class Collection:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._items: list[pytest.Item] = []
+        self._modules: dict[str, pytest.Module] = {}
+        self._not_read: set[str] = set()  # The files that were skipped, or failed, at collection.
         self._reasons: dict[pytest.Item, str] = {}
         self._other_shards: set[pytest.Item] = set()
+
+    def _asked_for(self, *, whole: bool = False) -> list[Path]:
+        """The paths among pytest's arguments. With `whole`, not those that only a test id names."""
+        folder = self._config.invocation_params.dir
+        paths = (word.partition("::")[0] for word in self._config.args if not (whole and "::" in word))
+        return [Path(os.path.abspath(folder / path)) for path in paths]
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         self._items.append(item)
@@ -36,7 +44,7 @@ class Collection:
     @pytest.hookimpl(hookwrapper=True)
     def pytest_ignore_collect(self, collection_path: Path) -> Generator[None, Any, None]:
         ignored = (yield).get_result()
-        owned = SETTINGS["test_paths"]
+        owned = self._asked_for()
         if not any(map(collection_path.is_relative_to, owned)) or not (ignored or collection_path.is_file()):
             return
         patterns = self._config.getini("python_files")
@@ -45,29 +53,18 @@ class Collection:
                 reason = "ignored at collection" if ignored else None
             else:
                 usual = any(map(file.match, _USUAL_FILES)) and _DEFINES_A_TEST.search(file.read_bytes())
-                reason = "ignored at collection by python_files" if usual and str(file) not in owned else None
+                reason = "ignored at collection by python_files" if usual and file not in owned else None
             if reason:
-                events.write(
-                    "deselected", tests=[file.relative_to(SETTINGS["root"]).as_posix()], reason=reason
-                )
+                events.write("deselected", tests=[os.path.relpath(file, SETTINGS["root"])], reason=reason)
 
-    @pytest.hookimpl(hookwrapper=True)
-    def pytest_pycollect_makeitem(self, collector: Any, name: str, obj: Any) -> Generator[None, Any, None]:
-        """Notice what pytest's usual names would have collected, and this project's settings do not."""
-        if (yield).get_result() or not isinstance(name, str):
-            return
-        setting = None
-        if name.startswith("test") and inspect.isfunction(obj) and not collector.funcnamefilter(name):
-            setting = None if hasattr(obj, "_pytestfixturefunction") else "python_functions"
-        elif name.startswith("Test") and inspect.isclass(obj) and not collector.classnamefilter(name):
-            setting = "python_classes" if any(each.startswith("test") for each in dir(obj)) else None
-        if setting and getattr(obj, "__test__", True):
-            reason = f"ignored at collection by {setting}"
-            events.write("deselected", tests=[f"{collector.nodeid}::{name}"], reason=reason)
+    def pytest_collectstart(self, collector: pytest.Collector) -> None:
+        if isinstance(collector, pytest.Module):
+            self._modules[collector.nodeid] = collector
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if not report.passed:
             write_report(report)
+            self._not_read.add(report.nodeid.partition("::")[0])
 
     def pytest_deselected(self, items: Sequence[pytest.Item]) -> None:
         for frame, _ in traceback.walk_stack(None):
@@ -87,7 +84,8 @@ class Collection:
             events.write("shard", collection=shards.fingerprint(ids), collected=len(ids))
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        events.write("collected", tests=[item.nodeid for item in session.items])
+        files = [str(module.path) for module in self._modules.values()]
+        events.write("collected", tests=[item.nodeid for item in session.items], files=files)
         # A conftest.py can drop tests without telling pytest, so compare the lists.
         kept = set(session.items) | self._other_shards
         dropped: dict[str, list[str]] = {}
@@ -96,9 +94,20 @@ class Collection:
                 dropped.setdefault(self._reasons.get(item, "deselected"), []).append(item.nodeid)
         if self._config.getoption("lf", False):  # It leaves tests out before any hook hears of them.
             dropped["deselected by --last-failed"] = ["(those that passed before)"]
+        else:
+            for test, reason in self._never_collected():
+                dropped.setdefault(reason, []).append(test)
         for reason, tests in dropped.items():
             events.write("deselected", tests=tests, reason=reason)
         self._note_split()
+
+    def _never_collected(self) -> Iterator[tuple[str, str]]:
+        definitions, whole = Definitions(self._items), self._asked_for(whole=True)
+        for name, module in self._modules.items():
+            # A plugin's own kind of module, such as one of doctests, collects other things.
+            is_plain = type(module) is pytest.Module and name not in self._not_read
+            if is_plain and any(map(module.path.is_relative_to, whole)):
+                yield from definitions.left_out(module)
 
     def _note_split(self) -> None:
         options = vars(self._config.option)

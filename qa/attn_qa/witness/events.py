@@ -15,6 +15,7 @@ from typing import Any
 
 RUN_VARIABLE = "ATTN_QA_RUN"
 SETTINGS_FILE = "settings.json"
+ALARM_FILE = "alarm"
 
 FOLDER = os.environ.get(RUN_VARIABLE, "")
 _COUNTERS_A_PAGE = ALLOCATIONGRANULARITY // 8
@@ -27,7 +28,17 @@ def _read_settings() -> dict[str, Any]:
         return dict(loads(file.readall()))
 
 
+def _map_alarm() -> mmap:
+    """attn-qa made this file, so it has room when the disk is full. It also marks a watched process."""
+    with FileIO(os.path.join(FOLDER, ALARM_FILE), "r+") as file:
+        return mmap(file.fileno(), 0)
+
+
 SETTINGS = _read_settings()
+_alarm = _map_alarm() if SETTINGS else bytearray()
+
+session = ""
+"""The run of pytest that this process takes part in."""
 
 counters: dict[object, tuple[memoryview, int]] = {}
 """Each counter's page and place. A call adds one in a mapped file, which does not grow with the calls."""
@@ -48,9 +59,19 @@ def process_name() -> str:
 
 
 def write(event: str, **fields: object) -> None:
-    line = dumps({"event": event, **fields}, ensure_ascii=False) + "\n"
-    with FileIO(f"{FOLDER}/{_name}.jsonl", "a") as file:
-        file.write(line.encode(errors="replace"))  # A result file could not hold a lone surrogate.
+    text = dumps({"event": event, "session": session, **fields}, ensure_ascii=False) + "\n"
+    line = text.encode(errors="replace")  # A result file could not hold a lone surrogate.
+    try:
+        with FileIO(f"{FOLDER}/{_name}.jsonl", "a") as file:
+            while line:
+                line = line[file.write(line) :]
+    except OSError as error:
+        _raise_alarm(error)
+
+
+def _raise_alarm(error: OSError) -> None:
+    message = (error.strerror or str(error)).encode(errors="replace")
+    _alarm[:] = message[: len(_alarm)].ljust(len(_alarm), b"\0")
 
 
 def add_counter(key: object, event: str = "counter", /, **fields: object) -> tuple[memoryview, int]:
@@ -68,12 +89,16 @@ def add_counter(key: object, event: str = "counter", /, **fields: object) -> tup
 
 def mapped(name: str, page: int = 0) -> memoryview:
     """A page of a file in the run's folder, as 64-bit numbers. It is made if it is missing."""
-    with FileIO(f"{FOLDER}/{name}", "a+") as file:
-        if file.seek(0, os.SEEK_END) <= page * ALLOCATIONGRANULARITY:
-            file.write(bytes(ALLOCATIONGRANULARITY))  # Not sparse: a full disk would then be a bus error.
-        return memoryview(
-            mmap(file.fileno(), ALLOCATIONGRANULARITY, offset=page * ALLOCATIONGRANULARITY)
-        ).cast("q")
+    start = page * ALLOCATIONGRANULARITY
+    try:
+        with FileIO(f"{FOLDER}/{name}", "a+") as file:
+            # Not sparse: a full disk would then be a bus error.
+            while (missing := start + ALLOCATIONGRANULARITY - file.seek(0, os.SEEK_END)) > 0:
+                file.write(bytes(missing))
+            return memoryview(mmap(file.fileno(), ALLOCATIONGRANULARITY, offset=start)).cast("q")
+    except OSError as error:
+        _raise_alarm(error)
+        return memoryview(bytearray(ALLOCATIONGRANULARITY)).cast("q")
 
 
 _begin_process()

@@ -6,7 +6,7 @@ import weakref
 from typing import Any
 
 from . import origins
-from .calls import EntryPoint, report_fault
+from .calls import EntryPoint, entry_point, report_fault
 from .entries import Entry
 from .events import SETTINGS
 
@@ -28,7 +28,7 @@ def _wrap(module: Any, entry: Entry) -> None:
     holder = functools.reduce(getattr, path, module)
     function, family = getattr(holder, name), SETTINGS["kernels"][entry.kernel]
     origin = functools.partial(origins.of_module, module, entry.distributions)
-    point = EntryPoint(entry.kernel, entry.direction, f"{entry.owner}:{entry.attribute}", function, origin)
+    point = entry_point(entry, f"{entry.owner}:{entry.attribute}", function, origin)
     if family["arguments"] == "cudnn":
         _wrap_graph(holder, name, point)
     elif hasattr(function, "run") and hasattr(function, "__getitem__"):

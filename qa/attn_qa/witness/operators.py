@@ -2,10 +2,11 @@
 
 import fnmatch
 import functools
+import sys
 from typing import Any
 
 from . import origins
-from .calls import EntryPoint, report_fault
+from .calls import entry_point, report_compiled, report_fault
 from .entries import Entry
 
 _libraries: list[Any] = []  # A registration lasts as long as its library object.
@@ -33,7 +34,7 @@ def _wrap(packet: Any, namespace: str, entry: Entry) -> None:
     overloads = [getattr(packet, name) for name in packet.overloads()]
     origin = functools.partial(origins.of_namespace, namespace, entry.distributions)
     for operator, overload in [(packet, overloads[0]), *zip(overloads, overloads, strict=True)]:
-        point = EntryPoint(entry.kernel, entry.direction, f"{namespace}::{entry.attribute}", overload, origin)
+        point = entry_point(entry, f"{namespace}::{entry.attribute}", overload, origin)
         operator._op = point.wrap(operator._op, traceable=True)
 
 
@@ -56,7 +57,7 @@ def _register(torch: Any, operator: Any, entry: Entry) -> None:
         "version": str(torch.__version__),
         "installed": True,
     }
-    point = EntryPoint(entry.kernel, entry.direction, f"aten::{entry.attribute}", operator, lambda: origin)
+    point = entry_point(entry, f"aten::{entry.attribute}", operator, lambda: origin)
     below = torch._C._dispatch_keyset_full_after(keys.BackendSelect)
 
     # Every call passes BackendSelect, where these operators have no kernel that ours would replace.
@@ -67,5 +68,17 @@ def _register(torch: Any, operator: Any, entry: Entry) -> None:
     if operator.has_kernel_for_dispatch_key(keys.CompositeImplicitAutograd):
         # Outside inference mode it is taken apart at autograd's level, and never gets that far.
         parts = functools.partial(operator._op_dk, keys.CompositeImplicitAutograd)
+
+        def before_it_is_taken_apart(*args: Any, **kwargs: Any) -> Any:
+            if _is_joining_a_graph():
+                report_compiled(entry.kernel)
+            return point.call(parts, args, kwargs)
+
         for key in ("AutogradCPU", "AutogradCUDA"):
-            _libraries[-1].impl(operator, lambda *args, **kwargs: point.call(parts, args, kwargs), key)
+            _libraries[-1].impl(operator, before_it_is_taken_apart, key)
+
+
+def _is_joining_a_graph() -> bool:
+    """Dynamo tries each of the user's operations on fake tensors, and none of Inductor's own patterns."""
+    utilities = sys.modules.get("torch._dynamo.utils")
+    return utilities is not None and utilities.get_current_node() is not None

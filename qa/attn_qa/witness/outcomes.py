@@ -6,7 +6,7 @@ from typing import Any
 
 import pytest
 
-from . import attempts, events
+from . import attempts, cuda, events
 
 _MESSAGE_LENGTH = 2000
 
@@ -18,7 +18,7 @@ class Attempts:
         self._number = 0
 
     def _begin(self, test: str) -> None:
-        self._number += 1
+        self._number = next(attempts.numbers)
         events.write("attempt", attempt=attempts.label(self._number), test=test)
         attempts.current[0] = self._number
 
@@ -42,6 +42,7 @@ class Attempts:
         attempts.current[1] = attempts.TEARDOWN
         if kernels := [str(name) for marker in item.iter_markers("calls") for name in marker.args or [""]]:
             events.write("requires", test=item.nodeid, kernels=kernels)
+        cuda.report_contexts()
         yield
         attempts.current[0] = 0
 
@@ -57,6 +58,9 @@ class Attempts:
 
 
 class Outcomes:
+    def pytest_sessionstart(self) -> None:
+        events.write("testing")
+
     def pytest_runtest_logstart(self, nodeid: str) -> None:
         events.write("started", test=nodeid)
 
@@ -66,9 +70,6 @@ class Outcomes:
     def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
         if isinstance(excinfo.value, pytest.exit.Exception):
             events.write("exit", reason=str(excinfo.value))
-
-    def pytest_unconfigure(self) -> None:
-        events.write("finished")
 
 
 def write_report(report: pytest.TestReport | pytest.CollectReport) -> None:

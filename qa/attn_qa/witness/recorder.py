@@ -17,7 +17,7 @@ from .verify import aten, flash
 from .verify.arguments import Arguments, Signature
 from .verify.isolation import is_capturing, isolated
 from .verify.problem import Problem
-from .verify.verdict import BadOffsets, Unverifiable
+from .verify.verdict import Misuse, Unverifiable
 
 _MOST_REMEMBERED = 1024
 _SCALARS = frozenset((type(None), bool, int, float))
@@ -38,8 +38,8 @@ class Recorder:
     def count(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         try:
             key, fields = self._look_up(args, kwargs)
-        except (Unverifiable, BadOffsets) as reason:
-            fields = {"left_out": str(reason) if isinstance(reason, Unverifiable) else "offsets out of range"}
+        except (Unverifiable, Misuse) as reason:
+            fields = {"left_out": reason.heading if isinstance(reason, Misuse) else str(reason)}
             key = _digest(fields)
         except Exception as error:
             fields = {"left_out": f"the recorder failed: {type(error).__name__}: {str(error)[:120]}"}
@@ -77,8 +77,8 @@ class Recorder:
 
     def _read(self, call: Arguments) -> Problem:
         if self._convention == "aten":
-            return aten.read(self._name, call)[0]
-        return flash.read(self._convention, call)[0]
+            return aten.read(self._name, call)
+        return flash.read(self._convention, call)
 
 
 def _digest(fields: dict[str, Any]) -> bytes:

@@ -43,6 +43,8 @@ suites:
     gpus: 2
     min_passed: 5
     min_calling: 5
+    min_calling_forward: 5
+    min_calling_backward: 5
     witness: [mine]
     directions: [forward, backward]
     canary: true
@@ -87,7 +89,8 @@ Suite:
   {level: L4, environment: [env, own], architectures: [spare], tests: [tests/a/few], steps: [{}],
    context_parallel: false, gpus: 1, variables: {A: "1"}, args: [--fast], min_passed: 4, min_calling: 4,
    allowed_skips: [slow], witness: [], directions: [forward], concessions: [flaky], when: [push],
-   canary: false, verify: false, command: ["true"], suites.plain.launches_nothing: true}
+   canary: false, verify: false, command: ["true"], suites.plain.launches_nothing: true,
+   allowed_unverified: [dropout], min_calling_forward: 4, min_calling_backward: 4}
 Step: {tests: [tests/b/few], variables: {A: "1"}, args: [--fast], environment: env, command: ["true"]}
 KernelFamily: {forward: ["pkg:fwd", "os:getcwd"], backward: ["os:getcwd"], distributions: [a], arguments: fa2}
 """)

@@ -123,9 +123,9 @@ def test_a_launcher_stands_before_nox_and_the_canary_as_text(project):
     project.matrix["suites"]["l3"]["canary"] = True
     jobs = generate(project)["jobs"]
     launcher = "srun '--comment=$(a) ${{ '${{' }} b }}'"
-    assert jobs["l3--h100"]["steps"][-2]["run"] == f"{launcher} nox -s l3"
-    assert jobs["canary-l3"]["steps"][-1]["run"] == f"{launcher} attn-qa canary l3"
-    assert jobs["l0--cpu"]["steps"][-2]["run"] == "nox -s l0"
+    assert jobs["l3--h100"]["steps"][-2]["run"] == f"exec {launcher} nox -s l3"
+    assert jobs["canary-l3"]["steps"][-1]["run"] == f"exec {launcher} attn-qa canary l3"
+    assert jobs["l0--cpu"]["steps"][-2]["run"] == "exec nox -s l0"
 
 
 def test_the_reusable_form_leaves_events_and_concurrency_to_its_caller(project):
@@ -167,7 +167,7 @@ def test_the_gate_always_runs_and_waits_for_all_but_the_canary(project):
     assert gate["needs"] == list(jobs) == ["matrix", "nox-lint", "l0--cpu", "l3--h100"]
     assert {part["if"] for part in (gate, *gate["steps"])} == {"${{ always() }}"}
     assert gate["runs-on"] == "ubuntu-latest"
-    assert canary["steps"][-1]["run"] == "attn-qa canary l3"
+    assert canary["steps"][-1]["run"] == "exec attn-qa canary l3"
     assert [event for event in TIERS.values() if starts(canary, event)] == ["schedule"]
 
 
@@ -186,7 +186,7 @@ def test_every_job_is_pinned_limited_and_read_only(project):
         assert job["timeout-minutes"] > 0
         assert all(re.search("@[0-9a-f]{40}$", step["uses"]) for step in job["steps"] if "uses" in step)
     run, upload = workflow["jobs"]["l3--h100"]["steps"][-2:]
-    assert (run["run"], upload["if"]) == ("nox -s l3", "${{ always() }}")
+    assert (run["run"], upload["if"]) == ("exec nox -s l3", "${{ always() }}")
 
 
 def test_an_architecture_brings_its_container_variables_and_steps_as_text(project):

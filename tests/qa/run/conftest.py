@@ -38,6 +38,16 @@ class pygraph:
     def execute_plan_at_index(self, tensors):
         self.execute(tensors)
 """
+# The few functions of NVIDIA's driver that tell of a context, for one GPU.
+DRIVER = """
+static int started, major, context;
+void start(int capability_major) { started = 1; major = capability_major; }
+void make_context(void) { context = 1; }
+int cuDeviceGetCount(int *count) { if (started) *count = 1; return started ? 0 : 3; }
+int cuDeviceGet(int *device, int ordinal) { *device = ordinal; return 0; }
+int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) { *active = context; return 0; }
+int cuDeviceGetAttribute(int *value, int name, int device) { *value = name == 75 ? major : 0; return 0; }
+"""
 WHEELS = {
     "flash-attn": ("2.8.3", {"flash_attn/__init__.py": "", "flash_attn_2_cuda.py": EXTENSION}),
     "flash-attn-3": ("3.0.0", {"flash_attn_interface.py": "", "flash_attn_3_cuda.py": EXTENSION}),
@@ -87,6 +97,7 @@ class Run:
 class Project:
     def __init__(self, root, shared):
         self.root = root
+        self.driver = f"__import__('ctypes').CDLL({str(shared / 'driver.so')!r})"
         self.results = root / ".nox" / "results"
         self.variables = {
             "ATTN_QA_HOME": str(shared / "home"),
@@ -123,6 +134,10 @@ class Project:
         rows = [f"{n}, GPU-{n}abc, Card {each}, {each}, 580.1" for n, each in enumerate(capabilities)]
         self.nvidia_smi("\n".join(f"echo '{row}'" for row in rows))
 
+    def use_the_gpu(self):
+        """Have the tests make a CUDA context, on a GPU of capability 9.0."""
+        self.write("tests/conftest.py", f"driver = {self.driver}\ndriver.start(9)\ndriver.make_context()")
+
     def nvidia_smi(self, script):
         self.write("bin/nvidia-smi", f"#!/bin/sh\n{script}\n").chmod(0o755)
 
@@ -141,6 +156,9 @@ class Project:
         path = next(self.results.glob("suite.*.json"), None)
         return Run(process.returncode, output, path and read_result(path))
 
+    def gate(self, *arguments):
+        return self.wait(self.start("attn_qa", "gate", self.results, *arguments))
+
     def nox(self, *arguments, target="suite", **variables):
         return self.wait(self.start("nox", "-s", target, *arguments, **variables))
 
@@ -153,6 +171,8 @@ def shared(tmp_path_factory):
         tiny_wheels.build_wheel(folder / "wheels", name, version, files)
     unloadable = {"flash_attn_2_cuda.py": "raise ImportError('undefined symbol: _ZN3c10')"}
     tiny_wheels.build_wheel(folder / "wheels", "flash-attn", "2.8.0.post2", unloadable)
+    compiler = ["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-xc", "-", "-o", folder / "driver.so"]
+    subprocess.run(compiler, input=DRIVER, text=True, check=True)
     template = Project(folder / "template", folder)
     for name, (_, packages) in ENVIRONMENTS.items():
         template.write(f"envs/{name}.in", "\n".join(["pytest", *packages.split()]))

@@ -26,14 +26,14 @@ JUDGE = Judge(MATRIX, MATRIX.suites["cp"], Placement(MATRIX.architectures["h100"
 
 def passing_run(*seats):
     calls = Counter(Call("fa3", "forward", "test", rank, 2, *seat) for rank, seat in enumerate(seats))
-    tests = Outcomes(
-        finished=True, **{kind: {"test"} for kind in ("collected", "started", "succeeded", "ended")}
-    )
-    return Evidence("fa3", "", Finished((), 0, "", 1, False), tests, Calls(calls, ran=set(calls)))
+    tests = Outcomes(status=0, **{kind: {"test"} for kind in ("collected", "started", "succeeded", "ended")})
+    finished = Finished((), 0, "", 1, False)
+    return Evidence("fa3", 1, "", finished, tests, [tests], Calls(calls, ran=set(calls)), used_gpu=True)
 
 
 def reasons(run):
-    return list(JUDGE.reasons([run], Result.model_construct(**tally(MATRIX, JUDGE.suite, [run]))))
+    result = Result.model_construct(architecture="h100", **tally(MATRIX, JUDGE.suite, [run]))
+    return list(JUDGE.reasons([run], result))
 
 
 @pytest.mark.parametrize("device", ["8.0", "cpu"])

@@ -35,6 +35,7 @@ def test_no_driver(project):
 def test_an_earlier_pass_is_replaced_when_the_gpus_are_hidden(project):
     project.tests(RECORD_GPUS)
     project.gpus("9.0")
+    project.use_the_gpu()
     project.suite(architectures=["b200", "h100"])
     result = project.nox().passed()
     assert (result.architecture, result.driver, result.gpus[0].name) == ("h100", "580.1", "Card 9.0")
@@ -53,6 +54,7 @@ def test_a_job_insists_on_its_own_architecture(project):
 def test_of_two_unlike_gpus_the_tests_see_only_the_one_named(project):
     project.tests(RECORD_GPUS)
     project.gpus("8.0", "9.0")
+    project.use_the_gpu()
     project.suite(architectures=["h100"])
     project.nox(CUDA_VISIBLE_DEVICES="0").ended("not run", "Card 8.0", "CUDA_VISIBLE_DEVICES=0")
     assert [gpu.capability for gpu in project.nox().passed().gpus] == ["9.0"]
@@ -118,5 +120,6 @@ def test_a_driver_too_old_for_the_lock_stops_before_any_install(project):
     project.nvidia_smi("echo '0, GPU-0abc, Card, 9.0, 550.54.15'")
     project.nox(ATTN_QA_HOME=str(project.root / "home")).ended("not run", "driver 580 or newer for CUDA 13")
     assert not (project.root / "home").exists()
+    project.use_the_gpu()
     compat = project.write("compat/libcuda.so.580.65.06", "").parent
     project.nox(LD_LIBRARY_PATH=str(compat)).passed()

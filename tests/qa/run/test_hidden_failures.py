@@ -175,3 +175,71 @@ def test_a_checkout_that_git_cannot_vouch_for_is_never_clean(project, monkeypatc
     git(project.root, "update-index", "--assume-unchanged", "noxfile.py")
     project.write("noxfile.py", "")
     assert "noxfile.py (hidden from git)" in state(project)[1]
+
+
+NEVER_COLLECTED = """
+import functools, unittest
+def test_fine(): pass
+class TestConstructed:
+    def __init__(self): pass
+    def test_wrong(self): assert 0
+class Shared:
+    def test_wrong(self): assert 0
+class TestInherits(Shared):
+    def __new__(cls): pass
+class TestSwitchedOff:
+    __test__ = False
+    def test_wrong(self): assert 0
+def test_twice(): assert 0
+def test_twice(): pass
+if os.environ.get("HAS_KERNEL"):
+    def test_only_with_it(): assert 0
+@lambda test: None
+def test_swallowed(): assert 0
+class Cases(unittest.TestCase):
+    def test_again(self): assert 0
+    def test_again(self): pass
+"""
+NO_TESTS = """
+class TestBase:
+    __test__ = False
+    def test_shared(self): pass
+class TestDerived(TestBase):
+    __test__ = True
+    @property
+    def test_input(self): pass
+class TestConfig:
+    def __init__(self, size): pass
+class Model:
+    def test_step(self): pass
+@pytest.fixture(scope="module")
+def test_data(): pass
+def test_template(): pass
+test_template_float32 = test_template
+del test_template
+if os.name:
+    def test_either(): pass
+else:
+    def test_either(): pass
+"""
+
+
+def test_a_test_that_pytest_passes_over_in_silence_is_left_out(project):
+    project.tests(NEVER_COLLECTED)
+    project.write("tests/test_innocent.py", "import os, pytest\n" + NO_TESTS)
+    project.suite(args=["-p", "no:warnings"])
+    result = project.nox().ended("failed", "::TestConstructed", "::TestInherits", "::Cases::test_again")
+    assert result.skip_reasons == {
+        "not collected: its class has a constructor": 2,
+        "not collected: __test__ is false": 1,
+        "not collected: a later definition has its name": 2,
+        "not collected: its definition was passed over or deleted": 2,
+    }
+    project.suite(tests=["tests/test_it.py::test_fine", "tests/test_innocent.py"])
+    assert project.nox().passed().counts.passed == 4
+
+
+def test_escape_codes_in_a_tests_id_are_shown_as_text(project):
+    project.tests(r"globals()['test_it\x1b[2J'] = lambda: 1 / 0")
+    summary = project.nox().output.rpartition("suite on cpu: failed")[2]
+    assert (r"test_it\x1b[2J" in summary, "\x1b[2J" in summary) == (True, False)

@@ -7,9 +7,11 @@ import time
 
 import psutil
 import pytest
+from ci_project import commit_all
 
 from attn_qa import process
 from attn_qa.errors import QaError
+from attn_qa.results import read_result
 
 # A child in a session of its own, whose own child it abandons.
 STRAYS = """
@@ -177,3 +179,48 @@ def test_a_failure_does_not_repeat_an_index_password():
 def test_a_character_that_arrives_in_two_parts_is_echoed_whole(capsys):
     process.run(["sh", "-c", r"printf '\303'; sleep 0.2; printf '\251'"], title="printing", echo=True)
     assert capsys.readouterr().out == "é"
+
+
+def test_a_runner_that_cancels_a_job_finds_every_process_by_its_variable(project):
+    project.tests(STRAYS.replace(", env={}", ""))
+    nox = project.start("nox", "-s", "suite", RUNNER_TRACKING_ID=f"job-{os.getpid()}")
+    pids = wait_for_pids(project, nox)
+    marks = [psutil.Process(pid).environ().get("RUNNER_TRACKING_ID") for pid in pids]
+    nox.terminate()
+    project.wait(nox)
+    assert marks == [f"job-{os.getpid()}"] * 3
+
+
+MEETING = """
+import time
+def test_it():
+    role = os.environ["ROLE"]
+    open(role, "w").close()
+    while not os.path.exists(f"{role} may end"):
+        time.sleep(0.02)
+    assert role == "passes", "the wrong answer"
+"""
+
+
+@pytest.mark.parametrize("order", [("fails", "passes"), ("passes", "fails")], ids=" first, ".join)
+def test_of_two_runs_at_once_the_failure_survives_the_later_pass(project, order):
+    project.tests(MEETING)
+    project.matrix["pass_variables"] = ["ROLE"]
+    project.suite()
+    project.write(".gitignore", "passes*\nfails*")
+    commit_all(project.root)
+    runs = {}
+    for role in order:
+        runs[role] = project.start("nox", "-s", "suite", ROLE=role)
+        wait_until((project.root / role).exists)
+    for role in ("fails", "passes"):
+        project.write(f"{role} may end", "")
+        assert project.wait(runs[role]).code == (role == "fails")
+    logs = {read_result(path).status: path.with_suffix(".log") for path in project.results.glob("*.json")}
+    assert "AssertionError: the wrong answer" in logs["failed"].read_text()
+    assert "the wrong answer" not in logs["passed"].read_text()
+    gate = project.gate()
+    assert (gate.code, "another run of this job failed meanwhile" in gate.output) == (1, True)
+
+    project.nox(ROLE="passes").passed()
+    assert {path.stem for path in project.results.iterdir()} == {"suite.cpu"}

@@ -77,3 +77,19 @@ def test_groups_of_pytest_split_must_add_up(project, capsys, groups, code):
     project.nox().passed()
     output = gate(project, capsys)
     assert (output.code, "split 2 ways, and only 1 ran" in output.text) == (code, bool(code))
+
+
+def test_shards_do_not_let_one_environment_stand_for_another(project, capsys):
+    project.tests("""
+        import flash_attn_2_cuda as fa
+        @pytest.mark.parametrize("case", range(2))
+        def test_it(case): os.environ["ATTN_QA_ENVIRONMENT"] == "fa2" and fa.fwd()
+    """)
+    project.write("envs/idle.in", "pytest\nflash-attn")
+    project.matrix["environments"]["idle"] = {"generation": "fa2"}
+    project.suite(environment=["fa2", "idle"], shards=2)
+    assert project.wait(project.start("attn_qa", "lock", "idle")).code == 0
+    commit_all(project.root)
+    run = project.nox()
+    assert (run.code, "over all its shards: idle: no FA2 test ran" in run.output) == (1, True)
+    gate(project, capsys).failed("idle: no FA2 test ran")

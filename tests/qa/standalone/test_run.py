@@ -3,6 +3,8 @@
 import json
 import os
 import pty
+import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -125,6 +127,8 @@ def test_signals_reach_the_command_once():
         (["--expect", "fa3:backwards", "--", "true"], 1, "no kernel is named fa3:backwards"),
         (["--expect", "math:backward", "--", "true"], 1, "math has no backward entry point"),
         (["--expect", "a b:c", "--", "true"], 1, "expected module:function"),
+        (["--verify", "--allow-unverified", " ", "--", "true"], 1, "--allow-unverified is empty"),
+        (["--json", "a.json", "--record", "./a.json", "--", "true"], 1, "both name a.json"),
         (["--verify"], 1, "no command is given"),
         (["--", "no-such-program"], 127, "cannot start no-such-program"),
     ],
@@ -133,3 +137,108 @@ def test_a_bad_request_is_named(capsys, monkeypatch, tmp_path, arguments, code, 
     monkeypatch.chdir(tmp_path)
     output = attn_qa(capsys, "run", *arguments)
     assert (output.code, message in output.text) == (code, True), output.text
+
+
+@pytest.mark.parametrize(
+    ("start", "passes"),
+    [
+        ("RANK={rank} WORLD_SIZE=2 $0 -c '{code}'", True),
+        ('$0 -c \'import os; os.environ.update(RANK="{rank}", WORLD_SIZE="2"); {code}\'', True),
+        ("RANK={rank} WORLD_SIZE=2 $0 -c 'if {rank}: {code}'", False),
+    ],
+    ids=["launched", "spawned", "rank 0 is silent"],
+)
+@pytest.mark.parametrize("pod", [{"RANK": "0", "WORLD_SIZE": "1"}, {"RANK": "2", "WORLD_SIZE": "3"}], ids=str)
+def test_a_launcher_that_inherits_a_pods_rank_is_no_rank(run, start, passes, pod):
+    script = "; ".join(["$0 -c pass", *(start.format(rank=rank, code=CALL) for rank in (0, 1))])
+    done = run("--expect", "fa2", "--", "sh", "-c", script, sys.executable, env=os.environ | pod)
+    assert done.returncode == (not passes), done.stderr
+    assert passes or "not witnessed in rank 0 of 2\n" in done.stderr
+
+
+@pytest.mark.parametrize("option", ["--json", "--record", "--save-faults"])
+@pytest.mark.parametrize("command", [[], ["--", "true"]], ids=["no command", "a command"])
+def test_an_output_whose_name_was_forgotten_leaves_the_script_alone(capsys, tmp_path, option, command):
+    write_files(tmp_path, {"train.py": "print('mine')"})
+    attn_qa(capsys, "run", "--verify", option, tmp_path / "train.py", *command).failed("train.py")
+    assert (tmp_path / "train.py").read_text() == "print('mine')"
+
+
+def test_a_request_that_fails_leaves_no_earlier_report(run, tmp_path):
+    assert run("--json", "report.json", "--", "true").returncode == 0
+    assert run("--json", "report.json", "--expect", "typo", "--", "true").returncode == 1
+    assert not (tmp_path / "report.json").exists()
+
+
+def test_secrets_are_masked_in_the_report_and_the_command_gets_them(run, tmp_path):
+    argument, variable = "hf_" + "a1B2" * 8, "wb_" + "c3D4" * 8
+    test = "import os\ndef test_it(): pass\nglobals()['test_' + os.environ['WANDB_API_KEY']] = test_it"
+    write_files(tmp_path, {"test_it.py": test})
+    script = f"echo --hf-token={argument}; $0 -m pytest -q"
+    variables = os.environ | {"WANDB_API_KEY": variable}
+    done = run("--json", "r.json", "--expect", "fa2", "--", "sh", "-c", script, sys.executable, env=variables)
+    assert argument in done.stdout
+    for text in (done.stderr, (tmp_path / "r.json").read_text()):
+        assert ("****" in text, argument in text, variable in text) == (True, False, False)
+
+
+def test_a_temporary_folder_with_a_colon_is_named(run, tmp_path):
+    (tmp_path / "a:b").mkdir()
+    done = run("--expect", "fa2", "--", "true", env=os.environ | {"TMPDIR": str(tmp_path / "a:b")})
+    assert (done.returncode, "PYTHONPATH cannot hold a colon" in done.stderr) == (1, True)
+
+
+def accepting(done):
+    """The options that a failed run has asked for."""
+    return [
+        word for line in done.stderr.splitlines() for word in shlex.split(line.partition("that, add ")[2])
+    ]
+
+
+@pytest.mark.parametrize(
+    ("code", "reasons"),
+    [
+        ("pass", ["no call was verified"]),
+        (CALL, ["torch was not imported, in fa2 forward", "no call was verified"]),
+    ],
+    ids=["no kernel", "no check"],
+)
+def test_a_run_that_verified_nothing_is_red_until_that_is_accepted_by_name(run, code, reasons):
+    done = run("--verify", "--", sys.executable, "-c", code)
+    assert done.returncode == 1
+    assert re.findall(r"unverified: (.*)\. To accept", done.stderr) == reasons
+    assert "PYTHONPATH" not in done.stderr
+    assert run("--verify", *accepting(done)[:-2], "--", sys.executable, "-c", code).returncode == 1
+    assert run("--verify", *accepting(done), "--", sys.executable, "-c", code).returncode == 0
+
+
+# As torch does, to whoever looks from outside.
+LOADS_TORCH = "import mmap, time; f = open('libtorch.so', 'r+'); m = mmap.mmap(f.fileno(), 0); time.sleep({})"
+
+
+@pytest.mark.parametrize(
+    ("second", "reason"),
+    [
+        ("ulimit -f 0; $0 -B eval.py", "a process could not report to TMPDIR: File too large"),
+        ("rm -r $ATTN_QA_RUN; $0 -c pass", "a process could not report to TMPDIR: its folder was deleted"),
+        ("$0 -I eval.py", "a process ran without the witness: python -I eval.py"),
+        ("PYTHONPATH=. $0 eval.py", "a process ran without the witness: python eval.py"),
+        ("env -i $0 eval.py", "a process ran without the witness: python eval.py"),
+        ("$0 server.py >/dev/null 2>&1 &", "a process outlived the command: python server.py"),
+    ],
+    ids=["full", "deleted", "-I", "PYTHONPATH", "env -i", "background"],
+)
+def test_a_later_process_that_could_not_be_watched_is_no_pass(run, tmp_path, second, reason):
+    venv.create(tmp_path / "env", symlinks=True)
+    scripts = {"eval.py": LOADS_TORCH.format(0.7), "server.py": LOADS_TORCH.format(9), "libtorch.so": "x"}
+    write_files(tmp_path, scripts)
+    done = run("--forbid", "math", "--", "sh", "-c", f"$0 -c pass; {second}", "env/bin/python")
+    assert (done.returncode, f"unverified: {reason}." in done.stderr) == (1, True), done.stderr
+
+
+def test_a_job_in_the_background_that_soon_ends_is_judged(run):
+    script = f"$0 -c 'import time; time.sleep(0.5); {CALL}' >/dev/null 2>&1 &"
+    assert (
+        "fa2 is forbidden, and it ran"
+        in run("--forbid", "fa2", "--", "sh", "-c", script, sys.executable).stderr
+    )

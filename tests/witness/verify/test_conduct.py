@@ -179,3 +179,13 @@ def test_nothing_is_saved_unasked_and_a_failed_save_still_reports_the_fault(tmp_
         assert kernel.verdict.status == "wrong"
         assert ("no reproducer was saved" in kernel.verdict.detail) == bool(save_to)
     assert os.listdir() == ["file"]
+
+
+def test_a_kind_gets_its_check_though_the_allowance_went_on_calls_that_could_not_be_judged(monkeypatch):
+    monkeypatch.setattr(verify.schedule, "_SHARE_OF_TIME", 0)
+    monkeypatch.setattr(verify.schedule, "_FREE_SECONDS", 0)
+    kernel = operator(CPU_FLASH)
+    for length in range(64, 80):
+        q, k, v = tensors(length)
+        kernel(q, k, v * (torch.nan if length < 78 else 1))
+    assert kernel.statuses == ["unverified"] * 14 + ["verified", "unverified"]

@@ -8,7 +8,7 @@ import torch
 from support.reference import attend
 from witness.verify import flash_like
 from witness.verify.flash_like import fa4_backward, fa4_forward
-from witness.verify.watching import Watched, int32, random
+from witness.verify.watching import Watched, int32, random, verify
 
 FORWARD, BACKWARD = (f"flash_attn.cute.interface:_flash_attn_{name}" for name in ("fwd", "bwd"))
 PACKED = {"cu_seqlens_q": int32(0, 70, 70, 71, 110, 120), "cu_seqlens_k": int32(0, 90, 95, 130, 140, 140)}
@@ -303,3 +303,119 @@ def test_a_token_that_never_reaches_the_cache_is_caught():
     forward(*cached_call())
     assert "the key cache: error" in forward.verdict.detail
     assert "the value cache: error" in forward.verdict.detail
+
+
+def spoiling(change):
+    """A right kernel, after `change` has had its arguments; or else what `change` returns."""
+    return lambda *args, **kwargs: change(*args) or fa4_forward(*args, **kwargs)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda q, k, v: (q[..., :16], None), "are (2, 150, 4, 16), and not (2, 150, 4, 32)"),
+        (lambda q, k, v: (q.transpose(1, 2), None), "are (2, 4, 150, 32), and not"),
+        (lambda q, k, v: [None], "not of the library's form"),
+        (lambda q, k, v: (v, None), "out: error"),
+        (lambda q, k, v: (v.copy_(fa4_forward(q, k, v)[0]), None), "wrote into its input: v"),
+        (lambda q, k, v: k[1, 77, 0].fill_(math.nan) is None, "wrote into its input: k"),
+        (lambda q, k, v: v.zero_() is None, "wrote into its input: v"),
+        (lambda q, k, v: q.mul_(0.5) is None, "wrote into its input: q"),
+        (lambda q, k, v: k.copy_(k.flip(1)) is None, "wrote into its input: k"),
+    ],
+    ids=[
+        "narrow",
+        "transposed",
+        "nothing",
+        "v",
+        "into v",
+        "NaN in k",
+        "zeros in v",
+        "scaled q",
+        "reordered k",
+    ],
+)
+def test_a_kernel_cannot_escape_by_its_results_form_or_by_changing_its_input(change, message):
+    forward = Watched("fa4", FORWARD, fa4_forward)
+    forward.function = spoiling(change)
+    forward(*random(*[(2, 150, 4, 32)] * 3))
+    assert (forward.verdict.status, message in forward.verdict.detail) == ("wrong", True), forward.verdict
+
+
+def test_a_backward_that_clears_its_incoming_gradient_is_wrong():
+    def clearing(q, k, v, out, dout, *args, **kwargs):
+        return fa4_backward(q, k, v, out, dout.zero_(), *args, **kwargs)
+
+    assert both_ways(*dense(), backward=clearing)[1].detail.startswith(
+        "the kernel wrote into its input: dout"
+    )
+
+
+def test_appending_may_write_the_new_tokens_and_no_others():
+    def careless(q, k, v, *rest):
+        k[3, 29] = 0
+        return flash_like.fa2_cached(q, k, v, *rest)
+
+    forward = Watched("fa2", "flash_attn_2_cuda:fwd_kvcache", lambda *args: careless(*args))
+    forward(*cached_call())
+    assert "wrote into its input: k" in forward.verdict.detail
+
+
+def test_a_caller_that_asks_for_the_output_in_place_is_unverified():
+    q, k, v, _ = dense()
+    forward = Watched("fa2", "flash_attn_2_cuda:fwd", flash_like.fa2_forward)
+    forward(q, k, v, q, None, 0.0, 0.2, False, -1, -1, 0.0, False, None)
+    assert forward.verdict == ("unverified", "an output that overwrites an input")
+
+
+@pytest.mark.parametrize("old_release", [False, True])
+@pytest.mark.parametrize("left", [-1, -3])
+def test_a_window_has_one_meaning_whatever_the_kernel_answers(monkeypatch, old_release, left):
+    monkeypatch.setattr(verify.flash, "_fa4_takes_negative_bounds", lambda: old_release)
+    q, k, v, _ = dense()
+    zeros = Watched("fa4", FORWARD, fa4_forward)
+    zeros.function = lambda *args, **kwargs: (torch.zeros_like(q), torch.full((2, 4, 120), -math.inf))
+    causal = Watched("fa4", FORWARD, fa4_forward)
+    for kernel in (zeros, causal):
+        kernel(q, k, v, window_size_left=left, window_size_right=0)
+    is_a_bound = old_release and left != -1
+    assert (zeros.statuses, causal.statuses) == (
+        (["verified"], ["wrong"]) if is_a_bound else (["wrong"], ["verified"])
+    )
+
+
+@pytest.mark.parametrize(("left", "from_first_key"), [(-1, True), (150, True), (20, False)])
+def test_alibis_lse_follows_the_kernel_that_the_arguments_choose(left, from_first_key):
+    q, k, v, _ = dense(150, 150, batch=1)
+    slopes = torch.tensor([0.5, 0.25, 0.06, 0.01])
+    for convention in (True, False):
+        out, lse = flash_like.forward(q[0], k[0], v[0], 0.2, left, 0, 0.0, slopes, 0, convention)
+        forward = Watched("fa2", "flash_attn_2_cuda:fwd", flash_like.fa2_forward)
+        forward.function = lambda *args, result=(out[None], lse[None]): result
+        forward(q, k, v, None, slopes, 0.0, 0.2, True, left, -1, 0.0, False, None)
+        assert forward.verdict.status == ("verified" if convention == from_first_key else "wrong")
+
+
+def test_rotary_embedding_whose_meaning_differs_between_releases_is_not_guessed():
+    arguments = list(cached_call(rotary=True, causal=False))
+    arguments[15] = 64  # the window's left side, as wide as the cache
+    forward = Watched("fa2", "flash_attn_2_cuda:fwd_kvcache", flash_like.fa2_cached)
+    forward(*arguments)
+    assert forward.verdict == ("unverified", "rotary embedding under a window that hides nothing")
+
+
+@pytest.mark.parametrize(
+    ("options", "kind"),
+    [
+        ({"softmax_scale": 0.3, "return_lse": False, "window_size_left": -1, "softcap": 0.0}, "bfloat16"),
+        ({"causal": True, "window_size_right": 0}, "bfloat16, causal"),
+        ({"window_size_left": 0, "softcap": 2.0}, "bfloat16, softcap, window"),
+        ({"seqused_k": int32(5, 6), "learnable_sink": torch.ones(4)}, "bfloat16, lengths, sinks"),
+        ({"score_mod": print}, "bfloat16, score_mod"),
+    ],
+)
+def test_a_kind_of_call_has_the_options_in_use_and_no_size(options, kind):
+    forward = Watched("fa4", FORWARD, fa4_forward)
+    for length in (8, 9):
+        forward(*dense(length, length)[:3], **options)
+        assert forward.kind == kind

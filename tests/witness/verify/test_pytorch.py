@@ -128,3 +128,23 @@ def test_a_view_of_over_two_billion_elements_is_checked_in_place():
     watched(q, k, v[..., :1])
     assert q.numel() > 2**31
     assert watched.verdict == ("verified", "")
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8], ids=str)
+def test_a_mask_that_a_raw_operator_would_add_to_the_scores_is_the_callers_fault(dtype):
+    q, k, v = random(*[(1, 2, 8, 16)] * 3)
+    mask = torch.ones(8, 8).tril().to(dtype)
+    cudnn = stand_in("_scaled_dot_product_cudnn_attention", (q, None))
+    cudnn(q, k, v, mask, False)
+    real = operator("_scaled_dot_product_attention_math")
+    real(q, k, v, mask)
+    for kernel in (cudnn, real):
+        assert (kernel.verdict.status, "hides no key" in kernel.verdict.detail) == ("wrong", True)
+
+
+def test_a_kernel_that_writes_into_the_mask_is_wrong():
+    kernel = operator("_scaled_dot_product_attention_math")
+    right = kernel.function
+    kernel.function = lambda q, k, v, mask: right(q, k, v, mask.zero_())
+    kernel(*random(*[(1, 2, 8, 16)] * 3, (8, 8)))
+    assert kernel.verdict.detail.startswith("the kernel wrote into its input: bias")

@@ -18,11 +18,10 @@ class Watched:
 
     def __init__(self, convention, entry, function, spoil=None, save_to=None):
         self.function, self._spoil, self.verdicts = function, spoil, []
-        direction = "backward" if "bwd" in entry or "backward" in entry else "forward"
-        self._begin = verify.Verifier(save_to).watch(convention, entry, direction, function)
+        self._begin = verify.Verifier(save_to).watch(convention, entry, function)
 
     def __call__(self, *args, **kwargs):
-        step = self._begin(args, kwargs)
+        self.kind, step = self._begin(args, kwargs)
         if isinstance(step, verify.Verdict) and step.status == "wrong":
             self.verdicts.append(step)
             return None

@@ -125,9 +125,9 @@ def _canary_job(matrix: Matrix, job: Job) -> Mapping:
 
 
 def _suite_step(matrix: Matrix, job: Job, name: str, command: str) -> Mapping:
-    """The one step of a job that gets the suite's secrets."""
+    """The one step of a job that gets the suite's secrets. With `exec`, a cancellation reaches it."""
     secrets = {secret: triggers.secret(secret) for secret in plan.secrets(matrix, job)}
-    return {"name": name, **({"env": secrets} if secrets else {}), "run": literal(command)}
+    return {"name": name, **({"env": secrets} if secrets else {}), "run": literal(f"exec {command}")}
 
 
 def _on(matrix: Matrix, job: Job, minutes: int, steps: list[Mapping]) -> Mapping:
@@ -157,6 +157,7 @@ def _matrix_job(matrix: Matrix) -> Mapping:
         checkout(matrix),
         *tools(matrix),
         {"name": "Every test file has a suite", "run": _attn_qa(matrix, "check")},
+        {"name": "Every lock is current", "run": _attn_qa(matrix, "lock --check")},
         {"name": "This workflow is up to date", "run": _attn_qa(matrix, "workflow --check")},
     ]
     return {"name": MATRIX_JOB, "runs-on": _HOSTED, **_limits(15), "steps": steps}
@@ -164,7 +165,7 @@ def _matrix_job(matrix: Matrix) -> Mapping:
 
 def _check_job(matrix: Matrix, target: str) -> Mapping:
     command = f"nox -s {target}"
-    steps = [checkout(matrix), *tools(matrix), {"name": f"Run {target}", "run": command}]
+    steps = [checkout(matrix), *tools(matrix), {"name": f"Run {target}", "run": f"exec {command}"}]
     # Not the target's bare name: a job called `gate` would stand in for the required check.
     return {"name": command, "runs-on": _HOSTED, **_limits(60), "steps": steps}
 

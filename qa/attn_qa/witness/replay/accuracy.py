@@ -13,8 +13,9 @@ from torch import Tensor
 from ..verify import aten, sample
 from ..verify.judge import Row, judge
 from ..verify.layout import read_layout
-from ..verify.problem import Problem, as_rows
+from ..verify.problem import Problem, as_rows, read_answers
 from ..verify.report import describe
+from ..verify.verdict import WrongForm
 from .inputs import Inputs
 
 _SEED, _DEPTH = 0, sample.Depth.BRIEF
@@ -29,18 +30,25 @@ def errors(inputs: Inputs, results: Sequence[Tensor]) -> dict[str, float]:
     """The error's norm over the answer's, for the output and in training for dq, dk and dv."""
     out, *gradients = (as_rows(x.detach()) for x in results)
     problem = _problem(inputs)
-    rows = judge(problem, {"out": out}, _SEED, _DEPTH)
+    rows = _judged(problem, {"out": out})
     if inputs.dout is not None and rows[0].excess <= 1:
         problem = replace(problem, dout=as_rows(inputs.dout), out=out, dkv_roundings=min(problem.group, 2))
         problem = replace(problem, lse=_lse(inputs, problem))
         if inputs.device.type == "cpu":
             problem = aten.with_sums_in_dtype(problem)
         answers = dict(zip(("dq", "dk", "dv"), gradients, strict=True))
-        rows = sorted([*rows, *judge(problem, answers, _SEED, _DEPTH)], key=lambda row: -row.excess)
+        rows = sorted([*rows, *_judged(problem, answers)], key=lambda row: -row.excess)
     if rows[0].excess > 1:
         raise WrongAnswer(next(iter(describe(rows))))
     found = {name: _relative([row for row in rows if row.name == name]) for name in ("out", "dq", "dk", "dv")}
     return {name: error for name, error in found.items() if error is not None}
+
+
+def _judged(problem: Problem, answers: dict[str, Tensor]) -> list[Row]:
+    try:
+        return judge(problem, read_answers(problem, answers), _SEED, _DEPTH)
+    except WrongForm as fault:
+        raise WrongAnswer(str(fault)) from None
 
 
 def _relative(rows: list[Row]) -> float | None:

@@ -34,6 +34,16 @@ _SPELLINGS = {
 }
 _NAMES = {spelling: name for name, spellings in _SPELLINGS.items() for spelling in spellings.split()}
 
+_PLUMBING = """
+    return_lse return_softmax return_debug_mask zero_tensors deterministic gen rng_state unused philox_seed
+    philox_offset num_splits pack_gqa sm_margin scheduler_metadata disable_scheduler_metadata min_seqlen_k
+    seqlen_k_per_split config _arch tile_mn mma_pv_is_rs intra_wg_overlap num_threads m_block_size
+    n_block_size num_stages_Q num_stages_dO SdP_swapAB dKV_swapAB dQ_swapAB AtomLayoutMSdP AtomLayoutNdKV
+    AtomLayoutMdQ V_in_regs compute_log_sumexp grad_input_mask bias_requires_grad num_splits_key
+    shared_storage_dqdkdv
+"""
+LEAVE_THE_ANSWER_ALONE = frozenset(_PLUMBING.split())
+
 # Compiled extensions do not name their parameters, so a release is known by their number. `name@N` is
 # present in the releases that have at least N.
 _POSITIONS = {

@@ -11,38 +11,40 @@ import torch
 from torch import Tensor
 
 from . import flash
-from .arguments import Arguments
+from .arguments import LEAVE_THE_ANSWER_ALONE, Arguments
 from .layout import read_layout, require_at_most
 from .problem import Problem, lse_as_rows
-from .verdict import Unverifiable
+from .verdict import Misuse, Unverifiable
 
-_NAMES = """
+_READ = """
     q k v out lse dout bias scale causal dropout_p enable_gqa custom_mask_type window_size cu_seqlens_q
-    cu_seqlens_k seqused_k max_seqlen_q max_seqlen_k compute_log_sumexp return_debug_mask philox_seed
-    philox_offset grad_input_mask bias_requires_grad num_splits_key shared_storage_dqdkdv
+    cu_seqlens_k seqused_k max_seqlen_q max_seqlen_k
 """
-_KNOWN = frozenset(_NAMES.split())
+_KNOWN = LEAVE_THE_ANSWER_ALONE.union(_READ.split())
 _CAUSAL_BOTTOM_RIGHT = 2  # of the efficient kernel's custom_mask_type
 _TF32_STEP = 2.0**-10
 
 
-def read(operator: str, call: Arguments) -> list[Problem]:
+def read(operator: str, call: Arguments) -> Problem:
     if operator.startswith("_flash_attention"):
         return flash.read("aten", call)
-    call.require_known(_KNOWN)
     if call["bias"] is not None and not call["bias"].is_floating_point():
-        raise Unverifiable("a bias that is not floating point")
+        raise Misuse(
+            f"the mask is {call['bias'].dtype}, but this operator adds it to the scores, so it hides no key; "
+            "expected floating point, with -inf for a hidden key"
+        )
+    call.require_known(_KNOWN)
     if operator.endswith("_math"):
-        return [_math(call)]
+        return _math(call)
     if operator.startswith("_efficient_attention"):
-        return [_efficient(call)]
+        return _efficient(call)
     if call["q"].dim() != 4:
         raise Unverifiable("packed input to this operator")
     problem = _dense(call, lambda x: x.transpose(1, 2))
     if "for_cpu" in operator:
-        return [with_sums_in_dtype(problem)]
+        return with_sums_in_dtype(problem)
     # Only the GPU's flash kernel lines its causal mask up with the last key.
-    return [replace(problem, bottom_right="flash" in operator, dkv_roundings=min(problem.group, 2))]
+    return replace(problem, bottom_right="flash" in operator, dkv_roundings=min(problem.group, 2))
 
 
 def with_sums_in_dtype(problem: Problem) -> Problem:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import functools
+import importlib.metadata
+import re
 from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
-from .arguments import Arguments
+from .arguments import LEAVE_THE_ANSWER_ALONE, Arguments
 from .layout import arange, integers, read_layout, require_at_most
 from .problem import Problem, Rotary, as_rows, lse_as_rows
-from .verdict import BadCount
+from .verdict import Misuse, Unverifiable
 
 _READ = """
     q k v out lse dout dlse dq dk dv scale causal window_size_left window_size_right attention_chunk softcap
@@ -18,32 +21,36 @@ _READ = """
     page_table kv_batch_idx leftpad_k k_new v_new cu_seqlens_k_new rotary_cos rotary_sin seqlens_rotary
     rotary_interleaved
 """
-_LEAVE_THE_ANSWER_ALONE = """
-    return_lse return_softmax return_debug_mask zero_tensors deterministic gen rng_state unused philox_seed
-    philox_offset num_splits pack_gqa sm_margin scheduler_metadata disable_scheduler_metadata min_seqlen_k
-    seqlen_k_per_split config _arch tile_mn mma_pv_is_rs intra_wg_overlap num_threads m_block_size
-    n_block_size num_stages_Q num_stages_dO SdP_swapAB dKV_swapAB dQ_swapAB AtomLayoutMSdP AtomLayoutNdKV
-    AtomLayoutMdQ V_in_regs
-"""
-_KNOWN = frozenset((_READ + _LEAVE_THE_ANSWER_ALONE).split())
+_KNOWN = LEAVE_THE_ANSWER_ALONE.union(_READ.split())
+_FIRST_FA4_WITH_OPEN_NEGATIVE_SIDES = 43
 
 
-def read(convention: str, call: Arguments) -> list[Problem]:
-    """Each meaning that the library's releases give to this call. Nearly always there is one."""
+def read(convention: str, call: Arguments) -> Problem:
+    """The call's one meaning. It follows from the arguments and the release, and never from the answer."""
     call.require_known(_KNOWN)
     problem = _problem(convention, call)
-    readings = [problem]
-    sides = call["window_size_left"], 0 if call["causal"] else call["window_size_right"]
-    if convention == "fa4" and sides not in ((-1, -1), (problem.left, problem.right)):
-        # Before b43, a single negative side is a bound.
-        readings.append(replace(problem, left=_number(sides[0]), right=_number(sides[1])))
     if problem.alibi_slopes is not None and problem.right == 0:
-        # FA2's causal kernel adds slope * key position.
-        readings.insert(0, replace(problem, alibi_from_first_key=True))
-    if problem.rotary is not None and problem.rotary.queries_advance and not call["causal"]:
-        # A window that hides nothing is dropped, and the queries then share one position.
-        readings.append(replace(problem, rotary=replace(problem.rotary, queries_advance=False)))
-    return readings
+        # FA2's causal kernel adds slope * key position. It also serves a window that is wider than the keys.
+        is_causal = problem.left is None or problem.left >= _room_for_keys(problem, call)
+        problem = replace(problem, alibi_from_first_key=is_causal)
+    if problem.rotary is not None and _window_may_be_dropped(problem, call):
+        raise Unverifiable("rotary embedding under a window that hides nothing")
+    return problem
+
+
+def _room_for_keys(problem: Problem, call: Arguments) -> int:
+    """What the library compares a window with."""
+    pages = problem.keys.pages
+    return int(call["max_seqlen_k"] or problem.k.shape[1] * (1 if pages is None else pages.shape[1]))
+
+
+def _window_may_be_dropped(problem: Problem, call: Arguments) -> bool:
+    """Its queries would then share one position. Releases differ on when that happens."""
+    queries = int(problem.queries.lengths.max())
+    if call["causal"] or problem.chunk or queries == 1 or (problem.left, problem.right) == (None, None):
+        return False
+    open_left = problem.left is None or problem.left >= _room_for_keys(problem, call) - 1
+    return open_left and (problem.right is None or problem.right >= queries - 1)
 
 
 def _problem(convention: str, call: Arguments) -> Problem:
@@ -68,12 +75,13 @@ def _problem(convention: str, call: Arguments) -> Problem:
         appended=None if appended is None else appended.lengths,
     )
     if len(keys.lengths) != count:
-        raise BadCount(f"q has {count} sequences, but k has {len(keys.lengths)}")
+        raise Misuse(f"q has {count} sequences, but k has {len(keys.lengths)}")
     if call["cu_seqlens_q"] is not None:
         require_at_most(queries, "max_seqlen_q", call["max_seqlen_q"])
     if call["cu_seqlens_k"] is not None and backward:
         require_at_most(keys, "max_seqlen_k", call["max_seqlen_k"])
     slopes = call["alibi_slopes"]
+    left, right = _window(convention, call)
     problem = Problem(
         q,
         k,
@@ -82,8 +90,8 @@ def _problem(convention: str, call: Arguments) -> Problem:
         keys,
         lambda result: _gradients(convention, call, result) if backward else _outputs(convention, result),
         scale=q.shape[-1] ** -0.5 if call["scale"] is None else float(call["scale"]),
-        left=_side(call["window_size_left"]),
-        right=0 if call["causal"] else _side(call["window_size_right"]),
+        left=left,
+        right=right,
         chunk=call["attention_chunk"] or 0,
         softcap=max(call["softcap"] or 0.0, 0.0),
         alibi_slopes=None if slopes is None else slopes.expand(count, -1),
@@ -128,9 +136,16 @@ def _gradients(convention: str, call: Arguments, result: Any) -> dict[str, Tenso
     return gradients
 
 
-def _number(side: Any) -> int | None:
-    return None if side is None else int(side)
+def _window(convention: str, call: Arguments) -> list[int | None]:
+    """-1 is an open side in every generation, so a release that takes it for a bound is wrong."""
+    sides = call["window_size_left"], 0 if call["causal"] else call["window_size_right"]
+    one_is_negative = sum(side is not None and side < 0 for side in sides) == 1
+    shifted = one_is_negative and -1 not in sides and convention == "fa4" and _fa4_takes_negative_bounds()
+    return [None if side is None or (side < 0 and not shifted) else int(side) for side in sides]
 
 
-def _side(side: Any) -> int | None:
-    return None if side is None or side < 0 else int(side)
+@functools.cache
+def _fa4_takes_negative_bounds() -> bool:
+    versions = (each.version for each in importlib.metadata.distributions(name="flash-attn-4"))
+    beta = re.match(r"4\.0\.0b(\d+)", next(versions, ""))
+    return beta is not None and int(beta[1]) < _FIRST_FA4_WITH_OPEN_NEGATIVE_SIDES

@@ -13,11 +13,10 @@ from torch import Tensor
 
 from . import sample
 from .bound import Expected, norm
-from .problem import Problem, require_shapes
+from .problem import INPUTS, Problem
 from .reference import Reference, sink_gradient
 from .verdict import Unverifiable
 
-_INPUTS = ("q", "k", "v", "dout", "out", "lse", "dlse")
 _KEY_SIDE = ("dk", "dv")
 _SMALL = 2**21  # elements: one copy of such a tensor costs less than many reads of its rows
 _MASKED_BY_BIAS = -1e30  # kernels differ on whether a row with such scores sees any key
@@ -47,10 +46,7 @@ class Row(NamedTuple):
 
 def judge(problem: Problem, answers: dict[str, Tensor], seed: int, depth: sample.Depth) -> list[Row]:
     """The sampled rows, the worst first. Raises Unverifiable if none is wrong and some cannot be judged."""
-    require_shapes(problem, answers)
-    inputs = {name: x for name in _INPUTS if (x := getattr(problem, name)) is not None}
-    if {x.data_ptr() for x in answers.values()} & {x.data_ptr() for x in inputs.values()}:
-        raise Unverifiable("an output that overwrites an input")
+    inputs = {name: x for name in INPUTS if (x := getattr(problem, name)) is not None}
     copies: dict[str, Any] = _on_host(inputs)
     problem, answers = replace(problem, **copies), _on_host(answers)
     suspects = {name: place for name, x in answers.items() if (place := _not_finite(problem, name, x))}

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from .verdict import BadCount, BadOffsets
+from .verdict import BadOffsets, Misuse
 
 
 def arange(*bounds: int) -> Tensor:
@@ -92,7 +92,7 @@ def read_layout(
         layout = Layout(slots, torch.zeros_like(slots), lengths)
     if used is not None:
         if len(used) != len(layout.starts):
-            raise BadCount(f"{name} has {len(layout.starts)} sequences, but {len(used)} lengths")
+            raise Misuse(f"{name} has {len(layout.starts)} sequences, but {len(used)} lengths")
         layout = replace(layout, lengths=integers(used))
     if left_padding is not None:
         padding = integers(left_padding)

@@ -9,7 +9,10 @@ from typing import Any
 from torch import Tensor
 
 from .layout import Layout
-from .verdict import Unverifiable
+from .verdict import WrongForm
+
+INPUTS = ("q", "k", "v", "dout", "out", "lse", "dlse")
+"""The fields of a Problem that have a row for each token."""
 
 
 @dataclass(frozen=True)
@@ -77,9 +80,16 @@ def lse_as_rows(lse: Tensor) -> Tensor:
     return as_rows((lse if lse.dim() == 4 else lse[..., None]).transpose(-2, -3))
 
 
-def require_shapes(problem: Problem, answers: dict[str, Tensor]) -> None:
-    """An answer of another shape means a release whose results we have misread."""
+def read_answers(problem: Problem, result: Any) -> dict[str, Tensor]:
+    try:
+        answers = problem.unpack(result)
+    except (AttributeError, LookupError, RuntimeError, TypeError) as error:
+        raise WrongForm(f"the result is not of the library's form: {error}") from None
     q, k, v = problem.q.shape, problem.k.shape, problem.v.shape
     shapes = {"out": (*q[:3], v[3]), "dq": q, "dk": k, "dv": v}
-    if any(answers[name].shape != shapes[name] for name in shapes if name in answers):
-        raise Unverifiable("an unknown form of result")
+    for name, x in answers.items():
+        if name in shapes and x.shape != shapes[name]:
+            raise WrongForm(
+                f"{name}: its (batch, rows, heads, dim) are {tuple(x.shape)}, and not {tuple(shapes[name])}"
+            )
+    return answers

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -86,9 +87,13 @@ def save(
     notes = [f"Seen with torch {torch.__version__} on {machine}:", *notes]
     Path(folder).mkdir(parents=True, exist_ok=True)
     home = Path(tempfile.mkdtemp(prefix=re.sub(r"\W+", "-", entry).strip("-") + "-", dir=folder))
-    torch.save(call, home / "call.pt")
     script = _SCRIPT.format(entry=entry, notes="\n".join(f"# {note}" for note in notes), load=_loader(entry))
-    (home / "repeat.py").write_text(script, encoding="utf-8")
+    try:
+        torch.save(call, home / "call.pt")
+        (home / "repeat.py").write_text(script, encoding="utf-8")
+    except BaseException:
+        shutil.rmtree(home)  # Half a reproducer is of no use, and may have filled the disk.
+        raise
     return home / "repeat.py"
 
 

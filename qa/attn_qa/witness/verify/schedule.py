@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
@@ -27,10 +29,11 @@ OVER_BUDGET = Verdict("unverified", "too many different configurations")
 class Configuration:
     """Calls with the same shapes, strides, dtypes and options."""
 
-    __slots__ = ("calls", "checks", "next_check", "verdict")
+    __slots__ = ("calls", "checks", "kind", "next_check", "verdict")
 
     def __init__(self) -> None:
         self.calls = self.checks = 0
+        self.kind: str | None = None
         self.next_check: float = 0
         self.verdict = OVER_BUDGET  # of the calls that are not checked
 
@@ -57,9 +60,10 @@ class Schedule:
         self._configurations: dict[object, Configuration] = {}
         self._granted: Counter[object] = Counter()
         self._began = time.monotonic()
-        self.seconds_spent = 0.0
+        self._seconds_spent = 0.0
+        self.judged_kinds: set[str | None] = set()
 
-    def count(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Configuration:
+    def find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Configuration:
         """All that most calls cost."""
         # Each test brings values of its own.
         if (test := os.environ.get("PYTEST_CURRENT_TEST")) != self._test:
@@ -80,20 +84,28 @@ class Schedule:
             if len(self._configurations) >= _MOST_REMEMBERED:
                 self._configurations = {}
             configuration = self._configurations[key] = Configuration()
-        configuration.calls += 1
         return configuration
 
     def depth(self, configuration: Configuration, call: Arguments) -> Depth | None:
         """How closely to check a call that is due, if at all."""
         q, k = call["q"], call["k"]
-        kind = (q.shape[-1], q.is_cuda, *[(name, _without_lengths(x)) for name, x in call.given().items()])
-        if self._grant((kind, max(q.numel(), k.numel()).bit_length()), 1):
+        alike = (q.shape[-1], q.is_cuda, *[(name, _without_lengths(x)) for name, x in call.given().items()])
+        if self._grant((alike, max(q.numel(), k.numel()).bit_length()), 1):
             return Depth.THOROUGH
         allowance = ("further", FURTHER_CHECKS) if configuration.checks else ("first", FIRST_CHECKS)
         seconds = _FREE_SECONDS + _SHARE_OF_TIME * (time.monotonic() - self._began)
-        if self._grant((kind, allowance), allowance[1]) or self.seconds_spent < seconds:
+        if self._grant((alike, allowance), allowance[1]) or self._seconds_spent < seconds:
             return Depth.BRIEF
-        return None
+        # The run cannot pass until each kind has had a check, so no allowance holds that one back.
+        return None if configuration.kind in self.judged_kinds else Depth.BRIEF
+
+    @contextlib.contextmanager
+    def timed(self) -> Iterator[None]:
+        began = time.monotonic()
+        try:
+            yield
+        finally:
+            self._seconds_spent += time.monotonic() - began
 
     def _grant(self, key: object, allowed: int) -> bool:
         self._granted[key] += 1

@@ -1,0 +1,125 @@
+"""Look at a command's processes from outside, for what no witness inside them can report."""
+
+import contextlib
+import itertools
+import os
+import shlex
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from attn_qa.witness.events import ALARM_FILE, RUN_VARIABLE
+
+_INTERVAL_SECONDS = 0.1  # Importing torch, or making a CUDA context, takes several of these.
+_GRACE_SECONDS = 5  # For helpers, such as compile workers, that end when they see their parent gone.
+_ANY_FILE = b"/"
+_TORCH = b"/libtorch"
+_CUDA_CONTEXT = b"/dev/nvidia-uvm"  # The driver maps it when a context is made, and not when it starts.
+
+
+class Lookout:
+    """A watched process maps the run's alarm file. One that maps torch and not that file is unwatched."""
+
+    def __init__(self, folder: Path) -> None:
+        self.saw_cuda_context = False
+        self._folder = str(folder)
+        self._mark = os.fsencode(f"{folder.name}/{ALARM_FILE}")
+        self._met = set(psutil.pids())
+        self._own: dict[int, psutil.Process] = {}
+        self._watched: dict[int, list[str]] = {}  # With the command line, which an exec would change.
+        self._unwatched: dict[int, str] = {}
+        self._left_running: list[str] = []
+
+    @property
+    def unwatched(self) -> set[str]:
+        return {
+            *(f"a process ran without the witness: {name}" for name in self._unwatched.values()),
+            *(f"a process outlived the command: {name}" for name in self._left_running),
+        }
+
+    @contextlib.contextmanager
+    def looking(self, *, for_cuda: bool) -> Iterator[None]:
+        done = threading.Event()
+
+        def keep_looking() -> None:
+            # Signals are the main thread's, which may be waiting for them.
+            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+            while not done.wait(_INTERVAL_SECONDS):
+                self._look(for_cuda)
+
+        thread = threading.Thread(target=keep_looking, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+
+    def wait_for_stragglers(self) -> None:
+        """A job that a script put in the background may still call a kernel."""
+        deadline = time.monotonic() + _GRACE_SECONDS
+        self._look(for_cuda=False)
+        while time.monotonic() < deadline and self._alive_with(_ANY_FILE):
+            time.sleep(_INTERVAL_SECONDS)
+            self._look(for_cuda=False)
+        self._left_running = self._alive_with(_TORCH)
+
+    def _look(self, for_cuda: bool) -> None:
+        self._find_new_processes()
+        for pid, process in self._own.items():
+            with contextlib.suppress(psutil.Error, OSError):
+                words = process.cmdline()
+                if self._watched.get(pid) != words or (for_cuda and not self.saw_cuda_context):
+                    self._examine(pid, words)
+
+    def _find_new_processes(self) -> None:
+        alive = set(psutil.pids())
+        self._own = {pid: process for pid, process in self._own.items() if pid in alive}
+        ancestors = {os.getpid(), *self._own}
+        for pid in alive - self._met:
+            with contextlib.suppress(psutil.Error):
+                process = psutil.Process(pid)
+                descends = any(parent.pid in ancestors for parent in process.parents())
+                if descends or process.environ().get(RUN_VARIABLE) == self._folder:
+                    self._own[pid] = process
+        self._met = alive
+
+    def _examine(self, pid: int, words: list[str]) -> None:
+        try:
+            mapped = _mapped_files(pid)
+        except PermissionError:  # Another user's, who cannot read the run's folder either.
+            if words and os.path.basename(words[0]).startswith("python"):
+                self._unwatched[pid] = _name(words)
+            return
+        self.saw_cuda_context |= _CUDA_CONTEXT in mapped
+        if self._mark in mapped:
+            self._watched[pid] = words
+            self._unwatched.pop(pid, None)  # A .pth file imported torch before the witness started.
+        elif _TORCH in mapped and _TORCH in (again := _mapped_files(pid)) and self._mark not in again:
+            # Read twice, since a process that is ending may have its list cut short.
+            self._unwatched[pid] = _name(words)
+
+    def _alive_with(self, file: bytes) -> list[str]:
+        names = []
+        for pid, process in self._own.items():
+            with contextlib.suppress(psutil.Error, OSError):
+                if file in _mapped_files(pid):
+                    names.append(_name(process.cmdline()))
+        return names
+
+
+def _mapped_files(pid: int) -> bytes:
+    # Not psutil's memory_maps, which has the kernel walk every page of a large job.
+    return Path(f"/proc/{pid}/maps").read_bytes()
+
+
+def _name(words: list[str]) -> str:
+    """The program, its options and its script: the same in every run."""
+    program, *arguments = words or ["(unknown)"]
+    options = list(itertools.takewhile(lambda word: word.startswith("-"), arguments))
+    script = [] if options[-1:] == ["-c"] else arguments[len(options) :][:1]
+    return shlex.join([os.path.basename(program), *options, *script])

@@ -1,0 +1,53 @@
+"""Notice a kernel that writes into its inputs. Its answer would otherwise be judged by what it left there."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from .problem import INPUTS, Problem
+
+_ELEMENTS_AT_ONCE = 2**22
+_SAME_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class Checksums:
+    """The sum of each used token's bits, taken before the call."""
+
+    def __init__(self, problem: Problem) -> None:
+        self._inputs = _inputs(problem)
+        self._before = {name: _sums(*each) for name, each in self._inputs.items()}
+
+    def changed(self) -> list[str]:
+        return [name for name, each in self._inputs.items() if not _sums(*each).equal(self._before[name])]
+
+
+def _inputs(problem: Problem) -> dict[str, tuple[Tensor, Tensor]]:
+    """Each as (slots, rows, heads, dim), with the slot and row of every token that must stay as it is."""
+    if problem.appended is not None:  # The new tokens' places are the kernel's to write.
+        lengths = problem.keys.lengths - problem.appended.lengths
+        problem = replace(problem, keys=replace(problem.keys, lengths=lengths))
+    found = {}
+    for name in INPUTS:
+        if (x := getattr(problem, name)) is not None:
+            used = problem.layout(name, x).used(x)
+            found[name] = x, (used if x.stride(0) else used.any(0, keepdim=True)).nonzero()
+    for name in ("bias", "alibi_slopes", "sinks", "k_new", "v_new"):
+        if (x := getattr(problem, name)) is not None:
+            x = _without_repeats(x)[(None,) * (4 - x.dim())]
+            x = x.transpose(1, 2) if name == "bias" else x
+            found[name] = x, torch.ones(x.shape[:2], device="cpu").nonzero()
+    return found
+
+
+def _without_repeats(x: Tensor) -> Tensor:
+    return x[tuple(slice(None if stride else 1) for stride in x.stride())]
+
+
+def _sums(x: Tensor, tokens: Tensor) -> Tensor:
+    bits = x.view(_SAME_WIDTH[x.element_size()])
+    at_once = max(1, _ELEMENTS_AT_ONCE // max(1, x.shape[2] * x.shape[3]))
+    parts = tokens.to(x.device).split(at_once)
+    return torch.cat([bits[part[:, 0], part[:, 1]].sum((1, 2)) for part in parts])
