@@ -2,12 +2,16 @@
 
 import argparse
 import importlib
+import os
 import sys
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NoReturn
 
+from attn_qa import masking
 from attn_qa.errors import Interrupted, QaError
-from attn_qa.process import interruptible
+from attn_qa.process import guarded_output, interruptible, say, spell_out
 
 COMMANDS = {
     "run": "witness the kernels that any command calls, and check their answers",
@@ -28,8 +32,13 @@ COMMANDS = {
 }
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(spell_out(masking.mask(message)))
+
+
 def _parser(arguments: Sequence[str]) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="attn-qa", description="Test attention code from one matrix.")
+    parser = _Parser(prog="attn-qa", description="Test attention code from one matrix.")
     _add_matrix_option(parser, default=Path("matrix.yaml"))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
@@ -48,15 +57,21 @@ def _add_matrix_option(parser: argparse.ArgumentParser, default: object) -> None
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if argv is None else argv
+    masking.learn_variables(os.environ)
+    masking.learn_command(arguments)
     try:
         with interruptible():
             args = _parser(arguments).parse_args(arguments)
-            return int(args.run(args))
+            with guarded_output():
+                return int(args.run(args))
     except BrokenPipeError:  # The reader, such as `head`, has what it wanted.
         return 1
     except (QaError, OSError) as error:
-        print(f"attn-qa: {error}", file=sys.stderr)
+        say(f"attn-qa: {error}")
         return 1
     except Interrupted as interruption:
-        print(f"attn-qa: {interruption}", file=sys.stderr)
+        say(f"attn-qa: {interruption}")
         return interruption.exit_code
+    except Exception:  # A fault of ours. Python prints it once the guard is gone.
+        sys.excepthook = lambda *error: say("".join(traceback.format_exception(*error)).rstrip())
+        raise

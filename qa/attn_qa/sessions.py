@@ -3,15 +3,20 @@
 import atexit
 import contextlib
 import gc
+import logging
+import os
+import sys
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
 import nox
 
-from attn_qa import cli
+from attn_qa import cli, masking
 from attn_qa.errors import QaError
 from attn_qa.matrix import Matrix, Suite, load
-from attn_qa.process import say
+from attn_qa.process import guarded_output, say
+from attn_qa.report.text import printable
 from attn_qa.run import hardware
 
 _INSTALLED = "installed, with no test run"
@@ -20,10 +25,13 @@ _SUCCESSES = ("passed", _INSTALLED)
 
 def register_sessions(path: Path) -> Matrix:
     atexit.register(gc.freeze)  # Or Python's last collections add a tenth to what a warm suite costs.
+    masking.learn_variables(os.environ)
+    masking.learn_command(sys.argv)
+    logging.getLogger("nox").addFilter(_mask_log)
     try:
         matrix = load(path)
     except QaError as error:
-        raise SystemExit(f"attn-qa: {error}") from None
+        raise SystemExit(printable(f"attn-qa: {error}")) from None
     for suite in matrix.suites.values():
         _register_suite(matrix, suite)
 
@@ -49,6 +57,14 @@ def register_sessions(path: Path) -> Matrix:
             session.error()
 
     return matrix
+
+
+def _mask_log(record: logging.LogRecord) -> bool:
+    """nox logs commands, and the traceback of a target that raises."""
+    record.msg, record.args = masking.mask(record.getMessage()), ()
+    if record.exc_info:
+        record.exc_text = printable("".join(traceback.format_exception(*record.exc_info)).rstrip())
+    return True
 
 
 def _register_suite(matrix: Matrix, suite: Suite) -> None:
@@ -100,7 +116,7 @@ def _status(session: nox.Session, matrix: Matrix, suite: Suite) -> str:
     # nox only warns when it is told to use another Python for a target that has no venv of nox's making.
     if wanted := options.extra_pythons:
         session.error(f"cannot use Python {', '.join(wanted)}: set the environment's `python` in the matrix")
-    with reporting_errors(session), commands_stopped():
+    with reporting_errors(session), guarded_output(), commands_stopped():
         if options.install_only:
             install_suite(matrix, suite)
             return _INSTALLED
@@ -113,4 +129,4 @@ def reporting_errors(session: nox.Session) -> Iterator[None]:
     try:
         yield
     except (QaError, OSError) as error:
-        session.error(str(error))
+        session.error(printable(str(error)))

@@ -14,6 +14,7 @@ from attn_qa.adopt.stack import INSTALLED
 from attn_qa.adopt.suites import KINDS, suite_name
 from attn_qa.adopt.testfile import TestFile
 from attn_qa.envs.locks import lock_path
+from attn_qa.masking import mask
 from attn_qa.matrix import Matrix
 
 _WHEN = {"pull_request": "on every pull request", "nightly": "nightly", "manual": "on request"}
@@ -38,7 +39,7 @@ def summary(project: Project, placement: Placement | None, matrix: Matrix, writt
 
 def _bullets(texts: Iterable[str]) -> list[str]:
     wrapper = textwrap.TextWrapper(110, "  - ", "    ", break_long_words=False, break_on_hyphens=False)
-    return [wrapper.fill(text) for text in dict.fromkeys(texts)]
+    return [wrapper.fill(mask(text)) for text in dict.fromkeys(texts)]
 
 
 def _suites(project: Project, placement: Placement, matrix: Matrix) -> Iterator[str]:

@@ -1,7 +1,6 @@
 """`attn-qa canary`: run a suite on the newest packages, and find the one that breaks it."""
 
 import argparse
-import shutil
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,9 +13,11 @@ from attn_qa.canary.trials import Trials
 from attn_qa.ci.github.annotations import commands_stopped
 from attn_qa.compare import options
 from attn_qa.compare.targets import Host
+from attn_qa.envs import recognising
 from attn_qa.envs.upgrades import Upgrades, versions_in
 from attn_qa.envs.variants import chosen_variant
 from attn_qa.errors import QaError
+from attn_qa.files import folders
 from attn_qa.matrix import Matrix, Suite, choices, load
 from attn_qa.model.result import Result
 from attn_qa.report.text import printable
@@ -72,7 +73,7 @@ def _investigate(
     matrix: Matrix, suite: Suite, name: str, upgrades: Upgrades, trials: Trials
 ) -> tuple[bool, list[str]]:
     label = matrix.environments[name].label
-    shutil.rmtree(trials.folder, ignore_errors=True)
+    folders.start_afresh(trials.folder, "a folder of results", recognising.canary_runs)
     newest, locked = upgrades.newest(), versions_in(upgrades.locked)
     moves = changes(upgrades.locked, newest)
     on_newest = trials.result(newest, f"the newest packages ({len(moves)} differ from the lock)")

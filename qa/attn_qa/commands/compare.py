@@ -2,10 +2,9 @@
 
 import argparse
 import contextlib
-import shutil
 from pathlib import Path
 
-from attn_qa import envs
+from attn_qa import envs, files, masking
 from attn_qa.ci.github.annotations import commands_stopped
 from attn_qa.compare import chart, measure, options, report, targets, verdict
 from attn_qa.compare.records import Comparison, Replay, Settings, Verdict, Workload
@@ -14,6 +13,12 @@ from attn_qa.errors import QaError
 from attn_qa.matrix import Matrix, choices, load
 from attn_qa.process import say
 from attn_qa.report import page
+
+_KINDS = {
+    "md": files.Kind("a comparison's page", files.holding(rb"\AOn .*: [\d,]+ calls?, "), None),
+    "svg": files.Kind("a comparison's chart", files.holding(rb"\A<svg .*>Calls served</text>"), None),
+    "json": files.Kind("a comparison", files.json_with("machine", "workload", "replays"), None),
+}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -41,17 +46,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     workload, settings = options.read(args.recording, args)
-    files = {suffix: Path(f"{args.output}.{suffix}") for suffix in ("md", "svg", "json")}
-    if args.recording.resolve() in map(Path.resolve, files.values()):
+    outputs = {suffix: Path(f"{args.output}.{suffix}") for suffix in _KINDS}
+    if args.recording.resolve() in map(Path.resolve, outputs.values()):
         raise QaError(f"--output {args.output} would overwrite the recording; expected another stem")
     matrix, host = load(args.matrix), Host.find(workload.device)
     chosen, not_run = _choose(matrix, host, args.environment, args.against)
-    args.output.parent.mkdir(parents=True, exist_ok=True)
-    for file in files.values():  # Fail now if they cannot be written, and leave no earlier result there.
-        file.write_text("")
-        file.unlink()
+    for suffix, path in outputs.items():
+        files.check_writable(path, _KINDS[suffix])
+    for suffix, path in outputs.items():  # An earlier comparison must not pass for this one.
+        files.delete(path, _KINDS[suffix])
     logs = envs.home(matrix) / "compare"
-    shutil.rmtree(logs, ignore_errors=True)
+    for label in chosen:
+        files.delete(logs / f"{label}.log", files.LOG)
     replays, verdicts = _replay(chosen, host, workload, settings, args.against, logs)
     comparison = Comparison(
         machine=str(host),
@@ -67,10 +73,14 @@ def run(args: argparse.Namespace) -> int:
     blocks = [*report.blocks(comparison)]
     with commands_stopped():  # Libraries wrote some of these words.
         page.show(blocks)
-    files["md"].write_text(page.markdown([*blocks, *report.each_call(comparison)]), encoding="utf-8")
-    files["svg"].write_text(chart.svg(comparison), encoding="utf-8")
-    files["json"].write_text(comparison.model_dump_json() + "\n", encoding="utf-8")
-    say(f"Wrote {', '.join(map(str, files.values()))}. The libraries' own output is in {logs}.")
+    texts = {
+        "md": page.markdown([*blocks, *report.each_call(comparison)]),
+        "svg": chart.svg(comparison),
+        "json": masking.mask_record(comparison).model_dump_json() + "\n",
+    }
+    for suffix, path in outputs.items():
+        files.write(path, texts[suffix], _KINDS[suffix])
+    say(f"Wrote {', '.join(map(str, outputs.values()))}. The libraries' own output is in {logs}.")
     return int(comparison.failed)
 
 

@@ -1,6 +1,7 @@
 """attn-qa gate: judge a folder of results against the plan."""
 
 import argparse
+import sys
 from pathlib import Path
 from typing import get_args
 
@@ -12,6 +13,7 @@ from attn_qa.gate import coverage, report
 from attn_qa.gate.judge import judge
 from attn_qa.matrix import Trigger, load
 from attn_qa.model.job import jobs
+from attn_qa.process import unguarded
 from attn_qa.report import page
 from attn_qa.results import read_folder
 
@@ -50,8 +52,8 @@ def run(args: argparse.Namespace) -> int:
     with annotations.commands_stopped():
         page.show(blocks)
     if annotations.in_actions():
-        print(*summary.error_annotations(verdict, folder, matrix.path.name), sep="\n")
+        lines = summary.error_annotations(verdict, folder, matrix.path.name)
+        print(*lines, sep="\n", file=unguarded(sys.stdout))
     if args.summary:
-        with args.summary.open("a", encoding="utf-8") as file:
-            file.write(summary.job_summary(blocks))
+        summary.add_to(args.summary, blocks)
     return 0 if verdict.passed else 1

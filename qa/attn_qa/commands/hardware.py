@@ -23,6 +23,8 @@ def run(args: argparse.Namespace) -> int:
     folder = read_folder(args.results or matrix.root / "results")
     if folder.unreadable:
         raise QaError("\n".join(folder.unreadable))
-    document = generated.Document.read(args.output or matrix.root / "docs" / "hardware.md")
-    text = generated.with_section(document, "hardware", page.markdown(hardware_page(matrix, folder)))
+    document = generated.Document.read_markdown(args.output or matrix.root / "docs" / "hardware.md")
+    text = generated.with_section(
+        document, "hardware", page.markdown(hardware_page(matrix, folder), masked=False)
+    )
     return 0 if generated.update(document, text, command="hardware", check=args.check) else 1

@@ -9,7 +9,7 @@ from typing import get_args
 
 from packaging.requirements import Requirement
 
-from attn_qa import repository
+from attn_qa import files, repository
 from attn_qa.adopt import environments
 from attn_qa.adopt.modules import HUB_KERNEL
 from attn_qa.adopt.origin import Origin, find_origin
@@ -19,12 +19,16 @@ from attn_qa.adopt.requirement_files import named_requirement
 from attn_qa.adopt.summary import summary
 from attn_qa.adopt.supply import PACKAGES, supply
 from attn_qa.ci.github import workflow
+from attn_qa.commands.workflow import WORKFLOW
 from attn_qa.envs import BrokenEnvironment, current_lock
 from attn_qa.envs.locks import adds_to_uv_lock, own_lock_path
+from attn_qa.envs.manifest import WHEEL
 from attn_qa.envs.resolve import write_lock
 from attn_qa.envs.variants import each_variant
 from attn_qa.errors import QaError
 from attn_qa.matrix import Environment, Generation, Matrix, load, loads
+
+_NAMED = files.Kind("a file that its name tells", lambda content: True)  # envs/NAME.in or setup.cfg, say.
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -73,13 +77,15 @@ def run(args: argparse.Namespace) -> int:
             contents[root / origin.requirement] = origin.wheel.read_bytes()
     texts |= workflow.files(matrix, *repository.locate(matrix))
     contents = {path: text.encode() for path, text in texts.items()} | contents
+    replaced = [path for path in contents if args.force and path.name != "actionlint.yaml"]
+    for path in filter(Path.exists, replaced):
+        files.check_writable(path, _kind(path, matrix))
     for path, content in contents.items():
-        _write(path, content, force=args.force and path.name != "actionlint.yaml")
+        _write(path, content, _kind(path, matrix), force=path in replaced)
     _register(project, matrix)
     has_envs = (root / "envs").exists() or any(map(_has_own_lock, matrix.environments.values()))
     if project.building.setup_cfg and has_envs:
-        with (root / "setup.cfg").open("a", encoding="utf-8") as file:
-            file.write("\n" * bool(file.tell()) + project.building.setup_cfg)
+        _add_to(root / "setup.cfg", project.building.setup_cfg)
         project.notes.decided.append(
             "setup.cfg now names your code. Left to guess, setuptools would take envs/ for a package."
         )
@@ -134,25 +140,33 @@ def _missing_inputs(project: Project, matrix: Matrix) -> dict[Path, str]:
             texts[path] = ""
         elif not environment.uv_lock:
             supplies = {each: supply(project, each) for each in PACKAGES if each == generation}
-            files = environments.draft(project, name, generation, supplies, project.sources.tests).files
-            texts |= {path.with_name(each): text for each, text in files.items()}
+            drafts = environments.draft(project, name, generation, supplies, project.sources.tests).files
+            texts |= {path.with_name(each): text for each, text in drafts.items()}
     return texts
 
 
-def _write(path: Path, content: bytes, *, force: bool = False) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with path.open("wb" if force else "xb") as file:
-            file.write(content)
-    except FileExistsError:
+def _kind(path: Path, matrix: Matrix) -> files.Kind:
+    if path.name == matrix.path.name:
+        return files.MATRIX
+    return {".yml": WORKFLOW, ".whl": WHEEL}.get(path.suffix, _NAMED)
+
+
+def _write(path: Path, content: bytes, kind: files.Kind, *, force: bool = False) -> None:
+    if os.path.lexists(path) and not force:
         print(f"kept {os.path.relpath(path)}")
     else:
+        files.write(path, content, kind)
         print(f"wrote {os.path.relpath(path)}")
+
+
+def _add_to(path: Path, text: str) -> None:
+    earlier = files.read(path, path.name) if path.exists() else b""
+    files.write(path, earlier + b"\n" * bool(earlier) + text.encode(), _NAMED)
 
 
 def _register(project: Project, matrix: Matrix) -> None:
     call = f"attn_qa.register({'' if matrix.path.name == 'matrix.yaml' else repr(matrix.path.name)})"
-    _write(noxfile := matrix.root / "noxfile.py", f"import attn_qa\n\n{call}\n".encode())
+    _write(noxfile := matrix.root / "noxfile.py", f"import attn_qa\n\n{call}\n".encode(), _NAMED)
     if b"attn_qa" not in noxfile.read_bytes():
         project.notes.needed.append(f"Add to your noxfile.py: `import attn_qa` and `{call}`.")
 

@@ -2,10 +2,12 @@
 
 import argparse
 import json
+import sys
 from typing import get_args
 
 from attn_qa.matrix import Trigger, load
 from attn_qa.model.job import jobs
+from attn_qa.process import unguarded
 from attn_qa.report import page, phrases, plan
 
 
@@ -18,7 +20,8 @@ def run(args: argparse.Namespace) -> int:
     matrix = load(args.matrix)
     planned = [job for job in jobs(matrix) if args.event is None or job.due(args.event)]
     if args.json:
-        print(json.dumps(plan.as_json(matrix, planned), indent=2))
+        # Jobs are started from it, and it holds nothing but what the matrix does.
+        print(json.dumps(plan.as_json(matrix, planned), indent=2), file=unguarded(sys.stdout))
         return 0
     rows = [
         (

@@ -22,6 +22,8 @@ def run(args: argparse.Namespace) -> int:
         at.environments[name].label: pinned_versions(at, name) if lock_path(at, name).exists() else None
         for at, name in each_variant(matrix, used)
     }
-    document = generated.Document.read(args.output or matrix.root / "README.md")
-    text = generated.with_section(document, "table", page.markdown(ownership_tables(matrix, pins)))
+    document = generated.Document.read_markdown(args.output or matrix.root / "README.md")
+    text = generated.with_section(
+        document, "table", page.markdown(ownership_tables(matrix, pins), masked=False)
+    )
     return 0 if generated.update(document, text, command="table", check=args.check) else 1

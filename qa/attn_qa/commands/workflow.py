@@ -2,12 +2,16 @@
 
 import argparse
 
-from attn_qa import repository
+from attn_qa import files, repository
 from attn_qa.ci.github import workflow
 from attn_qa.errors import QaError
 from attn_qa.matrix import load
 from attn_qa.process import say
 from attn_qa.report import generated
+
+WORKFLOW = files.Kind(
+    "a file from `attn-qa workflow`", lambda content: workflow.HEADER.strip().encode() in content
+)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -17,12 +21,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     matrix = load(args.matrix)
     root, folder = repository.locate(matrix)
-    if not (files := workflow.files(matrix, root, folder)):
-        if workflow.HEADER in (left := generated.Document.read(workflow.workflow_path(root, folder))).text:
+    if not (wanted := workflow.files(matrix, root, folder)):
+        left = generated.Document.read(workflow.workflow_path(root, folder), WORKFLOW)
+        if workflow.HEADER in left.text:
             raise QaError(f"ci.workflow is none, but {left.path} would still run; remove it")
         print("ci.workflow is none, so there is no workflow to write")
         return 0
-    texts = {generated.Document.read(path): text for path, text in files.items()}
+    texts = {generated.Document.read(path, WORKFLOW): text for path, text in wanted.items()}
     if not _is_ours(main := next(iter(texts))):
         raise QaError(f"{main.path} was not written by attn-qa and would be lost; rename or remove it")
     texts = {document: text for document, text in texts.items() if _is_ours(document)}

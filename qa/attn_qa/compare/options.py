@@ -1,7 +1,6 @@
 """The options that `attn-qa compare` and `attn-qa canary --workload` share."""
 
 import argparse
-import math
 from collections.abc import Callable
 from pathlib import Path
 
@@ -12,14 +11,28 @@ from attn_qa.compare.records import Settings, Workload
 def configure(parser: argparse.ArgumentParser) -> None:
     group, default = parser.add_argument_group("replaying"), Settings()
     group.add_argument("--device", choices=("cuda", "cpu"), help="default: that of the recording")
-    for flag, least, value, metavar, text in (
-        ("--sample", 1, workload.SAMPLE_SIZE, "N", "replay at most this many distinct calls"),
-        ("--rounds", 9, default.rounds, "N", "each environment's turns at each call"),
-        ("--timeout", 1, int(default.timeout), "SECONDS", "take a call that needs longer for hung"),
-        ("--time-margin", 0, 100 * default.time_margin, "PERCENT", "how much slower is no regression"),
-        ("--error-margin", 0, 100 * default.error_margin, "PERCENT", "how much larger an error may grow"),
+    for flag, least, most, value, metavar, text in (
+        ("--sample", 1, 10_000, workload.SAMPLE_SIZE, "N", "replay at most this many distinct calls"),
+        ("--rounds", 9, 1000, default.rounds, "N", "each environment's turns at each call"),
+        ("--timeout", 1, 86_400, int(default.timeout), "SECONDS", "take a call that needs longer for hung"),
+        (
+            "--time-margin",
+            0,
+            1_000_000,
+            100 * default.time_margin,
+            "PERCENT",
+            "how much slower is no regression",
+        ),
+        (
+            "--error-margin",
+            0,
+            1_000_000,
+            100 * default.error_margin,
+            "PERCENT",
+            "how much larger an error may grow",
+        ),
     ):
-        convert = _at_least(least, type(value))
+        convert = _between(least, most, type(value))
         group.add_argument(
             flag, type=convert, default=value, metavar=metavar, help=f"{text} (default: {value:g})"
         )
@@ -30,10 +43,12 @@ def read(path: Path, args: argparse.Namespace) -> tuple[Workload, Settings]:
     return workload.sample(workload.read(path), args.sample, args.device), settings
 
 
-def _at_least(least: int, kind: Callable[[str], float]) -> Callable[[str], float]:
+def _between(least: int, most: int, kind: Callable[[str], float]) -> Callable[[str], float]:
     def number(text: str) -> float:
-        if not least <= (value := kind(text)) < math.inf:
-            raise argparse.ArgumentTypeError(f"got {text}; expected a number from {least} up")
+        if not least <= (value := kind(text)) <= most:
+            raise argparse.ArgumentTypeError(
+                f"got {text}; expected a number from {least} up to the limit of {most:,}"
+            )
         return value
 
     return number

@@ -6,11 +6,13 @@ import os
 import signal
 import socket
 import subprocess
+import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from attn_qa import files, masking
 from attn_qa.run import witnessing
 
 SERVER = f"from {witnessing.PACKAGE}.replay.server import serve; serve()"
@@ -37,9 +39,11 @@ class Worker:
     """Starts at once, so that several can import torch together. `folder` holds a copy of the witness."""
 
     def __init__(self, target: Target, folder: Path, log: Path, timeout: float) -> None:
-        log.parent.mkdir(parents=True, exist_ok=True)
-        self._log, self._timeout = log.open("a+b", buffering=0), timeout
-        self._logged = self._log.tell()  # What follows belongs to the request that is under way.
+        masking.learn_variables(target.variables)
+        self._log, self._timeout = files.Log(log), timeout
+        # Its output reaches the log through us, to be masked. A pipe could fill while we wait for an answer.
+        self._output = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
+        self._logged = 0  # What follows belongs to the request that is under way.
         self._channel, theirs = socket.socketpair()
         self._channel.settimeout(timeout)
         self._answers = self._channel.makefile("rb")
@@ -54,8 +58,8 @@ class Worker:
                 env={**cache, **target.variables},
                 cwd=folder,
                 stdin=subprocess.DEVNULL,
-                stdout=self._log,
-                stderr=self._log,
+                stdout=self._output,
+                stderr=self._output,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
@@ -64,7 +68,7 @@ class Worker:
         try:
             self._channel.sendall(json.dumps([request, arguments]).encode() + b"\n")
             if line := self._answers.readline():
-                self._logged = self._log.tell()
+                self._copy_output()
                 return dict(json.loads(line))
         except TimeoutError:
             self.close()
@@ -74,13 +78,18 @@ class Worker:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(10)  # It closes the socket before it prints why.
         lines = (
-            os.pread(self._log.fileno(), 1 << 20, self._logged).decode(errors="replace").strip().splitlines()
+            os.pread(self._output.fileno(), 1 << 20, self._logged)
+            .decode(errors="replace")
+            .strip()
+            .splitlines()
         )
         self.close()
         status = self._process.returncode
         ending = signal.strsignal(-status) if status < 0 else f"exit status {status}"
         causes = [line for line in lines if "error" in line.lower().partition(":")[0]] or lines
-        raise Lost(": ".join([f"its process ended ({ending})", *(line[:200] for line in causes[-1:])]))
+        raise Lost(
+            ": ".join([f"its process ended ({ending})", *(masking.mask(line)[:200] for line in causes[-1:])])
+        )
 
     def close(self) -> None:
         if self._process.returncode is None:
@@ -89,4 +98,12 @@ class Worker:
             self._process.wait()
         self._answers.close()
         self._channel.close()
-        self._log.close()
+        if not self._output.closed:
+            with self._output:
+                self._copy_output()
+            self._log.add(b"", last=True)
+
+    def _copy_output(self) -> None:
+        while chunk := os.pread(self._output.fileno(), 1 << 20, self._logged):
+            self._log.add(chunk)
+            self._logged += len(chunk)

@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 
 from pydantic import ValidationError
 
+from attn_qa import files
 from attn_qa.compare.records import Sampled, Workload
 from attn_qa.errors import QaError
 from attn_qa.model.recording import Call, CountedCall, Recording
@@ -32,13 +33,15 @@ class _Entry(NamedTuple):
 
 def read(path: Path) -> Recording:
     try:
-        data = json.loads(path.read_bytes())
+        data = json.loads(files.read(path, files.RECORDING))
         if isinstance(data, dict) and data.get("version", 1) != 1:
             raise ValueError(f"its format is version {data['version']!r}, and this attn-qa reads version 1")
         return Recording.model_validate(data)
     except ValidationError as error:
         first = error.errors()[0]
-        problem = f"{'.'.join(map(str, first['loc'])) or 'top level'}: {first['msg']}"
+        limit = first.get("ctx", {}).get("le") if first["type"] == "less_than_equal" else None
+        cause = f"past the limit of {limit:,}" if limit else first["msg"]
+        problem = f"{'.'.join(map(str, first['loc'])) or 'top level'}: {cause}"
     except (ValueError, RecursionError) as error:
         problem = str(error)
     raise QaError(f"{path}: {problem}; expected a file from `attn-qa run --record`")

@@ -1,6 +1,5 @@
 """Building a venv from nothing."""
 
-import shutil
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -9,7 +8,8 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from attn_qa.envs import audit, external, image, project
+from attn_qa import files
+from attn_qa.envs import audit, external, image, project, recognising
 from attn_qa.envs.buildtools import SDIST_BUILD_REQUIRES, build_tools
 from attn_qa.envs.errors import BrokenEnvironment
 from attn_qa.envs.files import text_hash
@@ -18,6 +18,7 @@ from attn_qa.envs.lockfile import Lock, Pin, file_name, local_path
 from attn_qa.envs.pyproject import read_pyproject
 from attn_qa.envs.spec import Spec
 from attn_qa.envs.stamp import Stamp, discard_stamp
+from attn_qa.files import folders
 from attn_qa.process import say
 
 
@@ -25,10 +26,9 @@ def build(spec: Spec, inputs: dict[str, str]) -> Stamp:
     """Returns a stamp that is not yet written: the venv has still to pass its audit."""
     _require_local_packages(spec)
     discard_stamp(spec.folder)
-    if spec.folder.exists():
-        shutil.rmtree(spec.folder)
+    folders.start_afresh(spec.folder, "a venv", recognising.venv)
     spec.installer.uv(
-        *("venv", "--no-project", f"--python={spec.interpreter.executable}", spec.folder),
+        *("venv", "--no-project", "--allow-existing", f"--python={spec.interpreter.executable}", spec.folder),
         title=f"Creating {spec.environment.label}",
     )
     borrowed = spec.image.lend(spec.pins, spec.environment.borrow) if spec.image else {}
@@ -141,7 +141,7 @@ def _install(
         file = (
             spec.folder / f"pins-{text_hash(''.join(lines))[:8]}.txt"
         )  # Kept, so that the command can be repeated.
-        file.write_text("".join(lines), encoding="utf-8")
+        files.write(file, "".join(lines), files.OWN)
         installer = spec.installer.held_to(indexes, hashed=hashed)
         installer.uv(
             *("pip", "install", f"--python={spec.python}", "--no-deps", *options, *installer.sources),

@@ -8,6 +8,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from attn_qa import files
 from attn_qa.envs.installed import by_name
 from attn_qa.envs.spec import Spec
 
@@ -30,7 +31,7 @@ def build_tools(spec: Spec, requirements: Iterable[Requirement]) -> Iterator[dic
     with spec.installer.scratch() as scratch:
         tools = scratch / "tools"
         if missing:
-            (scratch / "held.txt").write_text("\n".join(installed.keys() - missing.values()))
+            files.write(scratch / "held.txt", "\n".join(installed.keys() - missing.values()), files.OWN)
             spec.installer.uv(
                 *("pip", "install", f"--python={spec.python}", f"--target={tools}", *spec.installer.sources),
                 *(f"--excludes={scratch / 'held.txt'}", *missing),
@@ -42,5 +43,7 @@ def build_tools(spec: Spec, requirements: Iterable[Requirement]) -> Iterator[dic
 
 def own_build_folder(scratch: Path) -> dict[str, str]:
     """setuptools would reuse what lies in ./build: deleted modules, and objects made for another torch."""
-    (scratch / "setup.cfg").write_text(f"[build]\nbuild_base = {str(scratch).replace('%', '%%')}/build\n")
+    files.write(
+        scratch / "setup.cfg", f"[build]\nbuild_base = {str(scratch).replace('%', '%%')}/build\n", files.OWN
+    )
     return {"DIST_EXTRA_CONFIG": str(scratch / "setup.cfg")}

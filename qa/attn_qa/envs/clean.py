@@ -2,17 +2,18 @@
 
 import contextlib
 import os
-import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from attn_qa.envs import settings, usage
-from attn_qa.envs.file_locks import if_free
+from attn_qa import files
+from attn_qa.envs import recognising, settings, usage
+from attn_qa.envs.file_locks import LOCK_FILE, if_free
 from attn_qa.envs.stamp import discard_stamp, read_stamp
 from attn_qa.envs.variants import each_variant, environment_of
+from attn_qa.files import folders
 from attn_qa.matrix import Environment, Matrix, MatrixError, load
 
 DAY = 24 * 3600
@@ -37,24 +38,45 @@ class Cleaner:
         self._kept_wheels, self._kept_caches = set[str](), set[Path]()
 
     def clean(self) -> Iterator[Verdict]:
-        home = self._home
+        home, results = self._home, self._home / "canary" / "results"
         for folder in (*_folders(home / "venvs"), *_folders(home / "canary")):
-            if folder == home / "canary" / "results":
-                yield from (self._free(each, self._idle) for each in _folders(folder) if self._is_idle(each))
-            elif usage.beside(folder, "preparing").exists():
-                yield (verdict := self._locked(folder, ("preparing", "in-use"), self._judge_venv))
-                if not verdict.freed and (stamp := read_stamp(folder)):
-                    self._kept_wheels.update(manifest.sha256[:16] for manifest in stamp.manifests)
-                    versions = {name: identity.split()[0] for name, identity in stamp.identities.items()}
-                    self._kept_caches.add(self._kernel_cache(versions))
+            if folder != results:
+                yield self._venv(folder)
+        for suite in _folders(results):
+            yield from filter(None, map(self._canary_runs, _folders(suite)))
         for folder in _folders(home / "wheels"):
-            yield self._locked(folder, ("lock",), self._judge_wheel)
+            ours = folders.is_ours(folder, recognising.built_wheels)
+            yield self._locked(folder, ("lock",), self._judge_wheel) if ours else _not_ours(folder)
         for folder in _folders(self._kernel_cache({}).parent):
-            if folder not in self._kept_caches:
+            if not folders.is_ours(folder, recognising.kernel_cache):
+                yield _not_ours(folder)
+            elif folder not in self._kept_caches:
                 yield self._free(folder, "no venv has the compiler that it is from")
         for folder in _folders(home):
             if folder.name.startswith("scratch-") and time.time() - usage.last_used(folder) > 2 * DAY:
-                yield self._free(folder, "a run that was killed left it")
+                ours = folders.is_ours(folder)
+                yield self._free(folder, "a run that was killed left it") if ours else _not_ours(folder)
+
+    def _venv(self, folder: Path) -> Verdict:
+        # A copy of one of ours is the user's, and has no such file beside it.
+        if not (folders.is_ours(folder, recognising.venv) and usage.beside(folder, "preparing").exists()):
+            return _not_ours(folder)
+        verdict = self._locked(folder, ("preparing", "in-use"), self._judge_venv)
+        if not verdict.freed and (stamp := read_stamp(folder)):
+            self._kept_wheels.update(manifest.sha256[:16] for manifest in stamp.manifests)
+            versions = {name: identity.split()[0] for name, identity in stamp.identities.items()}
+            self._kept_caches.add(self._kernel_cache(versions))
+        return verdict
+
+    def _canary_runs(self, folder: Path) -> Verdict | None:
+        if not folders.is_ours(folder, recognising.canary_runs):
+            return _not_ours(folder)
+        if not self._is_idle(folder):
+            return None
+        verdict = self._free(folder, self._idle)
+        if not any(folder.parent.iterdir()):
+            folder.parent.rmdir()
+        return verdict
 
     @property
     def _idle(self) -> str:
@@ -69,8 +91,9 @@ class Cleaner:
                 for purpose in locks:
                     stack.enter_context(if_free(usage.beside(folder, purpose)))
                 if (verdict := judge(folder)).freed and not self._dry_run:
-                    for purpose in ("users", *reversed(locks)):
-                        usage.beside(folder, purpose).unlink(missing_ok=True)
+                    files.delete(usage.beside(folder, "users"), usage.USERS)
+                    for purpose in reversed(locks):
+                        files.delete(usage.beside(folder, purpose), LOCK_FILE)
                 return verdict
         except BlockingIOError:
             return Verdict(folder, False, "a run is using it")
@@ -84,7 +107,7 @@ class Cleaner:
             return Verdict(folder, False, f"another repository may use it; it goes when {self._idle}")
         if not self._dry_run:
             discard_stamp(folder)  # First, so that what an interruption leaves is never taken for a venv.
-            (self._home / "logs" / f"{folder.name}.log").unlink(missing_ok=True)
+            files.delete(self._home / "logs" / f"{folder.name}.log", files.LOG)
         return self._free(folder, "no matrix has that environment")
 
     def _judge_wheel(self, folder: Path) -> Verdict:
@@ -120,11 +143,15 @@ class Cleaner:
         return not usage.users(folder) and not self._home.is_relative_to(self._matrix.root)
 
     def _free(self, folder: Path, reason: str) -> Verdict:
-        stats = (os.lstat(f"{parent}/{name}") for parent, _, files in os.walk(folder) for name in files)
+        stats = (os.lstat(f"{parent}/{name}") for parent, _, names in os.walk(folder) for name in names)
         size = sum(stat.st_size for stat in stats if stat.st_nlink == 1)
         if not self._dry_run:
-            shutil.rmtree(folder)
+            folders.remove(folder)
         return Verdict(folder, True, reason, size)
+
+
+def _not_ours(folder: Path) -> Verdict:
+    return Verdict(folder, False, "nothing shows that attn-qa made it")
 
 
 def _environments(path: Path) -> list[Environment] | None:

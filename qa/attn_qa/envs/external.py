@@ -2,12 +2,12 @@
 
 import json
 import platform
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
 
+from attn_qa import files
 from attn_qa.envs import external_build, external_pins, manifest, usage
 from attn_qa.envs.errors import BrokenEnvironment
 from attn_qa.envs.file_locks import exclusively
@@ -103,6 +103,8 @@ def obtain(spec: Spec, external: External) -> Wheel:
 
 
 def install(spec: Spec, wheel: Wheel) -> None:
+    if "#" in str(wheel.path):
+        raise BrokenEnvironment(f"uv cannot install {wheel.path}, as its path has a `#`. Rename that folder.")
     if (found := file_hash(wheel.path)) != wheel.manifest.sha256:
         raise BrokenEnvironment(
             f"{wheel.path} has the hash {found}, and its manifest says {wheel.manifest.sha256}. "
@@ -154,10 +156,12 @@ def copy_into(folder: Path, wheel: Wheel) -> None:
         if other.sha256 == about.sha256 or purpose(other) == purpose(about)
     )
     first, further = folder / about.file, folder / manifest.FURTHER_BUILDS / about.sha256[:16] / about.file
-    target = next(same, further if first in held else first)
-    target.parent.mkdir(parents=True, exist_ok=True)
+    taken = first in held or (first.exists() and file_hash(first) != about.sha256)
+    target = next(same, further if taken else first)
+    files.check_writable(manifest.manifest_path(target), manifest.MANIFEST)
     if not target.exists() or not target.samefile(wheel.path):
-        shutil.copyfile(wheel.path, target)
+        # Its manifest tells a wheel for ours, however damaged it is.
+        files.write(target, wheel.path, files.OWN if target in held else manifest.WHEEL)
     manifest.write_manifest(target, wheel.manifest)
 
 

@@ -4,7 +4,6 @@ import hashlib
 import http.client
 import os
 import re
-import shutil
 import urllib.request
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +11,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import parse_wheel_filename
 
-from attn_qa import process
+from attn_qa import files, masking, process
 from attn_qa.envs import manifest
 from attn_qa.envs.errors import BrokenEnvironment
 from attn_qa.envs.files import file_hash
@@ -71,13 +70,13 @@ def pip_argument(lock: Lock, external: External, folder: Path) -> str:
     hashes = [f"--hash={digest}" for digest in digests(lock, external) if digest.startswith("sha256:")]
     if (sdist := pinned_sdist(lock, external)) and not hashes:
         return sdist
-    (folder / "external.txt").write_text(" ".join([sdist or key(external), *hashes]))
+    files.write(folder / "external.txt", " ".join([sdist or key(external), *hashes]), files.OWN)
     return f"--requirement={folder / 'external.txt'}"
 
 
 def public(source: str) -> str:
     """Without the credentials that a URL may hold, since results are published."""
-    return re.sub(r"(https?://)[^/\s]+@", r"\1", source)
+    return masking.mask_urls(re.sub(r"(https?://)[^/\s]+@", r"\1", source))
 
 
 def local_file(root: Path, source: str | None) -> Path | None:
@@ -113,8 +112,8 @@ def fetch_wheel(installer: Installer, source: str, folder: Path) -> Path:
     """Save one wheel by its URL or path, whichever Python and platform it is for."""
     name = file_name(source)
     if path := local_file(installer.root, source):
-        folder.mkdir(exist_ok=True)
-        return Path(shutil.copyfile(path, folder / name))
+        files.write(folder / name, path, manifest.WHEEL)
+        return folder / name
     tag = min(parse_wheel_filename(name)[3], key=str)
     installer.pip(
         *("download", "--no-deps", "--no-index", "--ignore-requires-python", f"--dest={folder}"),

@@ -6,7 +6,10 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from attn_qa import files
 from attn_qa.process import say
+
+LOCK_FILE = files.Kind("a file that runs take turns by", lambda content: False)  # It is always empty.
 
 
 def exclusively(path: Path, others: str) -> contextlib.AbstractContextManager[None]:

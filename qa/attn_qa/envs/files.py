@@ -1,33 +1,25 @@
-"""Reading, hashing and replacing files."""
+"""Reading and hashing files, and writing those that only uv reads."""
 
 import hashlib
 import json
-import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
+from attn_qa import files
 from attn_qa.envs.errors import BrokenEnvironment
 
 
 def read_text(path: Path) -> str:
     """The file's text, without the byte order mark and carriage returns that some editors add."""
     try:
-        return path.read_text(encoding="utf-8-sig")
+        return re.sub(r"\r\n?", "\n", files.read(path, "a lock or a file of settings").decode("utf-8-sig"))
     except UnicodeDecodeError as error:
         raise BrokenEnvironment(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
+    except files.FileError as error:
+        raise BrokenEnvironment(f"{error}.") from None
     except OSError as error:
         raise BrokenEnvironment(f"Cannot read {path}: {error.strerror}.") from None
-
-
-def replace_text(path: Path, text: str) -> None:
-    """Write the whole text or none of it, so that a killed process leaves no half file."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        partial.write_text(text, encoding="utf-8")
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def file_hash(path: Path | str) -> str:
@@ -41,7 +33,7 @@ def text_hash(text: str) -> str:
 
 def write_toml(path: Path, table: Mapping[str, object]) -> None:
     """For uv to read. A key whose value is None is left out."""
-    path.write_text("".join(f"{_toml(key)} = {_toml(value)}\n" for key, value in table.items()), "utf-8")
+    files.write(path, "".join(f"{_toml(key)} = {_toml(value)}\n" for key, value in table.items()), files.OWN)
 
 
 def _toml(value: object) -> str:

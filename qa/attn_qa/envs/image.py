@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import io
 import os
 import shlex
 import sys
@@ -11,6 +12,7 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
+from attn_qa import files
 from attn_qa.envs.errors import BrokenEnvironment
 from attn_qa.envs.files import text_hash
 from attn_qa.envs.installed import Distribution, by_name, is_kernel_package
@@ -112,8 +114,9 @@ def link(borrowed: Iterable[Distribution], site: Path, python: Path, version: st
                 cached = os.path.join(folder, "__pycache__", name[:-3] + bytecode)
                 _link(f"{source}/{cached}", f"{site}/{cached}")
         # No hashes: images patch their files, and what they hold is theirs to answer for.
-        with (site / record).open("w", newline="", encoding="utf-8") as file:
-            csv.writer(file, lineterminator="\n").writerows((path, "", "") for path in paths)
+        rows = io.StringIO()
+        csv.writer(rows, lineterminator="\n").writerows((path, "", "") for path in paths)
+        files.write(site / record, rows.getvalue(), files.OWN)
 
 
 def _link(source: str, target: str) -> bool:
@@ -131,10 +134,8 @@ def _write_scripts(distribution: Distribution, site: Path, python: Path) -> Iter
         if not os.path.lexists(script):
             quoted = "'" + shlex.quote(str(python)).removeprefix("'").removesuffix("'") + "'"
             head = entry.attr.partition(".")[0]
-            script.write_text(
-                SCRIPT.format(python=quoted, module=entry.module, head=head, function=entry.attr)
-            )
-            script.chmod(0o755)
+            text = SCRIPT.format(python=quoted, module=entry.module, head=head, function=entry.attr)
+            files.write(script, text, files.OWN, mode=0o755)
             yield os.path.relpath(script, site)
 
 

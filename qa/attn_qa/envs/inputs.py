@@ -33,22 +33,32 @@ class Inputs:
 
 def read_inputs(path: Path) -> Inputs:
     inputs = Inputs()
-    _read_into(inputs, inputs.requirements, path, ())
+    _read_into(inputs, inputs.requirements, path, (), set())
     return inputs
 
 
-def _read_into(inputs: Inputs, found: list[Requirement], path: Path, including: tuple[Path, ...]) -> None:
+def _read_into(
+    inputs: Inputs,
+    found: list[Requirement],
+    path: Path,
+    including: tuple[Path, ...],
+    done: set[tuple[Path, bool]],
+) -> None:
     if path.resolve() in including:
         raise BrokenEnvironment(f"{path} includes itself.")
+    # Once is enough, and files that each include the next twice would never end.
+    if (reading := (path.resolve(), found is inputs.constraints)) in done:
+        return
+    done.add(reading)
     including = (*including, path.resolve())
     for raw in read_text(path).replace("\\\n", " ").splitlines():
         line = re.sub(r"(^|\s)#.*", "", raw).strip()
         option = re.fullmatch(r"(--[a-z-]+|-[a-z])[=\s]*(.*)", line)
         flag, value = (LONG_OPTIONS.get(option[1], option[1]), option[2]) if option else (None, line)
         if flag == "--requirement":
-            _read_into(inputs, found, path.parent / value, including)
+            _read_into(inputs, found, path.parent / value, including, done)
         elif flag == "--constraint":
-            _read_into(inputs, inputs.constraints, path.parent / value, including)
+            _read_into(inputs, inputs.constraints, path.parent / value, including, done)
         elif flag == "--index-url":
             inputs.index_options.append(f"--default-index={value}")
         elif flag == "--extra-index-url":

@@ -5,7 +5,7 @@ import importlib.util
 import os
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from attn_qa import process
 from attn_qa.envs.errors import BrokenEnvironment
 from attn_qa.envs.files import write_toml
 from attn_qa.envs.uv_settings import Index, UvSettings
+from attn_qa.files import folders
 
 # Settings that say how to reach packages. All others could change what is chosen, and are dropped.
 TRANSPORT = (
@@ -123,12 +124,9 @@ class Installer:
             "cache", "clean", "--force", *sorted(names), title="Clearing damaged packages from uv's cache"
         )
 
-    @contextlib.contextmanager
-    def scratch(self) -> Iterator[Path]:
+    def scratch(self) -> contextlib.AbstractContextManager[Path]:
         """A temporary folder on the venvs' own disk."""
-        self.home.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=self.home, prefix="scratch-") as folder:
-            yield Path(folder)
+        return folders.scratch(self.home)
 
     def _run(self, command: Sequence[str | Path], title: str, variables: Mapping[str, str]) -> str:
         try:

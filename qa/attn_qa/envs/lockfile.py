@@ -11,12 +11,15 @@ from packaging.markers import Marker
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
 
+from attn_qa import files
 from attn_qa.envs.errors import BrokenEnvironment
 from attn_qa.envs.files import text_hash
 from attn_qa.envs.pyproject import read_pyproject
 from attn_qa.envs.uv_settings import Index, UvSettings
 
 FORMAT = "1"
+# With no header it is `uv pip compile` output, which serves as a lock too.
+LOCK = files.Kind("a lock", files.holding(rb"# attn-qa lock, format |\s--hash=sha256:"))
 ASKED_FOR = "(asked for)"
 GIT_URL = re.compile(r"git\+(?P<repository>\w+://[^/\s]*/[^@#\s]*)(?:@(?P<reference>[^#\s]+))?")
 

@@ -12,11 +12,14 @@ from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packaging.version import Version
 from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 
+from attn_qa import files
 from attn_qa.envs.errors import BrokenEnvironment
-from attn_qa.envs.files import file_hash, read_text, replace_text
+from attn_qa.envs.files import file_hash
 
 SUFFIX = ".manifest.json"
 FURTHER_BUILDS = "builds"
+MANIFEST = files.Kind("a wheel's manifest", files.json_with("name", "file", "sha256"), 1 * files.MB)
+WHEEL = files.Kind("a wheel", files.holding(rb"\APK"), None)
 
 
 class Manifest(BaseModel):
@@ -130,18 +133,20 @@ def manifest_path(wheel: Path) -> Path:
 
 
 def write_manifest(wheel: Path, manifest: Manifest) -> None:
-    replace_text(manifest_path(wheel), manifest.model_dump_json(indent=2) + "\n")
+    files.write(manifest_path(wheel), manifest.model_dump_json(indent=2) + "\n", MANIFEST)
 
 
 def read_manifest(wheel: Path) -> Manifest:
     path = manifest_path(wheel)
     try:
-        document = json.loads(read_text(path))
+        document = json.loads(files.read(path, MANIFEST))
         if isinstance(document, dict) and document.get("format") != 1:
             found = document.get("format")
             raise BrokenEnvironment(f"{path} is in manifest format {found}, and this attn-qa reads format 1.")
         return Manifest.model_validate(document)
-    except json.JSONDecodeError as error:
+    except OSError as error:
+        raise BrokenEnvironment(f"Cannot read the manifest of {wheel.name}: {error}.") from None
+    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
         raise BrokenEnvironment(f"{path} is not valid JSON: {error}.") from None
     except ValidationError as error:
         faults = "; ".join(f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())

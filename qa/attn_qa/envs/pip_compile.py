@@ -6,6 +6,7 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
+from attn_qa import files
 from attn_qa.envs import sources
 from attn_qa.envs.errors import BrokenEnvironment
 from attn_qa.envs.files import read_text, write_toml
@@ -32,7 +33,7 @@ def resolve(
     settings, preferred = inputs.uv_settings, "".join(pin.render() for pin in prefer)
     # The project's overrides would win over what the environment itself asks for, but not over constraints.
     overridden = [item for item in inputs.requirements if item.name in settings.waived and item.specifier]
-    files: dict[str, Collection[object]] = {
+    lists: dict[str, Collection[object]] = {
         "": [*inputs.requirements, *inputs.unnamed, *sources.editable_lines(settings, inputs.requirements)],
         "--constraints=": [
             *(*inputs.constraints, *settings.constraints, *sources.place_constraints(settings)),
@@ -50,11 +51,11 @@ def resolve(
             if source.problem:
                 raise BrokenEnvironment(f"{source.problem}.")
         with installer.scratch() as scratch:
-            arguments = _write_inputs(scratch, files, commits or {})
+            arguments = _write_inputs(scratch, lists, commits or {})
             if not installer.wheelhouse and (project := sources.index_project(settings, needed)):
                 write_toml(scratch / "pyproject.toml", project)
                 arguments.append(str(scratch / "pyproject.toml"))
-            (scratch / "lock.txt").write_text(preferred, encoding="utf-8")
+            files.write(scratch / "lock.txt", preferred, files.OWN)
             _compile(installer, scratch / "lock.txt", "--generate-hashes", *arguments, *options, title=title)
             lock = _with_local_names(installer, read_text(scratch / "lock.txt"), scratch, title)
         unseen = settings.sources.keys() - {name for name, _ in needed}
@@ -66,14 +67,14 @@ def resolve(
 
 
 def _write_inputs(
-    folder: Path, files: Mapping[str, Collection[object]], commits: Mapping[str, str]
+    folder: Path, lists: Mapping[str, Collection[object]], commits: Mapping[str, str]
 ) -> list[str]:
     arguments = []
-    for option, lines in files.items():
+    for option, lines in lists.items():
         if lines or not option:
             file = folder / f"{option.strip('-=') or 'requirements'}.in"
             texts = (" ".join(commits.get(word, word) for word in str(line).split(" ")) for line in lines)
-            file.write_text("".join(f"{text}\n" for text in texts), encoding="utf-8")
+            files.write(file, "".join(f"{text}\n" for text in texts), files.OWN)
             arguments.append(f"{option}{file}")
     return arguments
 
@@ -95,7 +96,7 @@ def _with_local_names(installer: Installer, text: str, scratch: Path, title: str
     lock, header = parse_lock(text, "uv's output", installer.root), ""
     for number, pin in enumerate(pin for pin in lock.pins if pin.name == pin.place):
         source, output = scratch / "local.in", scratch / f"pylock.local{number}.toml"
-        source.write_text(pin.place, encoding="utf-8")
+        files.write(source, pin.place, files.OWN)
         _compile(installer, output, "--no-deps", str(source), title=title)
         header += f"# local: {read_toml(output)['packages'][0]['name']} {pin.place}\n"
     return parse_lock(header + text, "uv's output", installer.root) if header else lock

@@ -11,6 +11,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from attn_qa import files
 from attn_qa.envs.errors import BrokenEnvironment
 from attn_qa.envs.files import read_text
 
@@ -81,7 +82,7 @@ def read_pyproject(folder: Path) -> Pyproject:
         raise BrokenEnvironment(f"{path} holds a requirement that cannot be read: {error}") from None
     names = {canonicalize_name(requirement.name) for requirement in build}
     build += [Requirement(later) for name, later in ASKED_FOR_LATER.items() if name in names]
-    script_imports_torch = script.exists() and IMPORTS_TORCH.search(script.read_bytes())
+    script_imports_torch = script.exists() and IMPORTS_TORCH.search(files.read(script, "a setup.py"))
     return Pyproject(
         name=project.name,
         requires_python=project.requires_python,

@@ -7,12 +7,12 @@ from dataclasses import replace
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
+from attn_qa import files
 from attn_qa.envs import external_pins, locks
 from attn_qa.envs.errors import BrokenEnvironment
-from attn_qa.envs.files import replace_text
 from attn_qa.envs.inputs import Inputs
 from attn_qa.envs.installer import Installer
-from attn_qa.envs.lockfile import GIT_URL, Lock, Pin
+from attn_qa.envs.lockfile import GIT_URL, LOCK, Lock, Pin
 from attn_qa.envs.pip_compile import resolve
 from attn_qa.envs.pyproject import read_pyproject
 from attn_qa.envs.variants import each_variant, environment_of
@@ -34,6 +34,7 @@ def write_lock(
     environment, path = environment_of(matrix, name), locks.own_lock_path(matrix, name)
     if environment.uv_lock and not locks.adds_to_uv_lock(environment):
         return False
+    files.check_writable(path, LOCK)
     inputs, exclude = locks.environment_inputs(matrix, name), locks.left_out(environment)
     lines = locks.input_lines(environment, inputs)
     if environment.uv_lock:
@@ -62,10 +63,10 @@ def write_lock(
     text = replace(lock, inputs=lines, external_hashes=hashes).render()
     if (
         path.exists()
-        and path.read_bytes().removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n") == text.encode()
+        and files.read(path, LOCK).removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n") == text.encode()
     ):
         return False
-    replace_text(path, text)
+    files.write(path, text, LOCK)
     return True
 
 
@@ -128,7 +129,7 @@ def _earlier_lock(matrix: Matrix, name: str) -> Lock:
     except BrokenEnvironment:
         if (
             path.exists()
-            and b"# attn-qa lock, format " in (text := path.read_bytes())
+            and b"# attn-qa lock, format " in (text := files.read(path, LOCK))
             and b"format 1." not in text
         ):
             raise  # A later attn-qa wrote it, and would lose it.

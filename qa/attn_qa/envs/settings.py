@@ -24,6 +24,8 @@ def wheelhouse() -> Path | None:
         raise BrokenEnvironment(
             f"ATTN_QA_WHEELHOUSE is {folder}, which is no folder. Run `attn-qa wheelhouse`."
         )
+    if "#" in str(folder):
+        raise BrokenEnvironment(f"ATTN_QA_WHEELHOUSE is {folder}, and uv ends a path at a `#`. Rename it.")
     return folder
 
 

@@ -1,5 +1,6 @@
 """One venv to be: everything that decides its contents."""
 
+import os
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -67,6 +68,11 @@ def spec_for(
     """`python` is the version to use if the environment names none."""
     environment, lock = environment_of(matrix, name), locks.current_lock(matrix, name)
     installer = locks.installer_for(matrix, name, lock)
+    if os.pathsep in str(installer.home):  # Tests would find the machine's own `python` and `torchrun`.
+        raise BrokenEnvironment(
+            f"{installer.home} has a colon, so a venv in it cannot be put on PATH. "
+            "Set ATTN_QA_HOME to a folder with none."
+        )
     python = environment.python or python
     borrows = settings.torch_from_image() and any(pin.name == "torch" for pin in lock.pins)
     image = find_image(settings.image_python(), python) if borrows else None

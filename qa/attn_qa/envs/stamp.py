@@ -1,14 +1,17 @@
 """What a finished build knew. It is written last, so a venv without one was never finished."""
 
+import contextlib
 from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
-from attn_qa.envs.files import replace_text
+from attn_qa import files
 from attn_qa.envs.manifest import Manifest
+from attn_qa.files import folders
 
 FILE = "attn-qa.json"
+STAMP = files.Kind("a venv's stamp", files.json_with("inputs", "format"))
 
 
 class Stamp(BaseModel):
@@ -25,16 +28,19 @@ class Stamp(BaseModel):
     verified: dict[str, str] = {}
 
     def write(self, folder: Path) -> None:
-        replace_text(folder / FILE, self.model_dump_json())
+        files.write(folder / FILE, self.model_dump_json(), files.OWN)
 
 
 def read_stamp(folder: Path) -> Stamp | None:
     """None for one in another format too: a venv can always be built again."""
     try:
-        return Stamp.model_validate_json((folder / FILE).read_bytes())
+        return Stamp.model_validate_json(files.read(folder / FILE, STAMP))
     except (OSError, ValidationError):
         return None
 
 
 def discard_stamp(folder: Path) -> None:
-    (folder / FILE).unlink(missing_ok=True)
+    if files.is_kind(folder / FILE, STAMP):
+        with contextlib.suppress(files.FileError):  # A full disk must not keep space from being freed.
+            folders.mark(folder)  # The stamp may be all that tells the venv for ours.
+        files.delete(folder / FILE, STAMP)

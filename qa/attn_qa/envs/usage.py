@@ -3,6 +3,10 @@
 import os
 from pathlib import Path
 
+from attn_qa import files
+
+USERS = files.Kind("a list of matrices", lambda content: content.startswith(b"/") and b"\n" not in content)
+
 
 def beside(folder: Path, purpose: str) -> Path:
     """A file that outlives a rebuild of the folder."""
@@ -11,14 +15,14 @@ def beside(folder: Path, purpose: str) -> Path:
 
 def note(folder: Path, matrix: Path) -> None:
     """The caller holds the folder's lock."""
-    beside(folder, "users").write_bytes(b"\0".join(map(os.fsencode, dict.fromkeys([*users(folder), matrix]))))
+    paths = dict.fromkeys([*users(folder), matrix])
+    files.write(beside(folder, "users"), b"\0".join(map(os.fsencode, paths)), USERS)
 
 
 def users(folder: Path) -> list[Path]:
     file = beside(folder, "users")
-    return (
-        [Path(os.fsdecode(name)) for name in file.read_bytes().split(b"\0") if name] if file.exists() else []
-    )
+    names = files.read(file, USERS).split(b"\0") if files.is_kind(file, USERS) else []
+    return [Path(os.fsdecode(name)) for name in names if name]
 
 
 def last_used(folder: Path) -> float:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from attn_qa import files
 from attn_qa.envs import audit, build, external, integrity, project, usage
 from attn_qa.envs.errors import BrokenEnvironment
 from attn_qa.envs.file_locks import exclusively, shared
@@ -91,7 +92,7 @@ def _ready(spec: Spec) -> Venv:
     if not stamp or reasons or stamp.fingerprints != project.fingerprints(spec):
         with exclusively(usage.beside(spec.folder, "in-use"), f"the suites that use {name} to end"):
             started = time.monotonic()
-            spec.installer.log.unlink(missing_ok=True)
+            files.delete(spec.installer.log, files.LOG)
             if stamp and reused:
                 say(f"Installing the project into {name} again: it has changed.")
                 discard_stamp(spec.folder)
@@ -147,12 +148,14 @@ def _reasons_to_rebuild(spec: Spec, stamp: Stamp, inputs: dict[str, str]) -> tup
         reasons.append("an external wheel was built for another GPU")
     if not spec.python.exists() or _configuration(spec) != stamp.configuration:
         reasons.append("its Python or its pyvenv.cfg was changed")
-    files = integrity.check_files(spec.site_packages, installed, kernels, stamp.verified, stamp.as_published)
-    reasons += [*audit.against_lock(spec, stamp, installed), *files.problems]
-    if not reasons and files.verified != stamp.verified:
-        stamp.verified = files.verified
+    checked = integrity.check_files(
+        spec.site_packages, installed, kernels, stamp.verified, stamp.as_published
+    )
+    reasons += [*audit.against_lock(spec, stamp, installed), *checked.problems]
+    if not reasons and checked.verified != stamp.verified:
+        stamp.verified = checked.verified
         stamp.write(spec.folder)
-    return reasons, files.damaged_in_cache
+    return reasons, checked.damaged_in_cache
 
 
 def _seal(spec: Spec, stamp: Stamp, *, before_eviction: Mapping[str, str] | None = None) -> Stamp:
@@ -168,19 +171,23 @@ def _seal(spec: Spec, stamp: Stamp, *, before_eviction: Mapping[str, str] | None
     ]
     if problems:
         raise _failed_audit(spec, problems)
-    files = integrity.check_files(spec.site_packages, installed, kernels, stamp.verified, stamp.as_published)
-    if files.faulty and before_eviction is None:
-        say(f"uv's cache is damaged ({'; '.join(files.problems)}). Fetching those packages again.")
-        spec.installer.evict(files.faulty)
-        return _seal(spec, build.build(spec, stamp.inputs), before_eviction=files.differing)
-    if files.differing and files.differing == before_eviction:
+    checked = integrity.check_files(
+        spec.site_packages, installed, kernels, stamp.verified, stamp.as_published
+    )
+    if checked.faulty and before_eviction is None:
+        say(f"uv's cache is damaged ({'; '.join(checked.problems)}). Fetching those packages again.")
+        spec.installer.evict(checked.faulty)
+        return _seal(spec, build.build(spec, stamp.inputs), before_eviction=checked.differing)
+    if checked.differing and checked.differing == before_eviction:
         # Two downloads with the lock's hash agree, so the wheel's own RECORD is wrong, as after a repacking.
-        stamp.as_published = files.differing
-        files = integrity.check_files(spec.site_packages, installed, kernels, files.verified, files.differing)
-    if files.problems:
-        raise _failed_audit(spec, files.problems)
+        stamp.as_published = checked.differing
+        checked = integrity.check_files(
+            spec.site_packages, installed, kernels, checked.verified, checked.differing
+        )
+    if checked.problems:
+        raise _failed_audit(spec, checked.problems)
     stamp.identities = {distribution.name: distribution.identity for distribution in installed}
-    stamp.configuration, stamp.verified = _configuration(spec), files.verified
+    stamp.configuration, stamp.verified = _configuration(spec), checked.verified
     stamp.write(spec.folder)
     return stamp
 

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import io
 import platform
 import zipfile
 from collections import defaultdict
@@ -13,7 +14,8 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 import attn_qa
-from attn_qa.envs import build, external, external_build, image, locks, manifest
+from attn_qa import files
+from attn_qa.envs import build, external, external_build, external_pins, image, locks, manifest
 from attn_qa.envs.errors import BrokenEnvironment
 from attn_qa.envs.files import file_hash
 from attn_qa.envs.inputs import Inputs
@@ -106,7 +108,7 @@ class Wheelhouse:
             )
         described = manifest.describe(
             wheel,
-            origin=origin,
+            origin=external_pins.public(origin),
             torch=torch or "",
             cut_down=bool(lacking),
             architectures=tuple(architectures),
@@ -149,7 +151,8 @@ class Wheelhouse:
             return
         with installer.scratch() as scratch:
             # pip would judge markers by the Python that runs it.
-            (scratch / "pins.txt").write_text("".join(replace(pin, marker=None).render() for pin in pins))
+            text = "".join(replace(pin, marker=None).render() for pin in pins)
+            files.write(scratch / "pins.txt", text, files.OWN)
             installer.pip(
                 *("download", "--no-deps", f"--python-version={python}"),
                 *(f"--dest={folder}", *installer.pip_sources, f"--requirement={scratch / 'pins.txt'}"),
@@ -174,11 +177,15 @@ class Wheelhouse:
 
     def _build_commit(self, installer: Installer, pin: Pin) -> None:
         folder = build.carried_folder(self.folder, pin)
-        if not any(folder.glob("*.whl")):
+        if any(folder.glob("*.whl")):
+            return
+        with installer.scratch() as scratch:  # No hash would show that pip's own copy was cut short.
             installer.pip(
-                *("wheel", "--no-deps", f"--wheel-dir={folder}", *installer.pip_sources, pin.requirement),
+                *("wheel", "--no-deps", f"--wheel-dir={scratch}", *installer.pip_sources, pin.requirement),
                 title=f"Building {pin.name} at {pin.label}",
             )
+            for wheel in scratch.glob("*.whl"):
+                files.write(folder / wheel.name, wheel, manifest.WHEEL)
 
     def _holds(self, package: External, target: external.Target) -> bool:
         """Whether each GPU asked for has a sound wheel. Our own build may lack only what a new one would."""
@@ -232,16 +239,15 @@ def _locked_torch(matrix: Matrix, name: str) -> str:
 def _pack_attn_qa(own: metadata.Distribution, folder: Path) -> None:
     """From the running code, which may have come from a checkout, a git URL or a wheel long gone."""
     package, info = Path(attn_qa.__file__).parent, f"attn_qa-{own.version}.dist-info"
-    files = (file for file in sorted(package.rglob("*")) if file.is_file() and file.suffix != ".pyc")
-    contents = {str(file.relative_to(package.parent)): file.read_bytes() for file in files}
+    sources = (file for file in sorted(package.rglob("*")) if file.is_file() and file.suffix != ".pyc")
+    contents = {str(file.relative_to(package.parent)): file.read_bytes() for file in sources}
     for name in ("METADATA", "WHEEL", "entry_points.txt", "licenses/LICENSE"):
         contents[f"{info}/{name}"] = (own.read_text(name) or "").encode()
     record = [f"{info}/RECORD,,"]
-    with zipfile.ZipFile(
-        folder / f"attn_qa-{own.version}-py3-none-any.whl", "w", zipfile.ZIP_DEFLATED
-    ) as wheel:
+    with zipfile.ZipFile(packed := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as wheel:
         for name, data in contents.items():
             wheel.writestr(name, data)
             digest = base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode().rstrip("=")
             record.append(f"{name},sha256={digest},{len(data)}")
         wheel.writestr(f"{info}/RECORD", "\n".join(record))
+    files.write(folder / f"attn_qa-{own.version}-py3-none-any.whl", packed.getvalue(), manifest.WHEEL)

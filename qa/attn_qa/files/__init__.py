@@ -10,6 +10,7 @@ import shutil
 import stat
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import IO
 
@@ -105,11 +106,12 @@ def is_stream(path: Path) -> bool:
 
 def read(path: Path, what: Kind | str) -> bytes:
     """The file's content, unless it is past its kind's limit. A mere name, such as "a lock", has LIMIT."""
-    name, limit = (what.name, what.limit or LIMIT) if isinstance(what, Kind) else (what, LIMIT)
+    kind = what if isinstance(what, Kind) else replace(OWN, name=what)
+    limit = kind.limit or LIMIT
     with open(path, "rb") as file:
         content = file.read(limit + 1)
     if len(content) > limit:
-        raise FileError(f"{path}: larger than the limit of {limit / MB:g} MB for {name}")
+        raise FileError(kind.too_large(path))
     return content
 
 
@@ -154,7 +156,7 @@ def _source(path: Path, content: str | bytes | BaseModel | Path, kind: Kind) -> 
     data = content.encode(errors="surrogateescape") if isinstance(content, str) else content
     data = kind.mask(data) if kind.mask else data
     if kind.limit and len(data) > kind.limit:
-        raise FileError(f"{path} would be larger than the limit of {kind.limit / MB:g} MB for {kind.name}")
+        raise FileError(kind.too_large(f"cannot write {path}"))
     return io.BytesIO(data)
 
 

@@ -19,6 +19,9 @@ class Kind:
     limit: int | None = LIMIT  # The most that is read, and so the most that is written.
     mask: Callable[[bytes], bytes] | None = None  # None for the user's own files, and for uv's.
 
+    def too_large(self, source: object) -> str:
+        return f"{source}: larger than the limit of {(self.limit or LIMIT) / MB:g} MB for {self.name}"
+
 
 def holding(pattern: bytes) -> Callable[[bytes], object]:
     return lambda content: re.search(pattern, content)

@@ -105,8 +105,9 @@ def _problems(outcome: Outcome) -> Iterator[Block]:
         test = Code(clip(failure.test))
         yield Paragraph((test, " at ", Code(place)) if place else test)
         yield Verbatim(clip(failure.message))
+    failed = max(len(failures), outcome.result.counts.failed) if outcome.result else 0
     if len(failures) > SHOWN_FAILURES:
-        yield Paragraph(f"{len(failures) - SHOWN_FAILURES} more failures are in the result's JUnit file.")
+        yield Paragraph(f"{failed - SHOWN_FAILURES} more failures are in the result's JUnit file.")
     command = outcome.result.command if outcome.result else outcome.job.command
     yield Paragraph(("Repeat it with ", Code(clip(command))))
 

@@ -36,9 +36,9 @@ _known = Known()
 def learn(secrets: Iterable[str] = (), *, public: Iterable[str] = ()) -> None:
     """Mask `secrets` from now on, but never what is part of a `public` text, such as a suite's name."""
     global _known
-    sets = _known.secrets.union(secrets), _known.public.union(public)
-    if sets != (_known.secrets, _known.public):
-        _known = Known(*sets)
+    secrets, public = set(secrets), set(public)
+    if not (secrets <= _known.secrets and public <= _known.public):
+        _known = Known(_known.secrets | secrets, _known.public | public)
 
 
 def learn_variables(variables: Mapping[str, str]) -> None:
@@ -55,6 +55,11 @@ def learn_command(words: Sequence[str]) -> None:
 def mask(text: str) -> str:
     """Call it before clipping, wrapping or escaping a text."""
     return _replaced(text, _spans(text), 0, len(text))
+
+
+def mask_urls(text: str) -> str:
+    """Only the credentials in its URLs, so that every machine gets the same text."""
+    return _replaced(text, sorted(naming.in_urls(text)), 0, len(text))
 
 
 def mask_record(record: R) -> R:

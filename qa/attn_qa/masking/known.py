@@ -11,7 +11,9 @@ from xml.sax.saxutils import escape
 Span = tuple[int, int]
 
 # To mask these would hide nothing: what is masked in "**** passed" is plain.
-_SAYS_NOTHING = re.compile(r"(?is).{0,2}|[\d.-]{3}|true|false|yes|off|none|null|auto")
+_SAYS_NOTHING = re.compile(
+    r"(?is).{0,2}|[\d.-]{3}|true|false|yes|off|none|null|auto|-----(BEGIN|END) .*-----"
+)
 _LONG = 8  # A shorter secret is masked only as a word of its own. So much of either end is masked too.
 _MIDDLE = 12
 _BESIDE_ELLIPSIS = 4
@@ -68,7 +70,7 @@ class Known:
 
 def _forms(secret: str) -> Iterable[str]:
     """Each of its lines, in each spelling that Python, JSON, XML, a URL or a shell gives it."""
-    for text in {secret.strip(), *map(str.strip, secret.splitlines())}:
+    for text in map(str.strip, secret.splitlines()):
         text = re.sub(r"^\w+://", "", text)  # Or every URL would seem to start like it.
         if _SAYS_NOTHING.fullmatch(text):
             continue
@@ -90,7 +92,7 @@ def _forms(secret: str) -> Iterable[str]:
             unquote(text),
             text.replace("'", "'\"'\"'"),
         }
-        yield from (each for each in spellings if "\n" not in each and not _SAYS_NOTHING.fullmatch(each))
+        yield from (each for each in spellings if not _SAYS_NOTHING.fullmatch(each))
 
 
 def _grown(text: str, at: int, form: str, offset: int) -> Span:

@@ -12,6 +12,7 @@ from attn_qa.model.violation import Location
 
 MAX_VALUES = 200_000
 MAX_DEPTH = 20
+_CHARACTERS_A_VALUE = 50  # A long text counts as several values.
 
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _BOOLEANS = {"true": True, "false": False}
@@ -102,7 +103,7 @@ class _Composer:
             raise self._error(event, location, f"found the tag {event.tag}; quote text that starts with '!'")
         line = event.start_mark.line + 1
         if isinstance(event, yaml.ScalarEvent):
-            node = Node(line, self._scalar(event, location))
+            node = Node(line, self._scalar(event, location), 1 + len(event.value) // _CHARACTERS_A_VALUE)
         else:
             self._check_limits(event, location, 0, 0)
             value: Any
@@ -122,7 +123,9 @@ class _Composer:
 
     def _check_limits(self, event: Any, location: Location, size: int, depth: int) -> None:
         if size > MAX_VALUES:
-            raise self._error(event, location, f"with its aliases it expands past {MAX_VALUES:,} values")
+            raise self._error(
+                event, location, f"with its aliases it expands past {MAX_VALUES:,} values, the limit"
+            )
         if len(location) + depth > MAX_DEPTH:
             raise self._error(event, location[:3], f"nested more than {MAX_DEPTH} deep")
 

@@ -9,13 +9,13 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from attn_qa.matrix import document, ownership
+from attn_qa import files, masking
+from attn_qa.matrix import document, ownership, secrets
 from attn_qa.matrix.document import MatrixError, Node
-from attn_qa.model import rules
+from attn_qa.model import limits, rules
 from attn_qa.model.matrix import FORMAT_VERSION, NAMED_SECTIONS, Matrix
 from attn_qa.model.violation import Location, Violation, choices
 
-MAX_BYTES = 1_000_000
 _SHOWN_PROBLEMS = 20
 _EXPECTED = {
     "string_type": "text; put it in quotes",
@@ -31,8 +31,9 @@ _EXPECTED = {
 def load(path: str | Path = "matrix.yaml", *, check_tests: bool = False) -> Matrix:
     """With `check_tests`, also compare the suites with the test files on disk."""
     try:
-        with open(path, "rb") as file:
-            text = file.read(MAX_BYTES + 1)
+        text = files.read(Path(path), files.MATRIX)
+    except files.FileError as error:
+        raise MatrixError(str(error)) from None
     except OSError as error:
         advice = "Name the matrix with --matrix, or write one with `attn-qa init`"
         raise MatrixError(f"{path}: {error.strerror}. {advice}") from None
@@ -42,10 +43,11 @@ def load(path: str | Path = "matrix.yaml", *, check_tests: bool = False) -> Matr
 def loads(text: str | bytes, path: str | Path = "matrix.yaml", *, check_tests: bool = False) -> Matrix:
     """Read a matrix that is not on disk, such as a base branch's, as though it were at `path`."""
     source = str(path)
-    if len(text) > MAX_BYTES:
-        raise MatrixError(f"{source}: larger than the limit of 1 MB")
+    if files.MATRIX.limit and len(text) > files.MATRIX.limit:
+        raise MatrixError(files.MATRIX.too_large(source))
     root = document.parse(text, source)
     data = root.plain()
+    secrets.learn_written(data)  # First, since a refusal quotes what it found.
     _refuse(source, root, _outline(data))
     # Top-level `x-` entries hold anchors, as they do in Compose files.
     data = {key: value for key, value in data.items() if not key.startswith("x-")}
@@ -56,7 +58,9 @@ def loads(text: str | bytes, path: str | Path = "matrix.yaml", *, check_tests: b
     except ValidationError as error:
         _refuse(source, root, _violations(error.errors()))
         raise
+    _refuse(source, root, limits.violations(matrix))  # First, since the rules expand it.
     _refuse(source, root, rules.violations(matrix))
+    secrets.learn_declared(matrix)
     if check_tests:
         _refuse(source, root, ownership.violations(matrix))
     return matrix
@@ -112,7 +116,7 @@ def _violation(error: ErrorDetails) -> Violation:
         expected = f"expected {_EXPECTED[kind]}"
     else:
         expected = error["msg"].removeprefix("Value error, ").replace("Input should be", "expected a value")
-    return location, f"found {found!r:.80}; {expected}"
+    return location, f"found {masking.mask(repr(found)):.80}; {expected}"
 
 
 def _unknown_field(location: Location) -> Violation:

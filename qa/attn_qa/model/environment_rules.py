@@ -33,11 +33,12 @@ def _uv_lock(environment: Environment) -> Iterator[Violation]:
 
 
 def _externals(environment: Environment) -> Iterator[Violation]:
+    first: dict[str, int] = {}
     for index, external in enumerate(environment.external):
         given = [f"`{field}`" for field in ("index", "sdist", "wheel") if getattr(external, field)]
         if len(given) > 1:
             yield ("external", index), f"has both {given[0]} and {given[1]}; expected at most one"
-        if external.name in (other.name for other in environment.external[:index]):
+        if first.setdefault(external.name, index) != index:
             yield ("external", index), f"{external.name} is listed twice; expected each package once"
         if external.wheel and (fault := _wrong_wheel(external, external.wheel)):
             yield ("external", index, "wheel"), fault

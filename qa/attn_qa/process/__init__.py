@@ -1,5 +1,6 @@
 """Run a command with progress and a log, and leave none of its processes behind."""
 
+import contextlib
 import os
 import re
 import shlex
@@ -11,12 +12,30 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from attn_qa import files, masking
 from attn_qa.errors import QaError
 from attn_qa.process.signals import interruptible
-from attn_qa.process.terminal import Echo, escape_unencodable, is_ready, say
+from attn_qa.process.terminal import (
+    Echo,
+    escape_unencodable,
+    guarded_output,
+    is_ready,
+    say,
+    spell_out,
+    unguarded,
+)
 from attn_qa.process.tree import ProcessTree
 
-__all__ = ["CommandFailed", "Finished", "interruptible", "run", "say"]
+__all__ = [
+    "CommandFailed",
+    "Finished",
+    "guarded_output",
+    "interruptible",
+    "run",
+    "say",
+    "spell_out",
+    "unguarded",
+]
 
 PROGRESS_SECONDS = 10
 TAIL_LINES = 30
@@ -30,7 +49,7 @@ escape_unencodable()  # Here, since every command and nox target imports this be
 class Finished:
     command: tuple[str, ...]
     returncode: int
-    output: str  # The end of stdout and stderr together.
+    output: str  # The end of stdout and stderr together. It is for parsing, so nothing in it is masked.
     seconds: float
     timed_out: bool
 
@@ -63,8 +82,7 @@ class CommandFailed(QaError):
         command = f"command: {shlex.join(finished.command)}"
         lines = [f"{title} {finished.ending}:", *earlier, finished.tail, command]
         message = "\n".join([*lines, f"full log: {log}"] if log else lines)
-        # It goes into the result file, which CI uploads, and a mirror's address may hold a token.
-        super().__init__(re.sub(r"(?<=://)[^/\s]+@", "****@", message))
+        super().__init__(masking.mask(message))
         self.finished = finished
 
 
@@ -85,11 +103,16 @@ def run(
     With `check`, a failure raises CommandFailed, which holds the tail and the command.
     """
     words = tuple(map(str, command))
+    variables = os.environ if env is None else env
+    masking.learn_command(words)
+    masking.learn_variables(variables)
     started = time.monotonic()
     with interruptible(), tempfile.SpooledTemporaryFile(_KEPT_BYTES) as backlog:
-        shown = Echo(backlog) if echo else None
-        output = _Output(title, log, shown)
-        with ProcessTree(words, os.environ if env is None else env, cwd) as tree:
+        shown = Echo(backlog, colours=_wants_colours(words, variables)) if echo else None
+        with (
+            contextlib.closing(_Output(title, log, shown)) as output,
+            ProcessTree(words, variables, cwd) as tree,
+        ):
             timed_out = False
             while tree.root.poll() is None:
                 if timed_out := timeout is not None and time.monotonic() - started > timeout:
@@ -107,24 +130,29 @@ def run(
     return finished
 
 
+def _wants_colours(words: Sequence[str], variables: Mapping[str, str]) -> bool:
+    forced = "--color=yes" in words or variables.get("FORCE_COLOR") or variables.get("PY_COLORS") == "1"
+    return bool(forced) or sys.stdout.isatty()
+
+
 class _Output:
     def __init__(self, title: str, log: Path | None, echo: Echo | None) -> None:
         self.kept = bytearray()
-        self._title, self._log, self._echo = title, log, echo
+        self._title, self._echo = title, echo
+        self._copies = [copy for copy in (log and files.Log(log), echo) if copy]
         self._started = self._shown = time.monotonic()
-        if log:
-            log.parent.mkdir(parents=True, exist_ok=True)
 
     def add(self, chunk: bytes) -> None:
         self.kept += chunk
         del self.kept[:-_KEPT_BYTES]
-        if chunk and self._log:
-            with self._log.open("ab") as file:
-                file.write(chunk)
+        for copy in self._copies:
+            copy.add(chunk)
         now = time.monotonic()
-        if self._echo:
-            self._echo.add(chunk)
-        elif now - self._shown > PROGRESS_SECONDS and is_ready(sys.stderr):
+        if not self._echo and now - self._shown > PROGRESS_SECONDS and is_ready(sys.stderr):
             self._shown = now
             last_line = self.kept[-2000:].decode(errors="replace").strip().rpartition("\n")[2]
-            say(f"{self._title} ({now - self._started:.0f} s) {last_line[:120]}")
+            say(f"{self._title} ({now - self._started:.0f} s) {masking.mask(last_line)[:120]}")
+
+    def close(self) -> None:
+        for copy in self._copies:
+            copy.add(b"", last=True)

@@ -7,7 +7,20 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from attn_qa import files
 from attn_qa.errors import QaError
+
+# Markdown is any text, so only a file's name or our own words in it tell it from code.
+_MARKDOWN = files.Kind("a Markdown file", lambda content: True)
+_WRITTEN_BY_US = files.Kind(
+    _MARKDOWN.name, files.holding(rb"(?m)^\s*<!-- attn-qa \w+: start -->|^## Gate \w+: ")
+)
+
+
+def markdown_kind(path: Path) -> files.Kind:
+    target = Path(os.path.realpath(path))
+    named_so = target.suffix.lower() in (".md", ".markdown", ".mdx") or target.name == "README"
+    return _MARKDOWN if named_so else _WRITTEN_BY_US
 
 
 @dataclass(frozen=True)
@@ -15,34 +28,29 @@ class Document:
     """A text file with plain newlines, which is saved again with the BOM and line endings it had."""
 
     path: Path
+    kind: files.Kind
     text: str = ""
     encoding: str = "utf-8"
     newline: str = "\n"
 
     @classmethod
-    def read(cls, path: Path) -> "Document":
-        if not path.exists():
-            return cls(path)
-        data = path.read_bytes()
+    def read(cls, path: Path, kind: files.Kind) -> "Document":
+        if not path.exists() or files.is_stream(path):
+            return cls(path, kind)
+        data = files.read(path, kind)
         encoding = "utf-8-sig" if data.startswith(codecs.BOM_UTF8) else "utf-8"
         try:
             text = data.decode(encoding)
         except UnicodeDecodeError as error:
             raise QaError(f"{path}: byte {error.start} is not UTF-8; save the file as UTF-8") from None
-        return cls(path, text.replace("\r\n", "\n"), encoding, "\r\n" if "\r\n" in text else "\n")
+        return cls(path, kind, text.replace("\r\n", "\n"), encoding, "\r\n" if "\r\n" in text else "\n")
+
+    @classmethod
+    def read_markdown(cls, path: Path) -> "Document":
+        return cls.read(path, markdown_kind(path))
 
     def save(self, text: str) -> None:
-        """Through a second file, so that a full disk cannot cut someone's README short."""
-        target = self.path.resolve()
-        target.parent.mkdir(parents=True, exist_ok=True)
-        partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
-        try:
-            partial.write_text(text, encoding=self.encoding, newline=self.newline)
-            if target.exists():
-                partial.chmod(target.stat().st_mode)
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
+        files.write(self.path, text.replace("\n", self.newline).encode(self.encoding), self.kind)
 
 
 def add_check_option(parser: argparse.ArgumentParser) -> None:
@@ -77,5 +85,6 @@ def update(document: Document, text: str, *, command: str, check: bool) -> bool:
         return False
     else:
         document.save(text)
-        print(f"wrote {name}")
+        if not files.is_stream(document.path):
+            print(f"wrote {name}")
     return True

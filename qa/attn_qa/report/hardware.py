@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import UTC
 
-from attn_qa import envs
+from attn_qa import envs, masking
 from attn_qa.matrix import Matrix
 from attn_qa.model import passing
 from attn_qa.model.job import Job, JobKey, jobs
@@ -59,7 +59,7 @@ def hardware_page(matrix: Matrix, folder: ResultFolder) -> Iterator[Block]:
 def _histories(matrix: Matrix, folder: ResultFolder) -> Iterator[_History]:
     results: dict[JobKey, list[Result]] = defaultdict(list)
     for key, runs in folder.results.items():
-        results[key._replace(shard=None)] += runs
+        results[key._replace(shard=None)] += map(masking.mask_record, runs)
     whole_jobs = (replace(job, shard=None) for job in jobs(matrix))
     for key, job in {job.key: job for job in whole_jobs}.items():
         runs = [result for result in results[key] if _is_the_suite(matrix, job, result)]

@@ -5,7 +5,7 @@ Nothing on a page is markup: each printer escapes all of it, so names and messag
 
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import rich.box
@@ -14,6 +14,7 @@ import rich.padding
 import rich.table
 import rich.text
 
+from attn_qa.process import spell_out, unguarded
 from attn_qa.report.text import printable
 
 # An underscore inside a word is no emphasis, and names are full of them.
@@ -60,36 +61,39 @@ class Table:
 
 
 Block = Heading | Paragraph | Verbatim | Table
+Cleaner = Callable[[str], str]
 
 
-def markdown(blocks: Iterable[Block]) -> str:
-    return "\n\n".join(map(_markdown_block, blocks)) + "\n"
+def markdown(blocks: Iterable[Block], *, masked: bool = True) -> str:
+    """A page that is committed is not `masked`: it must not depend on who writes it."""
+    clean = printable if masked else spell_out
+    return "\n\n".join(_markdown_block(block, clean) for block in blocks) + "\n"
 
 
-def _markdown_block(block: Block) -> str:
+def _markdown_block(block: Block, clean: Cleaner) -> str:
     match block:
         case Heading(text, level):
-            return f"{'#' * level} {_markdown_line(text)}"
+            return f"{'#' * level} {_markdown_line(text, clean)}"
         case Paragraph(line):
-            return _markdown_line(line)
+            return _markdown_line(line, clean)
         case Verbatim(text):
             fence = _fence(text, shortest=3)
-            return f"{fence}text\n{printable(text)}\n{fence}"
+            return f"{fence}text\n{clean(text)}\n{fence}"
         case Table(columns, rows):
-            return "\n".join(map(_markdown_row, [columns, ["---"] * len(columns), *rows]))
+            return "\n".join(_markdown_row(row, clean) for row in [columns, ["---"] * len(columns), *rows])
 
 
-def _markdown_row(cells: Sequence[Cell]) -> str:
-    texts = ("<br>".join(map(_markdown_line, _lines(cell))).replace("|", r"\|") for cell in cells)
-    return f"| {' | '.join(texts)} |"
+def _markdown_row(cells: Sequence[Cell], clean: Cleaner) -> str:
+    texts = ("<br>".join(_markdown_line(line, clean) for line in _lines(cell)) for cell in cells)
+    return "| " + " | ".join(text.replace("|", r"\|") for text in texts) + " |"
 
 
-def _markdown_line(line: Line) -> str:
-    return "".join(map(_markdown_part, _parts(line)))
+def _markdown_line(line: Line, clean: Cleaner) -> str:
+    return "".join(_markdown_part(part, clean) for part in _parts(line))
 
 
-def _markdown_part(part: str) -> str:
-    text = printable(part).replace("\n", " ")
+def _markdown_part(part: str, clean: Cleaner) -> str:
+    text = clean(part).replace("\n", " ")
     if isinstance(part, Code) and text.strip():
         fence, pad = _fence(text, shortest=1), " " if "`" in text else ""
         return f"{fence}{pad}{text}{pad}{fence}"
@@ -103,7 +107,9 @@ def _fence(text: str, shortest: int) -> str:
 
 def show(blocks: Iterable[Block]) -> None:
     """Print to stdout. Only a terminal gets wrapped lines: a log is searched."""
-    console = rich.console.Console(width=None if sys.stdout.isatty() else _UNWRAPPED)
+    console = rich.console.Console(
+        file=unguarded(sys.stdout), width=None if sys.stdout.isatty() else _UNWRAPPED
+    )
     for block in blocks:
         match block:
             case Heading(text):

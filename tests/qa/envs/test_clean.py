@@ -7,6 +7,7 @@ from tiny_wheels import build_wheel
 
 from attn_qa import envs
 from attn_qa.envs import usage
+from attn_qa.files import folders
 
 
 @pytest.fixture
@@ -32,6 +33,7 @@ def test_a_renamed_environment_goes_with_all_its_files_and_nothing_else_does(pro
     leftovers = [home / "scratch-old", home / "fa4-kernels/4.0_4.4_0.4"]
     for folder in (*others, *leftovers):
         folder.mkdir(parents=True)
+    folders.mark(leftovers[0])
     make_idle(*others[:2], leftovers[0])
     assert "kept venvs/main" in project.succeeds("clean")
     assert not any(folder.exists() for folder in leftovers)

@@ -7,7 +7,7 @@ from typing import get_args
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from attn_qa import repository
+from attn_qa import files, repository
 from attn_qa.ci.github.triggers import EVENTS
 from attn_qa.ci.github.workflow import MATRIX_JOB, NEEDS_VARIABLE, TIER_VARIABLE, check_id
 from attn_qa.errors import QaError
@@ -83,7 +83,7 @@ def _pull_request() -> _PullRequest:
     if not path:
         raise QaError("GITHUB_EVENT_PATH is not set, so the pull request's labels and base are unknown")
     try:
-        return _Payload.model_validate_json(Path(path).read_bytes()).pull_request
+        return _Payload.model_validate_json(files.read(Path(path), "an event")).pull_request
     except ValidationError as error:
         raise QaError(f"{path}: not a pull request event: {_first(error)}") from None
 

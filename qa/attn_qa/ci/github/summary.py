@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
+from attn_qa import files
 from attn_qa.ci.github import annotations
 from attn_qa.gate.judge import Verdict
 from attn_qa.gate.report import SHOWN_FAILURES
+from attn_qa.report.generated import markdown_kind
 from attn_qa.report.page import Block, markdown
 from attn_qa.report.text import clip
 
@@ -16,6 +18,13 @@ _SUMMARY_BYTES = 1_000_000
 
 def summary_file() -> str | None:
     return os.environ.get("GITHUB_STEP_SUMMARY") or None
+
+
+def add_to(path: Path, page: Iterable[Block]) -> None:
+    """GitHub's own file has no telling name, and the same step may have written to it."""
+    kind = files.OWN if path == Path(summary_file() or "") else markdown_kind(path)
+    earlier = files.read(path, kind) if files.is_kind(path, kind) else b""
+    files.write(path, earlier + job_summary(page).encode(), kind)
 
 
 def job_summary(page: Iterable[Block]) -> str:
