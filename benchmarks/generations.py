@@ -6,13 +6,15 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from attn_qa import envs
+from attn_qa import envs, files
 from attn_qa.errors import QaError
 from attn_qa.matrix import Matrix
 from attn_qa.process import say
 from attn_qa.run import hardware, variables
 
 GENERATIONS = ("fa2", "fa3", "fa4")  # each has an environment of its name
+_RESULTS = files.Kind("a result of `attn bench`", files.json_with("command", "rounds", "machine"))
+_TUNING = files.Kind("a tuning file", files.json_with("profiles"))
 
 
 def run(matrix: Matrix, arguments: Sequence[str]) -> None:
@@ -31,8 +33,9 @@ def run(matrix: Matrix, arguments: Sequence[str]) -> None:
     for name in names:
         # A tuning file of the run's own: the caller's neither steers it nor is changed by it.
         results, tuned = folder / f"{name}.json", folder / "tuning" / f"{name}.json"
-        results.unlink(missing_ok=True)
-        tuned.unlink(missing_ok=True)
+        for path, kind in ((results, _RESULTS), (tuned, _TUNING)):
+            files.check_writable(path, kind)
+            files.delete(path, kind)
         if not _bench(matrix, machine, name, tuned, [f"--output={folder / name}", *passed_on]):
             failed.append(name)
         if results.exists():

@@ -23,7 +23,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from attn_qa import envs, matrix
+from attn_qa import envs, files, matrix
 from attn_qa.envs.spec import spec_for
 from attn_qa.envs.venvs import prepare_spec
 from attn_qa.process import say
@@ -93,14 +93,13 @@ def medians(rounds: int, steps: dict[str, Callable[[], object]]) -> dict[str, fl
 def write_project(
     folder: Path, environments: dict[str, object], suites: dict[str, object], kernels: object = None
 ) -> None:
-    (folder / "tests").mkdir(parents=True)
-    (folder / "tests/test_nothing.py").write_text("def test_sum():\n    assert 1 + 1 == 2\n")
-    (folder / "noxfile.py").write_text("import attn_qa\nattn_qa.register()\n")
-    (folder / "README.md").touch()
+    files.write(folder / "tests/test_nothing.py", "def test_sum():\n    assert 1 + 1 == 2\n", files.OWN)
+    files.write(folder / "noxfile.py", "import attn_qa\nattn_qa.register()\n", files.OWN)
+    files.write(folder / "README.md", "", files.OWN)
     shutil.copytree(REPOSITORY / "envs", folder / "envs")
     document = {"version": 1, "architectures": {"cpu": {}}, "environments": environments, "suites": suites}
     document |= {"kernels": kernels} if kernels else {}
-    (folder / "matrix.yaml").write_text(json.dumps(document, indent=1))
+    files.write(folder / "matrix.yaml", json.dumps(document, indent=1), files.OWN)
 
 
 def suite_in(environment: str) -> dict[str, object]:
@@ -115,9 +114,9 @@ def overheads(ours: matrix.Matrix, folder: Path, rounds: int) -> Iterator[Row]:
     write_project(
         folder, {"base": {"generation": "none"}, "fa4": fa4}, {name: suite_in(name) for name in names}
     )
-    (folder / "envs/base.in").write_text("-r common.in\n-r cudnn.in\n")
-    shutil.copy(folder / "envs/fa4.txt", folder / "envs/base.txt")
-    (folder / "plain.py").write_text(PLAIN_NOXFILE)
+    files.write(folder / "envs/base.in", "-r common.in\n-r cudnn.in\n", files.OWN)
+    files.write(folder / "envs/base.txt", folder / "envs/fa4.txt", files.OWN)
+    files.write(folder / "plain.py", PLAIN_NOXFILE, files.OWN)
     small = matrix.load(folder / "matrix.yaml")
     envs.write_locks(small, ["base"])
     with envs.prepare(small, "base") as base, envs.prepare(small, "fa4") as venv:
@@ -175,7 +174,7 @@ def overheads(ours: matrix.Matrix, folder: Path, rounds: int) -> Iterator[Row]:
 
 def calls(folder: Path) -> Iterator[Row]:
     """One test calls a kernel that does nothing, on real tensors."""
-    peaks, files = [], []
+    peaks, sizes = [], []
     for count in (100_000, 4_000_000):
         project = folder / str(count)
         suite = suite_in("cpu") | {
@@ -186,13 +185,13 @@ def calls(folder: Path) -> Iterator[Row]:
         write_project(
             project, {"cpu": {"generation": "none"}}, {"calls": suite}, {"empty": {"forward": ["kernel:fwd"]}}
         )
-        (project / "kernel.py").write_text("def fwd(q, k, v, causal=False): pass\n")
-        (project / "tests/test_nothing.py").write_text(CALLS)
+        files.write(project / "kernel.py", "def fwd(q, k, v, causal=False): pass\n", files.OWN)
+        files.write(project / "tests/test_nothing.py", CALLS, files.OWN)
         prepared(matrix.load(project / "matrix.yaml"), "cpu")
         peaks.append(int(run(sys.executable, "-c", PEAK_MEMORY, cwd=project).split()[-1]) / 1024)
         seconds, size = json.loads((project / "figures.json").read_text())
-        files.append(size / 1024)
-    for what, unit, (few, many) in (("peak memory", "MiB", peaks), ("temporary files", "KiB", files)):
+        sizes.append(size / 1024)
+    for what, unit, (few, many) in (("peak memory", "MiB", peaks), ("temporary files", "KiB", sizes)):
         figure = f"{many / few:.2f} times ({many:.0f} {unit} against {few:.0f} {unit})"
         yield f"the runner's {what} at 4 million calls, over 100,000", figure, "flat", many / few <= 1.05
     yield "the witness, for each call", f"{seconds * 1e6:.1f} µs", "at most 10 µs", seconds <= 10e-6
@@ -223,8 +222,8 @@ def disk(ours: matrix.Matrix, folder: Path) -> Iterator[Row]:
 
 def gigabytes(folders: Iterable[Path]) -> float:
     """Hard links count once."""
-    files = (path.lstat() for folder in folders for path in folder.rglob("*"))
-    return sum({file.st_ino: file.st_blocks for file in files}.values()) * 512 / 1e9
+    stats = (path.lstat() for folder in folders for path in folder.rglob("*"))
+    return sum({file.st_ino: file.st_blocks for file in stats}.values()) * 512 / 1e9
 
 
 def scaling(folder: Path, rounds: int) -> Iterator[Row]:

@@ -3,9 +3,13 @@
 import argparse
 import sys
 
+from attn_qa import files
 from compatibility import page, table
 from compatibility.check import disagreements
 from compatibility.measure import measure
+
+_TABLE = files.Kind("the compatibility table", files.json_with("cells"))
+_PAGE = files.Kind("the compatibility page", files.holding(rb"<!-- compatibility: start -->"))
 
 
 def main() -> int:
@@ -23,10 +27,10 @@ def main() -> int:
         outcome = f"{cell.failed_at} fails: {cell.error}" if cell.failed_at else "compiles"
         print(f"[{number}/{len(stacks)}] {cell.stack}: {outcome}", flush=True)
         cells[cell.stack] = cell
-        table.save(cells)
+        files.write(table.PATH, table.render(cells), _TABLE)
     cells = {stack: cells[stack] for stack in table.STACKS}
-    table.save(cells)
-    page.PATH.write_text(page.updated(page.PATH.read_text(encoding="utf-8"), cells), encoding="utf-8")
+    files.write(table.PATH, table.render(cells), _TABLE)
+    files.write(page.PATH, page.updated(page.PATH.read_text(encoding="utf-8"), cells), _PAGE)
     problems = list(disagreements(cells))
     for problem in problems:
         print(f"error: {problem}", file=sys.stderr)

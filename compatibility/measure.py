@@ -9,6 +9,7 @@ from pathlib import Path
 
 from uv import find_uv_bin
 
+from attn_qa import files
 from compatibility.table import Cell, Stack
 
 TORCH = "torch==2.11.0"
@@ -29,7 +30,9 @@ def measure(stacks: Sequence[Stack]) -> Iterator[Cell]:
             # As overrides, the pins beat what the three declare of each other. --exact removes the last
             # stack's libraries, and leaves torch and its bytecode in place.
             pins = folder / "pins.txt"
-            pins.write_text("".join(f"{name}=={version}\n" for name, version in stack.versions.items()))
+            files.write(
+                pins, "".join(f"{name}=={version}\n" for name, version in stack.versions.items()), files.OWN
+            )
             _uv(
                 *("pip", "install", f"--python={python}", "--exact", f"--overrides={pins}"),
                 *(f"--requirements={pins}", TORCH),
@@ -38,18 +41,19 @@ def measure(stacks: Sequence[Stack]) -> Iterator[Cell]:
 
 
 def _probe(stack: Stack, python: Path, outcome: Path) -> Cell:
-    outcome.unlink(missing_ok=True)
-    log = outcome.with_suffix(".log")
-    with log.open("wb") as output:
-        try:
-            subprocess.run(
-                [python, "-I", _PROBE, outcome], stdout=output, stderr=output, timeout=_PROBE_TIMEOUT
-            )
-        except subprocess.TimeoutExpired:  # a busy machine looks the same, so this is no measurement
-            raise SystemExit(f"error: no answer in {_PROBE_TIMEOUT} s with {stack}") from None
+    files.delete(outcome, files.OWN)
+    try:
+        output = subprocess.run(
+            [python, "-I", _PROBE, outcome],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            timeout=_PROBE_TIMEOUT,
+        ).stdout
+    except subprocess.TimeoutExpired:  # a busy machine looks the same, so this is no measurement
+        raise SystemExit(f"error: no answer in {_PROBE_TIMEOUT} s with {stack}") from None
     if not outcome.exists():
         raise SystemExit(
-            f"error: the probe did not reach FA4 with {stack}:\n{log.read_text(errors='replace')}"
+            f"error: the probe did not reach FA4 with {stack}:\n{output.decode(errors='replace')}"
         )
     tools = subprocess.run([python, "-I", "-c", _DESCRIBE], capture_output=True, text=True, check=True).stdout
     last = outcome.read_text(encoding="utf-8").splitlines()[-1]

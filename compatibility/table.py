@@ -55,9 +55,7 @@ def load(path: Path = PATH) -> dict[Stack, Cell]:
     return {cell.stack: cell for cell in map(Cell.model_validate, document["cells"])}
 
 
-def save(cells: dict[Stack, Cell], path: Path = PATH) -> None:
+def render(cells: dict[Stack, Cell]) -> str:
     """One cell a line, so that a new measurement reads well as a diff."""
     lines = ",\n".join(json.dumps(cells[stack].model_dump()) for stack in STACKS if stack in cells)
-    draft = path.with_suffix(".tmp")
-    draft.write_text(f'{{"version": {FORMAT_VERSION}, "cells": [\n{lines}\n]}}\n', encoding="utf-8")
-    draft.replace(path)
+    return f'{{"version": {FORMAT_VERSION}, "cells": [\n{lines}\n]}}\n'

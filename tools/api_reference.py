@@ -1,6 +1,6 @@
 """Write docs/api.md from the docstrings. With --check, print the difference and fail if there is one.
 
-It reads the sources and imports nothing, so it needs no torch.
+It reads the sources and imports none of them, so it needs no torch.
 """
 
 import argparse
@@ -9,6 +9,8 @@ import difflib
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+
+from attn_qa import files
 
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs" / "api.md"
@@ -126,7 +128,7 @@ def main() -> int:
     parser.add_argument("--check", action="store_true")
     text = "\n\n".join(filter(None, blocks())) + "\n"
     if not parser.parse_args().check:
-        PAGE.write_text(text, encoding="utf-8")
+        files.write(PAGE, text, files.Kind("the API reference", files.holding(rb"# API reference")))
         return 0
     old = PAGE.read_text(encoding="utf-8")
     if old != text:
