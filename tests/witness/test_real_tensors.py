@@ -152,3 +152,19 @@ def test_a_wrong_answer_in_one_rank_of_torchrun_names_its_line(witnessed):
     assert (kernel["verification"]["verified"], kernel["verification"]["wrong"]) == (1, 1)
     assert (done.returncode, wrong["rank"], wrong["line"].rpartition("/")[2]) == (1, 1, "train.py:8")
     assert "wrong answer from flash" in done.stderr
+
+
+def test_a_spawned_rank_that_calls_nothing_is_known_though_it_inherits_a_pods_rank(witnessed, monkeypatch):
+    script = """
+        import os, torch
+        def train(rank):
+            torch.distributed.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=2)
+            if rank == 0:
+                torch.nn.functional.scaled_dot_product_attention(*torch.randn(3, 1, 2, 16, 8))
+            torch.distributed.barrier()
+        torch.multiprocessing.start_processes(train, nprocs=2, start_method="fork")
+    """
+    for name, value in {"RANK": "0", "WORLD_SIZE": "1", "GLOO_SOCKET_IFNAME": "lo"}.items():
+        monkeypatch.setenv(name, value)
+    _, report = witnessed({"script.py": script}, "--expect", "flash")
+    assert report["problems"] == ["expected flash, and it was not witnessed in rank 1 of 2"]

@@ -134,6 +134,10 @@ def credit(
             else:
                 calls.counted[call] += event["count"]
                 calls.ranks.update([(call.rank, call.world)] if call.world else [])
+    # A group in which no rank called anything may have had other work.
+    worlds = calls.worlds
+    joined = {(event["rank"], event["world"]) for kind, event in events if kind == "joined"}
+    calls.ranks |= {(rank, world) for rank, world in joined if world in worlds}
     return calls
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from typing import Any
 
-from . import children, entries, ranks, tensors
+from . import children, entries, events, ranks, tensors
 from .events import SETTINGS
 
 Action = Callable[[Any], None]
@@ -76,8 +76,24 @@ def _watch_torch(watched: list[entries.Entry], torch: Any) -> None:
     operators.watch_extensions(torch, [each for each in watched if each.owner != "aten"])
     tensors.torch = torch
     ranks.distributed = torch.distributed if torch.distributed.is_available() else None
+    if ranks.distributed:
+        _watch_process_groups(torch.distributed.distributed_c10d)
     if own := [each for each in watched if each.owner == "aten"]:
         operators.watch_pytorch(torch, own)
+
+
+def _watch_process_groups(c10d: Any) -> None:
+    """A spawned process becomes a rank after it has started, and may then call nothing."""
+    set_default = c10d._update_default_pg
+
+    @functools.wraps(set_default)
+    def set_and_report(group: Any) -> None:
+        set_default(group)
+        number, size = ranks.rank()
+        if size:
+            events.write("joined", rank=number, world=size)
+
+    c10d._update_default_pg = set_and_report
 
 
 def _watch_module(watched: list[entries.Entry], module: Any) -> None:
