@@ -45,11 +45,12 @@ def result_path(folder: Path, key: JobKey) -> Path:
 def discard_result(folder: Path, key: JobKey) -> None:
     """Before a run. It fails now if a file of another kind is in the way of the run's own."""
     path = result_path(folder, key)
-    beside_result = files.is_kind(path, files.RESULT)  # That tells a log with no header for ours.
-    files.delete(path.with_suffix(".log"), files.OWN if beside_result else files.LOG)
-    for file, kind in ((path, files.RESULT), (path.with_suffix(".xml"), files.JUNIT)):
-        files.delete(file, kind)
-        if file.exists():
+    # A result vouches for the files beside it, such as a log from version 0.1, which has no header.
+    vouched = files.is_kind(path, files.RESULT)
+    for suffix, kind in ((".log", files.LOG), (".xml", files.JUNIT), (".json", files.RESULT)):
+        file = path.with_suffix(suffix)
+        files.delete(file, files.OWN if vouched else kind)
+        if file.exists() and kind != files.LOG:  # A log is only added to.
             files.check_writable(file, kind)
 
 

@@ -120,19 +120,14 @@ class Log:
 
     def __init__(self, path: Path) -> None:
         self._path, self._stream = path, masking.Stream()
-        with _explained(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            if not path.exists() or not path.stat().st_size:
-                self._append(LOG_HEADER)
 
     def add(self, chunk: bytes, *, last: bool = False) -> None:
         if text := self._stream.add(chunk, last=last):
             with _explained(self._path):
-                self._append(text.encode())
-
-    def _append(self, data: bytes) -> None:
-        with open(self._path, "ab") as file:
-            file.write(data)
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+                with open(self._path, "ab") as file:
+                    is_new = file.seekable() and not file.tell()
+                    file.write(LOG_HEADER * is_new + text.encode())
 
 
 @contextlib.contextmanager

@@ -28,14 +28,14 @@ def holding(pattern: bytes) -> Callable[[bytes], object]:
 
 
 def json_with(first: str, *others: str) -> Callable[[bytes], bool]:
-    """An object with these keys. One that is cut short or too long counts if it begins as we write it."""
+    """An object with these keys, or none. One that cannot be parsed counts if it begins as we write it."""
 
     def recognises(content: bytes) -> bool:
         try:
             data = json.loads(content)
         except (ValueError, RecursionError):
             return bool(re.match(rb'\{\s*("(version|format)": ?\d+,\s*)?"%b":' % first.encode(), content))
-        return isinstance(data, dict) and data.keys() >= {first, *others}
+        return isinstance(data, dict) and (not data or data.keys() >= {first, *others})
 
     return recognises
 
