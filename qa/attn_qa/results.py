@@ -42,25 +42,11 @@ def result_path(folder: Path, key: JobKey) -> Path:
     return folder / f"{'.'.join(key.parts)}.json"
 
 
-def discard_result(folder: Path, key: JobKey) -> None:
-    """Before a run. It fails now if a file of another kind is in the way of the run's own."""
-    path = result_path(folder, key)
-    # A result vouches for the files beside it, such as a log from version 0.1, which has no header.
-    vouched = files.is_kind(path, files.RESULT)
-    for suffix, kind in ((".log", files.LOG), (".xml", files.JUNIT), (".json", files.RESULT)):
-        file = path.with_suffix(suffix)
-        files.delete(file, files.OWN if vouched else kind)
-        if file.exists() and kind != files.LOG:  # A log is only added to.
-            files.check_writable(file, kind)
-
-
-def write_result(result: Result, folder: Path) -> Path:
-    path = result_path(folder, result.key)
+def write_result(result: Result, path: Path) -> None:
     for each in _ever_shorter(masking.mask_record(result)):
         if len(content := each.model_dump_json(indent=1).encode() + b"\n") <= files.LIMIT:
             break
     files.write(path, content, files.RESULT)
-    return path
 
 
 def _ever_shorter(result: Result) -> Iterator[Result]:

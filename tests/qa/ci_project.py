@@ -11,7 +11,7 @@ import yaml
 from attn_qa import cli, envs
 from attn_qa.matrix import load
 from attn_qa.model.result import Result
-from attn_qa.results import write_result
+from attn_qa.results import result_path, write_result
 
 MATRIX = {
     "version": 1,
@@ -58,6 +58,12 @@ def write_files(folder, files):
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text, encoding="utf-8")
+
+
+def store(result, folder):
+    path = result_path(folder, result.key)
+    write_result(result, path)
+    return path
 
 
 @dataclass
@@ -144,7 +150,7 @@ class CiProject:
                 for direction in record.directions
             ],
         }
-        return write_result(Result.model_validate(fields | changes), folder or self.results)
+        return store(Result.model_validate(fields | changes), folder or self.results)
 
     def divide(self):
         """Give l3 two variants and two shards. Returns the changes that make each job's result."""

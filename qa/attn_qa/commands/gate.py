@@ -11,6 +11,7 @@ from attn_qa.ci.github.event import read_event
 from attn_qa.errors import QaError
 from attn_qa.gate import coverage, report
 from attn_qa.gate.judge import judge
+from attn_qa.gate.stale_locks import stale_locks
 from attn_qa.matrix import Trigger, load
 from attn_qa.model.job import jobs
 from attn_qa.process import unguarded
@@ -47,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
     locks = {(name, variant): envs.lock_hash(matrix.for_variant(variant), name) for name, variant in used}
     root, folder = repository.locate(matrix)
     lost = coverage.since(matrix, event.base, workflow.workflow_path(root, folder))
-    verdict = judge(matrix, event, read_folder(args.folder), locks, lost)
+    verdict = judge(matrix, event, read_folder(args.folder), locks, lost, stale_locks(matrix))
     blocks = list(report.page(matrix, verdict))
     with annotations.commands_stopped():
         page.show(blocks)

@@ -6,10 +6,10 @@ import shutil
 import sys
 from pathlib import Path
 
-from attn_qa import files, masking
+from attn_qa import files
 from attn_qa.errors import QaError
 from attn_qa.matrix import load
-from attn_qa.model.kernel import BUILT_IN
+from attn_qa.model.kernel import BUILT_IN, KernelFamily
 from attn_qa.process import say
 from attn_qa.report import page
 from attn_qa.standalone import expectations, report
@@ -57,17 +57,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     words = args.words[1:] if args.words[:1] == ["--"] else args.words
-    masking.learn_command(words)
     _prepare_outputs(args)
     if not words:
         raise QaError("no command is given; expected one after `--`, as in `attn-qa run -- pytest`")
     if not all(text.strip() for text in args.allow_unverified):  # An unset variable would accept anything.
         raise QaError("--allow-unverified is empty; expected the words of a reason")
-    families = dict(BUILT_IN)
-    if {
-        name.partition(":")[0] for name in args.expect + args.forbid
-    } - families.keys() and args.matrix.exists():
-        families = load(args.matrix).families
+    families = _families(args)
     expected = [expectations.parse(text, families) for text in args.expect]
     forbidden = [expectations.parse(text, families) for text in args.forbid]
     families |= expectations.own_families(expected + forbidden, families)
@@ -91,6 +86,16 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         files.write(args.json, found, files.REPORT)
     return found.exit_status or int(not found.passed)
+
+
+def _families(args: argparse.Namespace) -> dict[str, KernelFamily]:
+    """Loading the matrix also makes its secrets known. It may be broken if none of its kernels is named."""
+    named = {name.partition(":")[0] for name in args.expect + args.forbid}
+    if args.matrix.exists() and named - BUILT_IN.keys():
+        return load(args.matrix).families
+    with contextlib.suppress(QaError):
+        load(args.matrix)
+    return dict(BUILT_IN)
 
 
 def _prepare_outputs(args: argparse.Namespace) -> None:

@@ -49,7 +49,7 @@ def judge(
     folder: ResultFolder,
     lock_hashes: LockHashes,
     coverage: Coverage,
-    stale_locks: Iterable[str] = (),
+    stale_locks: Iterable[str],
 ) -> Verdict:
     planned = jobs(matrix)
     outcomes = tuple(

@@ -22,6 +22,7 @@ _KEPT_FIELDS = {
     *("suite", "architecture", "generation", "variant", "shard", "status", "commit", "run", "collection"),
     *("matrix_hash", "lock_hash", "sha256", "version", "versions", "python", "capability", "name", "kind"),
     *("kernel", "direction", "calling", "environment", "against", "device", "dtype", "layout", "bias"),
+    *("ran", "devices", "description"),
 }
 _LISTS_OF_TESTS = {"tests", "flaky", "not_calling", "passed_tests", "flaky_tests"}
 _KEPT_ATTRIBUTES = {"tests", "failures", "errors", "skipped", "time", "timestamp"}

@@ -28,14 +28,14 @@ def violations(matrix: Matrix) -> Iterator[Violation]:
     for folder in matrix.test_folders:
         if declared and not (matrix.root / folder).is_dir():
             yield ("test_folders",), f"{folder} does not exist; expected a folder"
-        for file in sorted(_test_files(matrix.root / folder)):
+        for file in sorted(test_files_in(matrix.root / folder)):
             path = file.relative_to(matrix.root)
             if owned.isdisjoint([path, *path.parents]):
                 message = f"no suite owns {path}; add it, or its folder, to a suite's tests"
                 yield ("test_folders" if declared else "suites",), message
 
 
-def _test_files(top: Path) -> Iterator[Path]:
+def test_files_in(top: Path) -> Iterator[Path]:
     """As pytest looks for them: not in hidden folders or venvs."""
     for folder, children, files in os.walk(top):
         if "pyvenv.cfg" in files:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from attn_qa.model import environment_rules
 from attn_qa.model.kernel import BUILT_IN, GENERATIONS
 from attn_qa.model.matrix import Matrix
-from attn_qa.model.suite import Suite
+from attn_qa.model.suite import FLOORS, Suite
 from attn_qa.model.violation import Location, Violation, choices
 
 RESERVED_TARGETS = ("here", "table")
@@ -95,8 +95,9 @@ def _suite(matrix: Matrix, suite: Suite) -> Iterator[Violation]:
         yield ("command",), "would never run, as every step has its own; add a step with none, or remove it"
     if suite.shards > 1 and (suite.command or any(step.command for step in suite.steps)):
         yield ("shards",), "a command is one test and cannot be divided; expected pytest runs alone"
-    if suite.min_calling > 1 and not matrix.witnessed_kernels(suite):
-        yield ("min_calling",), "the suite has no kernel to call; expected a generation or `witness`"
+    for floor in () if matrix.witnessed_kernels(suite) else FLOORS[1:]:
+        if getattr(suite, floor) > 1:
+            yield (floor,), "the suite has no kernel to call; expected a generation or `witness`"
     if suite.tests and suite.steps and all(step.tests for step in suite.steps):
         yield ("tests",), "would never run, as every step has its own; add a step with none, or remove them"
     for name in suite.environment:

@@ -2,6 +2,7 @@
 
 from pydantic import TypeAdapter, ValidationError
 
+from attn_qa import files
 from attn_qa.errors import QaError
 from attn_qa.matrix import Matrix, Suite
 from attn_qa.results import read_result, results_folder
@@ -14,12 +15,13 @@ def recorded(matrix: Matrix, suite: Suite) -> dict[str, float]:
     durations: dict[str, float] = {}
     if (file := matrix.root / _PYTEST_SPLIT_FILE).exists():
         try:
-            durations |= TypeAdapter(dict[str, float]).validate_json(file.read_text(encoding="utf-8-sig"))
+            text = files.read(file, "a file of durations").decode("utf-8-sig")
+            durations |= TypeAdapter(dict[str, float]).validate_json(text)
         except (ValidationError, UnicodeDecodeError):
             raise QaError(f"{file}: expected a JSON object of test ids and their seconds") from None
     kept = matrix.root / "results"
     # A folder that this run writes to changes between one shard and the next.
-    files = [] if results_folder(matrix) == kept else sorted(kept.glob(f"{suite.name}.*.json"))
-    for result in sorted(map(read_result, files), key=lambda result: result.finished):
+    paths = [] if results_folder(matrix) == kept else sorted(kept.glob(f"{suite.name}.*.json"))
+    for result in sorted(map(read_result, paths), key=lambda result: result.finished):
         durations |= result.durations
     return durations

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from attn_qa.matrix import Step
-from attn_qa.matrix.ownership import _test_files as test_files
+from attn_qa.matrix.ownership import test_files_in
 from attn_qa.run.evidence import Evidence
 
 _REASON = "not collected: no pytest of the command was given its file"
@@ -21,7 +21,7 @@ def note_files_left_out(root: Path, steps: Sequence[Step], runs: Sequence[Eviden
     for step, run in zip(steps, runs, strict=False):
         for test in step.tests or () if run.is_command and run.tests.testing else ():
             path = root / test.partition("::")[0]
-            for file in [path] if path.is_file() else test_files(path):
+            for file in [path] if path.is_file() else test_files_in(path):
                 name = os.path.relpath(file, root)
                 if (
                     file.resolve() not in seen

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from attn_qa import envs, files, masking, process
+from attn_qa import envs, process
 from attn_qa.errors import Interrupted, QaError
 from attn_qa.matrix import Architecture, Matrix, Suite, choices
 from attn_qa.model.job import JobKey
@@ -22,7 +22,7 @@ from attn_qa.model.result import (
 )
 from attn_qa.model.wording import some
 from attn_qa.report.text import printable
-from attn_qa.results import results_folder
+from attn_qa.results import results_folder, write_result
 from attn_qa.run import driver, durations, hardware, launch, ownership, report, slots, witnessing
 from attn_qa.run.arguments import split_arguments
 from attn_qa.run.commit import Checkout
@@ -60,7 +60,6 @@ def run_suite(
     for key in keys[1:]:
         slots.discard(folder, key)
     place = placement or hardware.Placement(architectures[0])
-    masking.learn_command(extra_args)
     with slots.claim(folder, keys[0]) as path:
         run = _Run(matrix, suite, keys[0], place, extra_args, path, echo, Checkout(matrix, ci_commit))
         if placement is None:
@@ -205,7 +204,7 @@ class _Run:
         if self.echo:  # First, so that the cause shows even when the disk is too full for the files.
             self._show(result)
         report.write_junit(self.path.with_suffix(".xml"), result, self.evidence)
-        files.write(self.path, result, files.RESULT)
+        write_result(result, self.path)
         return result
 
     def _show(self, result: Result) -> None:

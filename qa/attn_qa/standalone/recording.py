@@ -1,6 +1,7 @@
 """Join what each process recorded, and write it as one file."""
 
 import json
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -10,6 +11,8 @@ from pydantic import ValidationError
 
 from attn_qa import files, masking
 from attn_qa.model.recording import CountedCall, Recording
+
+_SHARE_FOR_CALLS = 0.9
 
 
 def join(events: Iterable[tuple[str, dict[str, Any]]]) -> Recording:
@@ -35,14 +38,28 @@ def join(events: Iterable[tuple[str, dict[str, Any]]]) -> Recording:
             )
         except ValidationError as error:  # One odd call must not cost a long job its recording.
             left_out[f"{kernel}: {error.errors()[0]['msg']}"] += own["forward"] + own["backward"]
+    calls = _within_the_limit(calls, left_out)
     return Recording(version=1, left_out=left_out, calls=tuple(calls))
 
 
 def write(recording: Recording, path: Path) -> None:
     """One call a line, so that the file can be read and searched."""
     left_out = json.dumps(masking.mask_record(recording.model_copy(update={"calls": ()})).left_out)
-    calls = ",\n".join(call.model_dump_json(exclude_defaults=True) for call in recording.calls)
+    calls = ",\n".join(map(_line, recording.calls))
     files.write(path, f'{{"version": 1, "left_out": {left_out}, "calls": [\n{calls}\n]}}\n', files.RECORDING)
+
+
+def _line(call: CountedCall) -> str:
+    return call.model_dump_json(exclude_defaults=True)
+
+
+def _within_the_limit(calls: list[CountedCall], left_out: Counter[str]) -> list[CountedCall]:
+    """Too many distinct calls are thinned evenly, so that the rest still stand for the job."""
+    step = math.ceil(sum(len(_line(call)) + 2 for call in calls) / (_SHARE_FOR_CALLS * files.LIMIT))
+    for number, call in enumerate(calls):
+        if number % step:
+            left_out[f"{call.kernel}: past the limit of a recording's size"] += call.forward + call.backward
+    return calls[:: step or 1]
 
 
 def notes(recording: Recording, path: Path) -> Iterator[str]:

@@ -1,11 +1,11 @@
 """Floors come from passing results, and change nothing else in the file."""
 
 import pytest
-from ci_project import CiProject
+from ci_project import CiProject, store
 
 from attn_qa.adopt.floors import with_floors
 from attn_qa.matrix import load, loads
-from attn_qa.results import read_result, write_result
+from attn_qa.results import read_result
 
 HEAD = """\
 version: 1  # é 注意
@@ -52,7 +52,7 @@ def test_the_least_variant_counts(project):
     project.results.mkdir()
     for path, version in zip(results, ["2.10.0", "2.11.0"], strict=True):
         changes = {"suite": "l0", "architecture": "cpu", "generation": "none", "variant": f"torch-{version}"}
-        write_result(read_result(path).model_copy(update=changes), project.results)
+        store(read_result(path).model_copy(update=changes), project.results)
     project.run("floors", project.results).succeeded("l0: min_passed 1 -> 6")
 
 

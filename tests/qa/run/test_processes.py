@@ -160,7 +160,7 @@ def test_a_failure_gives_the_tail_the_command_and_the_log(tmp_path):
     lines = str(raised.value).splitlines()
     assert lines[:2] == ["counting exited with status 3:", "70"]
     assert lines[-2].startswith(f"command: {sys.executable} -c")
-    assert (tmp_path / "log").read_text().split() == [str(number) for number in range(100)]
+    assert (tmp_path / "log").read_text().splitlines()[1:] == [str(number) for number in range(100)]
 
 
 def test_a_long_command_shows_progress(monkeypatch, capsys):

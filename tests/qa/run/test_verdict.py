@@ -1,6 +1,7 @@
 from xml.etree import ElementTree
 
 import pytest
+from ci_project import commit_all
 
 PASSING = "def test_fine(): pass\n"
 
@@ -221,3 +222,13 @@ def test_markers_gate_on_generation_architecture_and_gpu_count(project):
     result = project.nox().ended("failed", "'needs GPUs: 4'", "'needs architecture >=10.0'")
     assert (result.counts.passed, result.counts.skipped) == (1, 3)
     assert ["expected some of: none, fa2" in failure.message for failure in result.failures] == [True]
+
+
+def test_the_gate_fails_on_a_stale_lock_though_its_suite_is_not_due(project):
+    project.tests("def test_it(): pass")
+    project.suite("on_request", environment="fa4", architectures=["h100"])
+    project.write("envs/fa4.in", "pytest\nflash-attn-4>=5\nquack-kernels")
+    commit_all(project.root)
+    project.nox().passed()
+    gate = project.gate()
+    assert (gate.code, "envs/fa4.in" in gate.output, "attn-qa lock" in gate.output) == (1, True, True)

@@ -24,10 +24,6 @@ ALLOWED = {
     "compatibility/probe.py": "runs in a venv with no attn-qa",
     "tools/conda_tools.py: finished.touch": "an empty mark in a folder that it has just made",
 }
-PENDING = (
-    *("qa/attn_qa/commands/floors.py", "qa/attn_qa/commands/run.py", "qa/attn_qa/run/report.py"),
-    *("qa/attn_qa/run/witnessing.py", "qa/attn_qa/standalone/recording.py"),
-)
 
 
 def writes(source):
@@ -56,4 +52,4 @@ def test_every_file_is_written_and_deleted_in_one_place():
         for path in (ROOT / folder).rglob("*.py")
         for name in writes(path.read_bytes())
     ]
-    assert [each for each in found if not each.startswith((*ALLOWED, *PENDING))] == []
+    assert [each for each in found if not each.startswith(tuple(ALLOWED))] == []

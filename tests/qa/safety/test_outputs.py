@@ -13,7 +13,7 @@ from tiny_wheels import build_wheel
 from attn_qa import files
 from attn_qa.files import folders
 from attn_qa.model.job import JobKey
-from attn_qa.results import discard_result
+from attn_qa.run import slots
 
 CALL = {"device": "cpu", "dtype": "float32", "layout": "dense", "heads": 1, "kv_heads": 1, "dim": 8}
 CALL |= {"value_dim": 8, "batch": 1, "queries": [8], "keys": [8], "kernel": "flash", "forward": 1}
@@ -65,11 +65,11 @@ def test_init_by_force_writes_nothing_if_a_file_of_another_kind_is_in_the_way(
 def test_a_run_discards_only_its_own_earlier_files(ci):
     path = ci.result("l0", "cpu")
     path.with_suffix(".log").write_text("a log with no header")
-    discard_result(ci.results, JobKey("l0", "cpu"))
+    slots.discard(ci.results, JobKey("l0", "cpu"))
     assert not os.listdir(ci.results)
     write_files(ci.results, dict.fromkeys(["l0.cpu.json", "l0.cpu.log"], "mine"))
     with pytest.raises(files.FileError, match="is not a result"):
-        discard_result(ci.results, JobKey("l0", "cpu"))
+        slots.discard(ci.results, JobKey("l0", "cpu"))
     assert [each.read_text() for each in ci.results.iterdir()] == ["mine", "mine"]
 
 

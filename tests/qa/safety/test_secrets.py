@@ -62,7 +62,7 @@ def test_a_failing_suite_shows_and_stores_no_secret(project):
     assert "token = '****'" in shown
     assert "\\x1b[2Jno ****" in shown
     assert "\x1b" not in shown
-    for text in (shown, *(stored.with_suffix(suffix).read_text() for suffix in (".json", ".log"))):
+    for text in (shown, *(stored.with_suffix(suffix).read_text() for suffix in (".json", ".xml", ".log"))):
         assert not leaks(text)
 
 

@@ -13,6 +13,9 @@ import venv
 import pytest
 from ci_project import attn_qa, write_files
 
+from attn_qa import files
+from attn_qa.standalone import recording
+
 KERNEL = {"flash_attn_2_cuda.py": "def fwd(): pass\ndef bwd(): pass"}
 CALL = "import flash_attn_2_cuda as fa; fa.fwd()"
 RUN = [sys.executable, "-m", "attn_qa", "run"]
@@ -32,13 +35,13 @@ def test_a_script_keeps_its_streams_and_status_and_its_venv_is_unchanged(run, tm
     venv.create(tmp_path / "env", symlinks=True)
     (site,) = tmp_path.glob("env/lib/*/site-packages")
     write_files(site, {"sitecustomize.py": "import builtins; builtins.OWN = 'own'"})
-    files = sorted(tmp_path.glob("env/**/*"))
+    before = sorted(tmp_path.glob("env/**/*"))
     script = f'env/bin/python -B -c "{CALL}; print(OWN, input())"; exit 3'
     done = run("--expect", "fa2", "--", "sh", "-c", script, input="typed")
     assert (done.returncode, done.stdout) == (3, "own typed\n")
     assert "fa2" in done.stderr
     assert "expected" not in done.stderr
-    assert sorted(tmp_path.glob("env/**/*")) == files
+    assert sorted(tmp_path.glob("env/**/*")) == before
 
 
 @pytest.mark.parametrize(
@@ -242,3 +245,14 @@ def test_a_job_in_the_background_that_soon_ends_is_judged(run):
         "fa2 is forbidden, and it ran"
         in run("--forbid", "fa2", "--", "sh", "-c", script, sys.executable).stderr
     )
+
+
+def test_a_recording_of_too_many_calls_is_thinned_to_fit_and_says_so(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "LIMIT", 10_000)
+    call = {"device": "cpu", "dtype": "float32", "layout": "dense", "heads": 1, "kv_heads": 1, "batch": 1}
+    fields = {"kernel": "flash", "direction": "forward", "with_backward": False, "count": 1}
+    sizes = ({"dim": 8, "value_dim": 8, "queries": [n], "keys": [n]} for n in range(1, 501))
+    joined = recording.join(("recorded", fields | {"call": call | each}) for each in sizes)
+    recording.write(joined, tmp_path / "calls.json")
+    assert 5_000 < (tmp_path / "calls.json").stat().st_size <= 10_000
+    assert len(joined.calls) + sum(joined.left_out.values()) == 500
