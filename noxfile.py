@@ -29,6 +29,11 @@ WITH_TORCH = (
     "examples/silent_fault.py benchmarks/witness_overhead.py benchmarks/transformers_speed.py "
     "benchmarks/preferences.py benchmarks/cp_efficiency.py benchmarks/cp_replay.py"
 )
+# By suite: the folders whose tests build no venv and compile nothing.
+FAST_TESTS = {
+    "l0_qa": "tests/qa/matrix tests/qa/gate tests/qa/report tests/qa/released",
+    "l0_cpu": "tests/attention/logic tests/witness/verify",
+}
 
 
 @nox.session(venv_backend="none", default=False)
@@ -54,6 +59,13 @@ def lint(session: nox.Session) -> None:
         for venv, sources in ((qa, WITHOUT_TORCH), (cpu, WITH_TORCH)):
             cache = f"--cache-dir=.mypy_cache/{venv.path.name}"
             session.run(tool / "mypy", cache, "--python-executable", venv.python, *sources.split())
+
+
+@nox.session(venv_backend="none", default=False, requires=["lint"])
+def quick(session: nox.Session) -> None:
+    """Lint, then run the fast tests."""
+    for suite, paths in FAST_TESTS.items():
+        session.notify(suite, paths.split())
 
 
 @nox.session(venv_backend="none", default=False, requires=["lint"])

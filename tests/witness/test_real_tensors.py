@@ -158,7 +158,8 @@ def test_a_spawned_rank_that_calls_nothing_is_known_though_it_inherits_a_pods_ra
     script = """
         import os, torch
         def train(rank):
-            torch.distributed.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=2)
+            store = f"file://{os.getcwd()}/store"
+            torch.distributed.init_process_group("gloo", store, rank=rank, world_size=2)
             if rank == 0:
                 torch.nn.functional.scaled_dot_product_attention(*torch.randn(3, 1, 2, 16, 8))
             torch.distributed.barrier()
