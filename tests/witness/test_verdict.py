@@ -86,3 +86,19 @@ def test_a_check_that_fails_is_not_made_up_for_by_one_that_passed(witnessed):
     done, report = witnessed({"script.py": job}, "--verify")
     assert (done.returncode, report["kernels"][0]["verification"]["verified"]) == (1, 1)
     assert reasons(report) == {"the check itself failed: MemoryError, in flash forward (cpu, float32)"}
+
+
+def test_a_wrong_answer_in_a_test_that_is_expected_to_fail_must_be_accepted(witnessed):
+    tests = """
+        import pytest, torch
+        q = torch.randn(1, 2, 16, 16)
+        def test_right(): torch.nn.functional.scaled_dot_product_attention(q, q, q)
+        @pytest.mark.xfail
+        def test_known_fault():
+            torch.ops.aten._scaled_dot_product_attention_math(q, q, q, q[0, 0] > 0)
+            assert 0
+    """
+    files = {"test_it.py": tests, "script.py": "import pytest; raise SystemExit(pytest.main())"}
+    assert reasons(witnessed(files, "--verify")[1]) == {
+        "wrong in a test that is expected to fail, in math forward (cpu, float32, mask)"
+    }

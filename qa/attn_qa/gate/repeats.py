@@ -19,21 +19,18 @@ def losses(base: Matrix, head: Matrix, results: Mapping[str, Sequence[Sequence[R
     for name in base.suites.keys() & head.suites.keys():
         old, new = base.suites[name], head.suites[name]
         before, after = _runs(base, old), _runs(head, new)
-        growth = _growth(before, after)
+        kept, growth = _kept(before, after), _growth(before, after)
         needed = {
             floor: math.ceil(getattr(old, floor) * growth) for floor in FLOORS if getattr(old, floor) > 1
         }
         short = {floor: number for floor, number in needed.items() if getattr(new, floor) < number}
-        if growth <= 1 or not short:
-            continue
-        kept = _kept(before, after)
-        lead = f"{name}: its tests now run more often, which could hide deleted ones"
-        if not results.get(name) or _growth(before, kept) > 1:
-            yield f"{lead}; raise {' and '.join(f'{floor} to {number}' for floor, number in short.items())}"
-            continue
-        for shards in results[name]:
-            alone = [_only(kept, result) for result in shards]
-            yield from (f"{lead}; in the runs that it had, {why}" for why in passing.floors(base, old, alone))
+        if results.get(name) and kept != after and _growth(before, kept) <= 1:
+            for shards in results[name]:
+                for why in passing.floors(base, old, [_only(kept, result) for result in shards]):
+                    yield f"{name}: its new runs hide a loss; in those that it had, {why}"
+        elif growth > 1 and short:
+            floors = " and ".join(f"{floor} to {number}" for floor, number in short.items())
+            yield f"{name}: its tests now run more often, which could hide deleted ones; raise {floors}"
 
 
 def _runs(matrix: Matrix, suite: Suite) -> _Runs:
@@ -65,11 +62,10 @@ def _times(part: Step, runs: _Runs) -> int:
 
 
 def _covers(run: Step, part: Step) -> bool:
-    return (
-        all(within(test, run.tests or ()) for test in part.tests)
-        if part.tests
-        else run.command == part.command
-    )
+    if not part.tests:
+        return run.command == part.command
+    named = (*(run.tests or ()), *run.args, *(run.command or ()))
+    return all(within(test, tuple(filter(None, named))) for test in part.tests)
 
 
 def _growth(before: _Runs, after: _Runs) -> Fraction:

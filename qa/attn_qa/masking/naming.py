@@ -6,11 +6,13 @@ import re
 from collections.abc import Iterator, Sequence
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+")
-_SECRET = re.compile(r"\w*(secrets?|password|passwd|passphrase|credentials?|(api|access|secret|private)key)")
+_SECRET = re.compile(
+    r"\w*(secrets?|password|passwd|passphrase|credentials?|(api|access|secret|private)keys?)"
+)
 # These are secrets at the end of a name, and often something else inside one, as in --token-mixer.
 _SECRET_AT_THE_END = re.compile(r"\w*token|pass|pat|pwd|authorization")
-_SOMETIMES_SECRET = {"key", "auth", "sig", "signature"}
-_KIND_OF_KEY = re.compile(r"\b(api|access|secret|private|license) key\b")
+_SOMETIMES_SECRET = {"key", "keys", "token", "tokens", "auth", "sig", "signature"}
+_KIND_OF_KEY = re.compile(r"\b(api|access|secret|private|license) keys?\b")
 _ABOUT_A_SECRET = {"path", "file", "dir", "name", "type", "url", "helper", "provider", "backend", "store"}
 _OF_A_VOCABULARY = re.compile(
     r"\b(eos|bos|eot|eod|pad|padding|unk|sep|cls|mask|special|stop|start|end|image|video|audio|"
@@ -36,16 +38,16 @@ _PARAMETER_IN_URL = re.compile(r"""[?&](?P<name>[\w.-]+)=(?P<value>[^\s&#"'<>]+)
 def is_secret(name: str, value: str) -> bool:
     words = [word.lower() for word in _WORD.findall(name)]
     phrase = " ".join(words)
-    if not words or words[-1] in _ABOUT_A_SECRET or _OF_A_VOCABULARY.search(phrase):
+    if not words or words[-1] in _ABOUT_A_SECRET:
         return False
     certain = (
         any(map(_SECRET.fullmatch, words))
         or _KIND_OF_KEY.search(phrase)
         or _SECRET_AT_THE_END.fullmatch(words[-1])
     )
-    if certain and words[0] not in _SWITCHES:
+    if certain and words[0] not in _SWITCHES and not _OF_A_VOCABULARY.search(phrase):
         return not _is_path(value)
-    possible = certain or any(word == "token" or word in _SOMETIMES_SECRET for word in words)
+    possible = certain or not _SOMETIMES_SECRET.isdisjoint(words)
     return bool(possible and _LOOKS_GENERATED.fullmatch(value)) and not _is_path(value)
 
 

@@ -73,6 +73,7 @@ class Calls:
     unwatched: set[str] = field(default_factory=set)  # Where any kernel may have run unseen.
     lost: set[str] = field(default_factory=set)  # Why reports are missing.
     unseen: dict[str, str] = field(default_factory=dict)  # The attention that is known to have, and how.
+    python_files: set[str] = field(default_factory=set)  # Those that a command ran without pytest.
     contexts: set[str] = field(default_factory=set)  # The capabilities of the GPUs that had a CUDA context.
 
     @property
@@ -102,6 +103,8 @@ def credit(
             calls.lost.add(f"a process could not report to TMPDIR: {event['reason']}")
         elif kind == "unseen":
             calls.unseen[event["kernel"]] = event["how"]
+        elif kind == "python files":
+            calls.python_files.update(event["files"])
         elif kind == "context":
             calls.contexts.add(event["capability"])
         elif kind == "process":
@@ -119,6 +122,10 @@ def credit(
             why_not = refusal(call)
             if event["verdict"] and not expected_to_fail:
                 calls.verdicts[call, event["verdict"][0], event["verdict"][1]] += event["count"]
+            elif event["verdict"] and event["verdict"][0] == "wrong":  # A known fault, which can be accepted.
+                calls.verdicts[call, "unverified", "wrong in a test that is expected to fail"] += event[
+                    "count"
+                ]
             if not event["returned"]:
                 continue
             if not why_not:
@@ -142,9 +149,16 @@ def credit(
 
 
 def _launchers(events: Iterable[tuple[str, dict[str, Any]]]) -> set[int]:
-    """The sizes of the worlds in which another was started, as torchrun does in a cluster's pod."""
-    pairs = {(event.get("outer_world"), event.get("world")) for _, event in events}
-    return {outer for outer, world in pairs if outer and world and outer != world}
+    """The sizes of the worlds whose one rank here only started another world, as torchrun does in a pod."""
+    started_others: set[int] = set()
+    ranks: dict[int, set[int]] = defaultdict(set)
+    called: set[int] = set()
+    for kind, event in events:
+        if world := event.get("world"):
+            ranks[world].add(event["rank"])
+            called.update([world] if kind == "counter" else [])
+            started_others.update({event.get("outer_world") or world} - {world})
+    return {world for world in started_others - called if len(ranks[world]) == 1}
 
 
 def by_rank(runs: Iterable[Calls], environment: str | None = None) -> list[KernelCalls]:

@@ -16,6 +16,8 @@ from attn_qa.run.outcomes import Outcomes, Sessions
 from attn_qa.witness.events import ALARM_FILE
 
 MARKED = "it is marked calls"
+# A venv that an earlier attn-qa built starts the witness that it holds.
+_FROM_ANOTHER_RELEASE = "unwatched", {"reason": "a process ran with the witness of attn-qa 0.1"}
 
 
 @dataclass
@@ -70,7 +72,7 @@ def read_events(folder: Path) -> Iterator[tuple[str, dict[str, Any]]]:
             except (ValueError, IndexError):
                 yield "lost", {"reason": alarm or "a report is garbled"}
             else:
-                yield event.pop("event"), event
+                yield (event.pop("event"), event) if "session" in event else _FROM_ANOTHER_RELEASE
 
 
 def _unmet_markers(tests: Outcomes, calls: Calls, kernels: Collection[str]) -> Iterator[tuple[str, Failure]]:

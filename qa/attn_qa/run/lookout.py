@@ -16,8 +16,7 @@ from attn_qa.witness.events import ALARM_FILE, RUN_VARIABLE
 
 _INTERVAL_SECONDS = 0.1  # Importing torch, or making a CUDA context, takes several of these.
 _GRACE_SECONDS = 5  # For helpers, such as compile workers, that end when they see their parent gone.
-_ANY_FILE = b"/"
-_TORCH = b"/libtorch"
+_TORCH = b"/libtorch_python"
 _CUDA_CONTEXT = b"/dev/nvidia-uvm"  # The driver maps it when a context is made, and not when it starts.
 
 
@@ -30,7 +29,7 @@ class Lookout:
         self._mark = os.fsencode(f"{folder.name}/{ALARM_FILE}")
         self._met = set(psutil.pids())
         self._own: dict[int, psutil.Process] = {}
-        self._watched: dict[int, list[str]] = {}  # With the command line, which an exec would change.
+        self._watched: dict[int, object] = {}  # With what an exec that loses the witness would change.
         self._unwatched: dict[int, str] = {}
         self._left_running: list[str] = []
 
@@ -63,18 +62,16 @@ class Lookout:
         """A job that a script put in the background may still call a kernel."""
         deadline = time.monotonic() + _GRACE_SECONDS
         self._look(for_cuda=False)
-        while time.monotonic() < deadline and self._alive_with(_ANY_FILE):
+        while time.monotonic() < deadline and self._stragglers():
             time.sleep(_INTERVAL_SECONDS)
             self._look(for_cuda=False)
-        self._left_running = self._alive_with(_TORCH)
+        self._left_running = self._stragglers()
 
     def _look(self, for_cuda: bool) -> None:
         self._find_new_processes()
-        for pid, process in self._own.items():
+        for process in self._own.values():
             with contextlib.suppress(psutil.Error, OSError):
-                words = process.cmdline()
-                if self._watched.get(pid) != words or (for_cuda and not self.saw_cuda_context):
-                    self._examine(pid, words)
+                self._examine(process, for_cuda)
 
     def _find_new_processes(self) -> None:
         alive = set(psutil.pids())
@@ -88,8 +85,12 @@ class Lookout:
                     self._own[pid] = process
         self._met = alive
 
-    def _examine(self, pid: int, words: list[str]) -> None:
+    def _examine(self, process: psutil.Process, for_cuda: bool) -> None:
+        pid, words = process.pid, process.cmdline()
         try:
+            start = words, Path(f"/proc/{pid}/environ").read_bytes()
+            if self._watched.get(pid) == start and (self.saw_cuda_context or not for_cuda):
+                return
             mapped = _mapped_files(pid)
         except PermissionError:  # Another user's, who cannot read the run's folder either.
             if words and os.path.basename(words[0]).startswith("python"):
@@ -97,17 +98,19 @@ class Lookout:
             return
         self.saw_cuda_context |= _CUDA_CONTEXT in mapped
         if self._mark in mapped:
-            self._watched[pid] = words
+            self._watched[pid] = start
             self._unwatched.pop(pid, None)  # A .pth file imported torch before the witness started.
         elif _TORCH in mapped and _TORCH in (again := _mapped_files(pid)) and self._mark not in again:
             # Read twice, since a process that is ending may have its list cut short.
             self._unwatched[pid] = _name(words)
 
-    def _alive_with(self, file: bytes) -> list[str]:
+    def _stragglers(self) -> list[str]:
+        """Not a daemon, such as ssh-agent, that has left our session and is no Python."""
         names = []
         for pid, process in self._own.items():
             with contextlib.suppress(psutil.Error, OSError):
-                if file in _mapped_files(pid):
+                mapped = _mapped_files(pid)  # A zombie has none.
+                if self._mark in mapped or _TORCH in mapped or (mapped and os.getsid(pid) == os.getsid(0)):
                     names.append(_name(process.cmdline()))
         return names
 

@@ -167,5 +167,11 @@ class Sessions:
         passed = {test for each in self for test in each.passed}
         whole.skipped -= passed
         whole.xfailed -= passed
+        # A script may divide the tests among several sessions.
+        ran = {name for test in whole.ended for name in (test, test.partition("::")[0])}
+        whole.deselected -= ran
+        for reason in whole.deselection_reasons:
+            if tests := whole.left_out.pop(reason) - ran:
+                whole.left_out[reason] = tests
         whole.ended -= {test for each in self for test in each.running}
         return whole

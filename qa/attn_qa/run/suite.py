@@ -164,7 +164,7 @@ class _Run:
                 self.evidence.append(launcher.run(step, number, label, seconds_left))
                 self.timings["tests"] += self.evidence[-1].process.seconds
             own = [run for run in self.evidence if run.environment == environment]
-            ownership.note_files_left_out(self.matrix.root, steps, own)
+            ownership.note_tests_left_out(self.matrix.root, steps, own)
 
     def _out_of_time(self) -> bool:
         """Only a run that timed out stops the rest, so that no step is dropped without failing the suite."""

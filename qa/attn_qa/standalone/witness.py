@@ -44,6 +44,8 @@ def witness(request: Request) -> tuple[report.Report, Calls, Outcomes]:
         sessions, calls = evidence.gather(folder, request.families, lambda call: None, command=True)
         recorded = recording.join(evidence.read_events(folder)) if request.record else None
     calls.unwatched |= unwatched
+    if not status and any(each.status is None for each in sessions):  # A script has hidden its crash.
+        calls.unwatched.add("pytest ended before it had finished")
     tests = sessions.together()
     problems = [*_problems(request, calls, tests)]
     notes: list[str] = []

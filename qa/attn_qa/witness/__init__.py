@@ -15,10 +15,12 @@ def start() -> None:
     _started = True
     import atexit
 
-    from . import cuda, helpers, hooks, ranks
+    from . import cuda, helpers, hooks, ranks, scripts
 
     if events.SETTINGS.get("suite"):
         helpers.install()
+        if events.SETTINGS["command"]:
+            scripts.report()
     hooks.install()
     atexit.register(cuda.report_contexts)
     number, size = ranks.rank()

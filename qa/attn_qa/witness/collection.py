@@ -10,7 +10,7 @@ from typing import Any
 
 import pytest
 
-from . import events, shards
+from . import events, scripts, shards
 from .definitions import Definitions
 from .events import SETTINGS
 from .outcomes import write_report
@@ -84,7 +84,7 @@ class Collection:
             events.write("shard", collection=shards.fingerprint(ids), collected=len(ids))
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        files = [str(module.path) for module in self._modules.values()]
+        files = [str(module.path) for module in self._whole_modules()]
         events.write("collected", tests=[item.nodeid for item in session.items], files=files)
         # A conftest.py can drop tests without telling pytest, so compare the lists.
         kept = set(session.items) | self._other_shards
@@ -101,12 +101,15 @@ class Collection:
             events.write("deselected", tests=tests, reason=reason)
         self._note_split()
 
+    def _whole_modules(self) -> list[pytest.Module]:
+        whole = self._asked_for(whole=True)
+        return [module for module in self._modules.values() if any(map(module.path.is_relative_to, whole))]
+
     def _never_collected(self) -> Iterator[tuple[str, str]]:
-        definitions, whole = Definitions(self._items), self._asked_for(whole=True)
-        for name, module in self._modules.items():
+        definitions = Definitions(self._items)
+        for module in self._whole_modules():
             # A plugin's own kind of module, such as one of doctests, collects other things.
-            is_plain = type(module) is pytest.Module and name not in self._not_read
-            if is_plain and any(map(module.path.is_relative_to, whole)):
+            if type(module) is pytest.Module and module.nodeid not in self._not_read:
                 yield from definitions.left_out(module)
 
     def _note_split(self) -> None:
@@ -124,13 +127,10 @@ class Collection:
         )
         settings = [file for file in plugins if file and file.endswith("conftest.py")]
         settings += [str(self._config.inipath)] if self._config.inipath else []
-        files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
-        own = [file for file in files if isinstance(file, str) and file.startswith(SETTINGS["root"])]
-        outside_venv = [file for file in own if not file.startswith(sys.prefix)]
         events.write(
             "files",
             settings=[file for file in settings if not file.startswith(sys.prefix)],
-            modules=outside_venv,
+            modules=scripts.imported_files(),
         )
 
 

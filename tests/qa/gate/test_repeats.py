@@ -36,6 +36,7 @@ def steps(*tests):
         ({}, steps("tests/cpu", "tests/other"), None),
         (steps("a b"), steps("a", "b"), None),
         (steps("tests/a", "tests/b"), steps("tests"), None),
+        ({}, {"steps": [{}, {"tests": ["extra"], "args": ["tests"]}]}, 400),
         ({}, {"shards": 2}, None),
     ],
 )

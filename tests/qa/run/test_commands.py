@@ -64,9 +64,22 @@ def test_its_tests_count_once_each_for_the_floors_and_reach_the_junit_file(proje
     assert len([*ElementTree.parse(project.results / "suite.cpu.xml").iter("testcase")]) == 4 + 4 + 1
 
 
-def test_an_owned_file_that_no_pytest_was_given_is_left_out(project):
-    project.tests(FINE)
-    project.write("tests/test_forgotten.py", "def test_it(): assert 0")
-    project.write("tests/test_script.py", "print('run by another step')")
-    run = script(project, "pytest tests/test_it.py")
-    assert run.ended("failed", "tests/test_forgotten.py").counts.deselected == 1
+@pytest.mark.parametrize(
+    ("commands", "left_out"),
+    [
+        ("pytest tests/test_it.py # tests/test_other.py", 1),
+        ("pytest tests/test_it.py::test_fine tests/test_other.py", 1),
+        ("pytset tests", 2),
+        ("pytest tests/test_it.py; python tests/test_other.py", 0),
+        ("python -m unittest discover tests", 0),
+        ("pytest -k fine; pytest -k 'not fine'", 0),
+    ],
+    ids=["a file", "a test id", "no pytest", "a script", "unittest", "two halves"],
+)
+def test_a_command_must_run_all_that_its_suite_owns(project, commands, left_out):
+    project.tests(FINE + "def test_second(): pass")
+    project.write("tests/test_other.py", "def test_other(): pass")
+    project.write("tests/test_script.py", "print('it defines no test')")
+    run = script(project, commands)
+    result = run.ended("failed", "the command did not run it whole") if left_out else run.passed()
+    assert result.counts.deselected == left_out

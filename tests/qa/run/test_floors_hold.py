@@ -13,14 +13,21 @@ def test_it(case): {body}
 BOTH = {"environment": "fa2", "directions": ["forward", "backward"]}
 
 
-@pytest.mark.parametrize(("left", "lost"), [(10, True), (20, False)])
-def test_a_second_step_does_not_make_up_for_deleted_tests(project, left, lost):
+@pytest.mark.parametrize(
+    ("left", "step", "lost"),
+    [
+        (10, {"variables": {"AGAIN": 1}}, True),
+        (10, {"command": ["sh", "-c", "pytest"], "tests": ["matrix.yaml"]}, True),
+        (20, {"variables": {"AGAIN": 1}}, False),
+    ],
+)
+def test_a_second_step_does_not_make_up_for_deleted_tests(project, left, step, lost):
     floors = {"environment": "fa2", "min_passed": 20, "min_calling": 20, "when": ["pull_request"]}
     project.tests(TESTS.format(count=20, body="fa.fwd()"))
     project.suite(**floors)
     base = commit_all(project.root)
     project.tests(TESTS.format(count=left, body="fa.fwd()"))
-    project.suite(**floors, steps=[{"variables": {"AGAIN": 1}}, {}])
+    project.suite(**floors, steps=[step, {}])
     commit_all(project.root)
     assert project.nox().passed().counts.passed == 2 * left  # As a floor has always been counted.
     gate = project.gate("--base", base)

@@ -194,11 +194,21 @@ def test_twice(): assert 0
 def test_twice(): pass
 if os.environ.get("HAS_KERNEL"):
     def test_only_with_it(): assert 0
-@lambda test: None
-def test_swallowed(): assert 0
+def test_deleted(): assert 0
+del test_deleted
 class Cases(unittest.TestCase):
     def test_again(self): assert 0
     def test_again(self): pass
+class Fine:
+    def test_fine(self): pass
+class TestConstructedInBfloat16(Fine): pass
+class MisnamedTests:
+    def test_wrong(self): assert 0
+def test_overridden(): assert 0
+if os.name:
+    def test_overridden(): pass
+def test_outer():
+    def test_indented(): assert 0
 """
 NO_TESTS = """
 class TestBase:
@@ -221,22 +231,39 @@ if os.name:
     def test_either(): pass
 else:
     def test_either(): pass
+class AbstractCase(unittest.TestCase):
+    def test_shared(self): pass
+class Concrete(AbstractCase): pass
+del AbstractCase
+def renaming(test): globals()["test_under_another_name"] = test
+@renaming
+def test_renamed(): pass
+class TestWorker:
+    def __init__(self, rank): pass
+    def test_attention(self): pass
+def test_with_helpers():
+    def test_inner(): TestWorker(0).test_attention()
+    test_inner()
+if __name__ == "__main__":
+    def test_by_hand(): pass
 """
 
 
 def test_a_test_that_pytest_passes_over_in_silence_is_left_out(project):
     project.tests(NEVER_COLLECTED)
-    project.write("tests/test_innocent.py", "import os, pytest\n" + NO_TESTS)
+    project.write("tests/test_innocent.py", "import os, pytest, unittest\n" + NO_TESTS)
     project.suite(args=["-p", "no:warnings"])
     result = project.nox().ended("failed", "::TestConstructed", "::TestInherits", "::Cases::test_again")
     assert result.skip_reasons == {
         "not collected: its class has a constructor": 2,
         "not collected: __test__ is false": 1,
-        "not collected: a later definition has its name": 2,
+        "not collected: a later definition has its name": 3,
+        "not collected: it is defined inside another test": 1,
+        "ignored at collection by python_classes": 1,
         "not collected: its definition was passed over or deleted": 2,
     }
     project.suite(tests=["tests/test_it.py::test_fine", "tests/test_innocent.py"])
-    assert project.nox().passed().counts.passed == 4
+    assert project.nox().passed().counts.passed == 7
 
 
 def test_escape_codes_in_a_tests_id_are_shown_as_text(project):

@@ -50,6 +50,7 @@ def test_variables_that_only_sound_like_secrets_are_left():
         *("+wandb.api_key=X", "--env=HF_TOKEN=X", "--set a=1,password=X,b=2", "--use_auth_token X"),
         *("bash -c 'HF_TOKEN=X python train.py'", "bash -ec 'cd a; train --api-key \"X\"; echo done'"),
         *("""--config '{"api_key": "X"}'""", "-H 'Authorization: Bearer X'", "https://me:X@host/simple"),
+        *("--api-keys=X", "--hf-tokens=X", "--new-token=X"),
         *("git+https://X@host/repository", "'https://host/file?a=1&access_token=X'"),
     ],
 )

@@ -216,7 +216,9 @@ def test_a_run_that_verified_nothing_is_red_until_that_is_accepted_by_name(run, 
 
 
 # As torch does, to whoever looks from outside.
-LOADS_TORCH = "import mmap, time; f = open('libtorch.so', 'r+'); m = mmap.mmap(f.fileno(), 0); time.sleep({})"
+LOADS_TORCH = (
+    "import mmap, time; f = open('libtorch_python.so', 'r+'); m = mmap.mmap(f.fileno(), 0); time.sleep(.7)"
+)
 
 
 @pytest.mark.parametrize(
@@ -227,13 +229,17 @@ LOADS_TORCH = "import mmap, time; f = open('libtorch.so', 'r+'); m = mmap.mmap(f
         ("$0 -I eval.py", "a process ran without the witness: python -I eval.py"),
         ("PYTHONPATH=. $0 eval.py", "a process ran without the witness: python eval.py"),
         ("env -i $0 eval.py", "a process ran without the witness: python eval.py"),
-        ("$0 server.py >/dev/null 2>&1 &", "a process outlived the command: python server.py"),
+        ("$0 again.py", "a process ran without the witness: python again.py"),
+        ("sleep 9 >/dev/null 2>&1 &", "a process outlived the command: sleep 9"),
+        (f"{sys.executable} -m pytest test_crash.py; true", "pytest ended before it had finished"),
     ],
-    ids=["full", "deleted", "-I", "PYTHONPATH", "env -i", "background"],
+    ids=["full", "deleted", "-I", "PYTHONPATH", "env -i", "exec", "background", "crash"],
 )
 def test_a_later_process_that_could_not_be_watched_is_no_pass(run, tmp_path, second, reason):
     venv.create(tmp_path / "env", symlinks=True)
-    scripts = {"eval.py": LOADS_TORCH.format(0.7), "server.py": LOADS_TORCH.format(9), "libtorch.so": "x"}
+    again = "import os, sys; os.environ.pop('PYTHONPATH', 0) and os.execv(sys.executable, sys.orig_argv)"
+    scripts = {"eval.py": LOADS_TORCH, "again.py": f"{LOADS_TORCH}; {again}", "libtorch_python.so": "x"}
+    scripts["test_crash.py"] = "import os\ndef test_it(): os._exit(3)"
     write_files(tmp_path, scripts)
     done = run("--forbid", "math", "--", "sh", "-c", f"$0 -c pass; {second}", "env/bin/python")
     assert (done.returncode, f"unverified: {reason}." in done.stderr) == (1, True), done.stderr
@@ -256,3 +262,10 @@ def test_a_recording_of_too_many_calls_is_thinned_to_fit_and_says_so(tmp_path, m
     recording.write(joined, tmp_path / "calls.json")
     assert 5_000 < (tmp_path / "calls.json").stat().st_size <= 10_000
     assert len(joined.calls) + sum(joined.left_out.values()) == 500
+
+
+def test_a_rank_that_starts_a_world_of_its_own_is_still_a_rank(run):
+    child = f"import os, sys; os.system(f'WORLD_SIZE=1 {{sys.executable}} call.py'); {CALL}"
+    script = f"""echo '{CALL}' >call.py; export WORLD_SIZE=2; RANK=0 $0 -c "{child}"; RANK=1 $0 -c 0"""
+    done = run("--expect", "fa2", "--", "sh", "-c", script, sys.executable)
+    assert "it was not witnessed in rank 1 of 2\n" in done.stderr

@@ -322,6 +322,7 @@ def spoiling(change):
         (lambda q, k, v: v.zero_() is None, "wrote into its input: v"),
         (lambda q, k, v: q.mul_(0.5) is None, "wrote into its input: q"),
         (lambda q, k, v: k.copy_(k.flip(1)) is None, "wrote into its input: k"),
+        (lambda q, k, v: k.copy_(k.flip(2)) is None, "wrote into its input: k"),
     ],
     ids=[
         "narrow",
@@ -333,6 +334,7 @@ def spoiling(change):
         "zeros in v",
         "scaled q",
         "reordered k",
+        "swapped heads",
     ],
 )
 def test_a_kernel_cannot_escape_by_its_results_form_or_by_changing_its_input(change, message):

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from .problem import INPUTS, Problem
 
-_ELEMENTS_AT_ONCE = 2**22
+_ELEMENTS_AT_ONCE = 2**21
 _SAME_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Checksums:
-    """The sum of each used token's bits, taken before the call."""
+    """A sum of each used token's bits, weighted by their place in it and taken before the call."""
 
     def __init__(self, problem: Problem) -> None:
         self._inputs = _inputs(problem)
@@ -48,6 +48,7 @@ def _without_repeats(x: Tensor) -> Tensor:
 
 def _sums(x: Tensor, tokens: Tensor) -> Tensor:
     bits = x.view(_SAME_WIDTH[x.element_size()])
-    at_once = max(1, _ELEMENTS_AT_ONCE // max(1, x.shape[2] * x.shape[3]))
+    weights = torch.arange(1, 2 * x.shape[2] * x.shape[3] + 1, 2, device=x.device)
+    at_once = max(1, _ELEMENTS_AT_ONCE // max(1, len(weights)))
     parts = tokens.to(x.device).split(at_once)
-    return torch.cat([bits[part[:, 0], part[:, 1]].sum((1, 2)) for part in parts])
+    return torch.cat([(bits[part[:, 0], part[:, 1]].flatten(1) * weights).sum(1) for part in parts])
