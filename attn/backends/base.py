@@ -83,11 +83,9 @@ class Backend(ABC):
 
     name: ClassVar[str]
     # Whatever is not listed is refused. An optional tensor that is listed arrives as a keyword argument.
-    # The default is all that attn 0.1.0 had, which a backend written for it declines in `limits`.
-    features: ClassVar[frozenset[str]] = BASIC_FEATURES | {"dropout_p", "softcap", "num_splits"}
+    features: ClassVar[frozenset[str]] = BASIC_FEATURES
     # On a GPU, inputs arrive with a dense last axis, and with pointers and strides on 16-byte boundaries.
     needs_aligned: ClassVar[bool] = True
-    reads_gradient_like_output: ClassVar[bool] = False  # not consulted: `backward` gets any strides
 
     @abstractmethod
     def installed_version(self) -> str | None:
@@ -134,10 +132,6 @@ class Backend(ABC):
     def bound(self, call: Call) -> Launch:
         """`forward` for one call, with whatever can be worked out ahead of its tensors."""
         return lambda q, k, v, offsets: self.forward(q, k, v, call, offsets)
-
-    def differentiates_itself(self, call: Call) -> bool:
-        """Not consulted: gradients always come from `backward`."""
-        return False
 
     def describe_stack(self, version: str) -> str:
         """The versions that someone repairing a broken installation needs."""

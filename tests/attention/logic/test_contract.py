@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import attn
 from attn.backends import BACKENDS
-from attn.backends.base import BASIC_FEATURES, Backend, Capacity
+from attn.backends.base import Backend, Capacity
 from attn.execution.splitting import split
 from attn.spec.call import Call, Extent, Gpu, Offsets
 from attn.spec.operands import Operands
@@ -17,7 +17,7 @@ from support.cases import BY_NAME
 CALL = BY_NAME["full"].call("cuda:0", Gpu("test", (9, 0)))
 
 
-class WrittenForTheFirstRelease(Backend):
+class ListsNothing(Backend):
     name = "mine"
 
     def installed_version(self):
@@ -46,17 +46,17 @@ def test_a_tensor_that_no_backend_lists_is_refused_by_all(name):
     assert BACKENDS[name].general_refusals(call._replace(optional=("novelty",))) == ["takes no novelty"]
 
 
-def test_an_option_that_is_not_listed_is_refused(monkeypatch):
-    monkeypatch.setattr(WrittenForTheFirstRelease, "features", BASIC_FEATURES)
-    assert WrittenForTheFirstRelease().refusals(CALL._replace(softcap=2.0)) == ["has no softcap"]
+def test_an_option_that_is_not_listed_is_refused():
+    reasons = ListsNothing().refusals(CALL._replace(dropout_p=0.1, softcap=2.0, num_splits=2))
+    assert reasons == ["has no dropout", "has no softcap", "takes no num_splits"]
 
 
-def test_a_backend_from_before_features_were_listed_serves_what_came_later(monkeypatch):
-    monkeypatch.setitem(BACKENDS, "mine", WrittenForTheFirstRelease())
+def test_a_backend_that_lists_nothing_serves_caches_and_the_lses_gradient(monkeypatch):
+    monkeypatch.setitem(BACKENDS, "mine", ListsNothing())
     q, k = torch.randn(2, 1, 2, 8), torch.randn(2, 5, 2, 8)
 
     def results(backend):
-        cached = attn.attention(q, k, k, seqlens_kv=[2, 5], softcap=2.0, backend=backend)
+        cached = attn.attention(q, k, k, seqlens_kv=[2, 5], backend=backend)
         x = k.clone().requires_grad_()
         _, lse = attn.attention(x, x, x, return_lse=True, lse_grad=True, backend=backend)
         return cached, torch.autograd.grad(lse.sum(), x)

@@ -17,6 +17,10 @@ from attn.selection import rankings
 
 RELEASED = Path(__file__).parent / "released"
 INTERFACE = json.loads((RELEASED / "interface.json").read_text())
+REMOVED = {  # in 0.2.0, as CHANGELOG.md says
+    "attn.backends.base:Backend.differentiates_itself",
+    "attn.backends.base:Backend.reads_gradient_like_output",
+}
 
 
 def assert_holds(now, then, where="top level"):
@@ -67,11 +71,17 @@ def parameters(function):
 
 def test_every_name_is_still_there():
     assert set(INTERFACE["__all__"]) <= set(find("attn:__all__"))
-    for name in INTERFACE["names"]:
+    for name in set(INTERFACE["names"]) - REMOVED:
         find(name)
 
 
-@pytest.mark.parametrize("name", INTERFACE["signatures"])
+@pytest.mark.parametrize("name", sorted(REMOVED))
+def test_what_nothing_consulted_is_gone(name):
+    with pytest.raises(AttributeError):
+        find(name)
+
+
+@pytest.mark.parametrize("name", [name for name in INTERFACE["signatures"] if name not in REMOVED])
 def test_a_signature_only_grows(name):
     then, now = INTERFACE["signatures"][name], parameters(find(name))
     positional = [each for each in then if "POSITIONAL" in each]
