@@ -12,6 +12,7 @@ from typing import ClassVar, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from attn.masking import masked
 from attn.spec.call import Call, Offsets
 
 # out, lse, and what backward needs to repeat the dropout: None, or an int64 seed and an offset
@@ -171,7 +172,7 @@ class Backend(ABC):
 
 
 def describe_error(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}"
+    return masked(f"{type(error).__name__}: {error}")
 
 
 def distribution_version(name: str) -> str | None:

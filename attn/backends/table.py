@@ -14,11 +14,13 @@ from typing import Any
 
 import torch
 
+from attn import files
 from attn.backends import BACKENDS
 from attn.backends.base import Backend
 from attn.spec.call import Call, Extent, Gpu
 
 _MARKED = re.compile(r"(<!-- features: start -->\n).*?(<!-- features: end -->)", re.DOTALL)
+_PAGE = files.Kind("a page with the table", lambda content: b"<!-- features: start -->" in content)
 _HARDWARE: dict[str, Gpu | None] = {"CPU": None} | {
     f"SM{sm}": Gpu("", divmod(sm, 10)) for sm in (80, 90, 100, 120)
 }
@@ -91,14 +93,17 @@ def main() -> int:
     parser.add_argument("file", type=Path)
     parser.add_argument("--check", action="store_true")
     args = parser.parse_args()
-    old = args.file.read_text(encoding="utf-8")
+    try:
+        old = files.read(args.file).decode().replace("\r\n", "\n")
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
     new, count = _MARKED.subn(lambda match: match[1] + render() + match[2], old)
     if count != 1:
         parser.error(
             f"{args.file} needs one pair of lines <!-- features: start --> and <!-- features: end -->"
         )
     if not args.check:
-        args.file.write_text(new, encoding="utf-8")
+        files.write(args.file, new.encode(), _PAGE)
         return 0
     sys.stdout.writelines(
         difflib.unified_diff(old.splitlines(True), new.splitlines(True), str(args.file), "generated")

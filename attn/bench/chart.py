@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import io
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
-from pathlib import Path
 
 import matplotlib
 from matplotlib.figure import Figure
@@ -21,7 +21,7 @@ _SHARED = {
 }
 
 
-def draw(runs: Sequence[Results], path: Path) -> None:
+def draw(runs: Sequence[Results]) -> bytes:
     """Bars are speeds over the shape's fastest. What several runs share is drawn once, at its median."""
     styles = _styles(runs)
     figure = Figure(figsize=(11, 7), layout="constrained")
@@ -43,8 +43,10 @@ def draw(runs: Sequence[Results], path: Path) -> None:
     figure.legend(handles=legend, loc="outside lower center", ncols=5, frameon=False)
     gpus = ", ".join(dict.fromkeys(run.machine.gpu for run in runs))
     figure.suptitle(f"Attention in bfloat16 on {gpus}; labels are TFLOP/s", parse_math=False)
+    drawn = io.BytesIO()
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "attn"}):
-        figure.savefig(path, format="svg", metadata={"Date": None})
+        figure.savefig(drawn, format="svg", metadata={"Date": None})
+    return drawn.getvalue()
 
 
 def _series(run: Results, contender: str) -> str | None:

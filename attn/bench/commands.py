@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import functools
 import importlib.util
+import re
 import shlex
 import subprocess
 import sys
@@ -12,13 +13,22 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from attn import files
 from attn.bench import imports, recording, report, shapes
 from attn.bench import tune as tuning_files
 from attn.bench.records import LOOP_NAMES, Results, Sample, Settings, Trial
 from attn.bench.supervisor import STEP_TIMEOUT, CannotRun, Progress, Send, Step, supervise
+from attn.masking import masked
 from attn.selection import rankings
 
 _Command = Callable[[argparse.Namespace], int]
+_OUTPUTS = {
+    "json": tuning_files.kind_of(Results),
+    "md": files.Kind(
+        "a report of attn bench", re.compile(rb"((\| .*\r?\n)+\s+)?### With .*\s+.*\. Command: ").match
+    ),
+    "svg": files.Kind("a chart of attn bench", re.compile(rb"; labels are TFLOP/s</text>").search),
+}
 
 
 def configure_tune(parser: argparse.ArgumentParser) -> None:
@@ -79,8 +89,8 @@ def _reporting_errors(command: _Command) -> _Command:
     def run(args: argparse.Namespace) -> int:
         try:
             return command(args)
-        except (CannotRun, rankings.BadFile, OSError) as error:
-            print(f"error: {error}", file=sys.stderr)
+        except (CannotRun, files.BadFile, OSError) as error:
+            print(masked(f"error: {error}"), file=sys.stderr)
             return 2
 
     return run
@@ -89,6 +99,8 @@ def _reporting_errors(command: _Command) -> _Command:
 @_reporting_errors
 def bench(args: argparse.Namespace) -> int:
     if args.report:
+        if args.output:
+            _check_outputs(args.output, "md", "svg")
         _publish([rankings.read(path, Results) for path in args.report], args.output)
         return 0
     if args.tune and args.device == "cpu":
@@ -97,7 +109,7 @@ def bench(args: argparse.Namespace) -> int:
     recorded, sample = _recorded(args, args.device)
     if args.workload and args.workload.resolve() == Path(f"{stem}.json").resolve():
         raise CannotRun(f"--output {stem} would overwrite the recording; give another stem")
-    stem.parent.mkdir(parents=True, exist_ok=True)
+    _check_outputs(stem, *_OUTPUTS)
     everything = not (args.shape or args.loop or args.workload)
     chosen = [*shapes.NAMED.values()] if everything else args.shape
     overheads = not (args.loop or args.workload)  # the host's time for a call, and for the import
@@ -120,20 +132,20 @@ def bench(args: argparse.Namespace) -> int:
     except (subprocess.CalledProcessError, KeyboardInterrupt) as error:
         results.errors.append(f"timing the import: {error!r}")
     keep(results)
-    _publish([results], stem)
+    _publish([tuning_files.masked_record(results)], stem)
     return 1 if results.failures else 0
 
 
 @_reporting_errors
 def tune(args: argparse.Namespace) -> int:
     recorded, sample = _recorded(args, "cuda")
-    print(*(line + "\n" for line in (sample.lines if sample else ())), sep="", end="")
+    print(*(masked(line) + "\n" for line in (sample.lines if sample else ())), sep="", end="")
     trials = []
     for trial in [*recorded, *_trials(args.shape or ([] if sample else [*shapes.NAMED.values()]))]:
         if trial.shape.is_rankable and not (trial.shape.deterministic and trial.training):
             trials.append(trial)
         else:
-            print(f"{trial.name}: no ranking covers such a call, so it keeps the default order")
+            print(f"{masked(trial.name)}: no ranking covers such a call, so it keeps the default order")
     if not trials:
         raise CannotRun("there is no call to tune for")
     settings = Settings(trials, "cuda", args.rounds, tunes=True, compares=False)
@@ -141,11 +153,11 @@ def tune(args: argparse.Namespace) -> int:
     for case in results.cases:
         times = sorted(case.forced_times.items(), key=lambda each: each[1])
         ranked = ", ".join(f"{name} {microseconds:.0f} µs" for name, microseconds in times)
-        print(f"{case.name}: {ranked or 'no fused backend ran'}")
+        print(f"{masked(case.name)}: {ranked or 'no fused backend ran'}")
     if any(case.forced_times for case in results.cases):
         print(f"Saved in {rankings.user_file()}, for {results.machine.gpu} with the versions now installed.")
     for failure in results.failures:
-        print(f"error: {failure}", file=sys.stderr)
+        print(masked(f"error: {failure}"), file=sys.stderr)
     return 1 if results.failures else 0
 
 
@@ -177,6 +189,7 @@ def _run(
     if settings.tunes:  # fail now, and not after the measuring
         with tuning_files.lock(rankings.user_file()):
             tuning_files.load(rankings.user_file())
+            files.check_writable(rankings.user_file(), tuning_files.kind_of(rankings.TuningFile))
     progress, start, announced = Progress(), time.monotonic(), set()
 
     def work(progress: Progress, send: Send) -> None:
@@ -188,7 +201,9 @@ def _run(
         if step.task not in announced:
             announced.add(step.task)
             place = f"{names.index(step.task) + 1}/{len(names)} " if step.task in names else ""
-            print(f"[{time.monotonic() - start:5.1f} s] {place}{step.task}", file=sys.stderr, flush=True)
+            print(
+                f"[{time.monotonic() - start:5.1f} s] {place}{masked(step.task)}", file=sys.stderr, flush=True
+            )
             if keep and progress.cases:
                 keep(_results(settings, command, progress, f"stopped early: killed in {step.task}"))
 
@@ -212,12 +227,16 @@ def _results(settings: Settings, command: str, progress: Progress, *stops: str) 
     )
 
 
+def _check_outputs(stem: Path, *endings: str) -> None:
+    for ending in endings:
+        files.check_writable(Path(f"{stem}.{ending}"), _OUTPUTS[ending])
+
+
 def _publish(runs: list[Results], stem: Path | None) -> None:
     report.show(runs)
     if stem is None:
         return
-    stem.parent.mkdir(parents=True, exist_ok=True)
-    Path(f"{stem}.md").write_text(report.markdown(runs), encoding="utf-8")
+    files.write(Path(f"{stem}.md"), report.markdown(runs).encode(), _OUTPUTS["md"])
     if not any(case.is_large for run in runs for case in run.cases):
         return
     if importlib.util.find_spec("matplotlib") is None:
@@ -225,7 +244,7 @@ def _publish(runs: list[Results], stem: Path | None) -> None:
         return
     from attn.bench import chart
 
-    chart.draw(runs, Path(f"{stem}.svg"))
+    files.write(Path(f"{stem}.svg"), chart.draw(runs), _OUTPUTS["svg"])
 
 
 def _shape(text: str) -> shapes.Shape:

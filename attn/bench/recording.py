@@ -13,9 +13,11 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from attn.bench.records import Sample, Trial
 from attn.bench.shapes import Shape
+from attn.files import BadFile
 from attn.selection import rankings
 
 SAMPLE_SIZE = 24
+_MOST_SEQUENCES = 2**24  # of all distinct calls: a few bytes may stand for any number of them
 _OVERHEAD = {"cuda": 6e9, "cpu": 6e5}  # the operations that fit in the time that it takes to make any call
 _SIZES = ("name", "batch", "length", "keys", "packed", "key_lengths", "window", "ahead")
 _AS_RECORDED = ("dtype", "heads", "kv_heads", "dim", "value_dim", "page_size")
@@ -28,8 +30,8 @@ class _Call(pydantic.BaseModel, extra="allow"):
     device: Literal["cuda", "cpu"]
     layout: Literal["dense", "packed", "cache"]
     batch: PositiveInt
-    queries: list[NonNegativeInt] = Field(min_length=1)
-    keys: list[NonNegativeInt] = Field(min_length=1)
+    queries: list[NonNegativeInt] = Field(min_length=1, fail_fast=True)
+    keys: list[NonNegativeInt] = Field(min_length=1, fail_fast=True)
     cache_length: NonNegativeInt = 0
     left: NonNegativeInt | None = None
     right: NonNegativeInt | None = None
@@ -43,7 +45,7 @@ class _Call(pydantic.BaseModel, extra="allow"):
 class _Recording(pydantic.BaseModel):
     version: Literal[1]
     left_out: dict[str, NonNegativeInt] = Field(default={})
-    calls: list[_Call]
+    calls: list[_Call] = Field(fail_fast=True)
 
 
 class _Item(NamedTuple):
@@ -56,6 +58,10 @@ class _Item(NamedTuple):
 def trials(path: Path, device: str, size: int) -> tuple[list[Trial], Sample]:
     """At most `size` trials. Each stands for a run of calls of one kind and of similar work."""
     recording = rankings.read(path, _Recording)
+    if sum(call.batch for call in recording.calls) > _MOST_SEQUENCES:
+        raise BadFile(
+            f"{path}: its calls hold over {_MOST_SEQUENCES:,} sequences, the most that attn replays"
+        )
     left_out, counts = Counter(recording.left_out), Counter[tuple[Shape, bool]]()
     elsewhere = all(call.device != device for call in recording.calls)
     for call in recording.calls:
@@ -76,7 +82,7 @@ def trials(path: Path, device: str, size: int) -> tuple[list[Trial], Sample]:
     runs = _divided(runs[:size], size)
     if not runs:
         reasons = "".join(f"; {count} calls: {reason}" for reason, count in (+left_out).items())
-        raise rankings.BadFile(f"{path}: it holds no call that attn can replay{reasons}")
+        raise BadFile(f"{path}: it holds no call that attn can replay{reasons}")
     calls = sum(item.calls for run in runs for item in run)
     sample = Sample(str(path), calls, sum(map(len, runs)), len(runs), {**+left_out})
     return [_trial(number, run) for number, run in enumerate(runs, 1)], sample

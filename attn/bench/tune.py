@@ -2,35 +2,45 @@
 
 from __future__ import annotations
 
-import os
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import filelock
 import pydantic
 
+from attn import files
 from attn.bench.records import Case, Machine, Results
+from attn.masking import masked
 from attn.selection import rankings
 from attn.selection.rankings import Measurement, Profile, TuningFile, Workload
 
+_Record = TypeVar("_Record", bound=TuningFile | Results)
+
+
+def kind_of(record: type[TuningFile | Results]) -> files.Kind:
+    name = "a tuning file" if record is TuningFile else "the results of attn bench"
+    return files.Kind(name, lambda content: rankings.parse(content, record, Path()))
+
+
+def masked_record(record: _Record) -> _Record:
+    adapter = pydantic.TypeAdapter(type(record))
+    return adapter.validate_python(masked(adapter.dump_python(record)))
+
 
 def store(path: Path, record: TuningFile | Results) -> None:
-    """Readers see the old file or the new one, whole."""
-    path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        draft.write_bytes(pydantic.TypeAdapter(type(record)).dump_json(record, indent=1) + b"\n")
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    content = pydantic.TypeAdapter(type(record)).dump_json(masked_record(record), indent=1)
+    files.write(path, content + b"\n", kind_of(type(record)))
 
 
 def lock(path: Path) -> filelock.BaseFileLock:
-    path.resolve().parent.mkdir(parents=True, exist_ok=True)
-    return filelock.FileLock(f"{path.resolve()}.lock")
+    beside = Path(f"{path.resolve()}.lock")
+    # Locking empties it. Where the file system has no locks, it holds the number of its holder's process.
+    files.check_writable(beside, files.Kind("a lock", lambda content: content[:1].isdigit()))
+    beside.parent.mkdir(parents=True, exist_ok=True)
+    return filelock.FileLock(beside)
 
 
 def load(path: Path) -> TuningFile:

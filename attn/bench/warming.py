@@ -16,6 +16,7 @@ from attn.backends import BACKENDS
 from attn.bench.contenders import Inputs
 from attn.bench.records import FORCED, Settings, Trial
 from attn.bench.supervisor import end_with_parent
+from attn.masking import masked
 
 _BYTES_A_WORKER = 4 * 2**30
 
@@ -43,7 +44,7 @@ def hide_deprecations() -> None:
 
     def show(message: Warning | str, category: type[Warning], *_: object, **__: object) -> None:
         if "Deprecat" not in category.__name__:
-            print(f"{category.__name__}: {message}", file=sys.stderr)
+            print(masked(f"{category.__name__}: {message}"), file=sys.stderr)
 
     warnings.showwarning = show
 

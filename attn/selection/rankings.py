@@ -13,6 +13,10 @@ from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, TypeVar
 
+from attn import files
+from attn.files import BadFile
+from attn.masking import masked
+
 if TYPE_CHECKING:
     from attn.spec.call import Call
 
@@ -31,10 +35,6 @@ _Stored = TypeVar("_Stored")
 class Ranking(NamedTuple):
     order: tuple[str, ...]
     source: str
-
-
-class BadFile(ValueError):
-    """A stored file that this release cannot read."""
 
 
 class Record:
@@ -167,11 +167,15 @@ def installed_versions() -> dict[str, str]:
 
 
 def read(path: Path, kind: type[_Stored]) -> _Stored:
-    """A tuning file or a benchmark's results."""
+    """A tuning file, a recording or a benchmark's results."""
+    return parse(files.read(path), kind, path)
+
+
+def parse(content: bytes, kind: type[_Stored], path: Path) -> _Stored:
     import pydantic  # late, because it takes longer to import than all of attn
 
     try:
-        data = json.loads(path.read_bytes())
+        data = masked(json.loads(content))
         if isinstance(data, dict) and data.get("version", 1) != 1:
             raise ValueError(f"its format is version {data['version']!r}, and this attn reads version 1")
         return pydantic.TypeAdapter(kind).validate_python(data)
