@@ -15,6 +15,7 @@ from attn.doctor.examine import examine
 from attn.doctor.probing import CannotExamine, Prober
 from attn.doctor.render import show
 from attn.doctor.report import REQUIRABLE
+from attn.masking import masked
 
 
 def configure(parser: argparse.ArgumentParser, python: str = sys.executable) -> None:
@@ -46,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
     try:
         report = examine(Prober(_interpreter(args.python), args.timeout), list(dict.fromkeys(args.require)))
     except CannotExamine as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(masked(f"error: {error}"), file=sys.stderr)
         return 2
     if args.json:
         print(report.model_dump_json(indent=2))

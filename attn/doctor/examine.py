@@ -6,11 +6,12 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from attn.doctor import files, generations
+from attn.doctor import files, generations, probe
 from attn.doctor.probing import Failure, Inventory, Prober
 from attn.doctor.repairs import Repairs
 from attn.doctor.report import GENERATIONS, Component, Finding, Gpu, Report
 from attn.doctor.rules import fa4_rules
+from attn.masking import masked
 
 
 def examine(prober: Prober, required: list[str]) -> Report:
@@ -22,6 +23,7 @@ def examine(prober: Prober, required: list[str]) -> Report:
 
     about_packages = [
         *files.shared_files(inventory, repairs, required),
+        *files.overwritten_dsl(inventory, repairs),
         *files.damaged_files(inventory, repairs),
         *(([fa4_rules.FA4], finding) for finding in generations.stack_findings(inventory, repairs)),
     ]
@@ -37,7 +39,7 @@ def examine(prober: Prober, required: list[str]) -> Report:
             cause = f"torch is {torch.state}"
             components[generation] = Component(state="broken", version=item.version, cause=cause)
         else:
-            needs = (fa4_rules.DSL, fa4_rules.QUACK) if generation == "fa4" else ()
+            needs = probe.FA4_STACK if generation == "fa4" else ()
             known = [
                 finding
                 for subjects, finding in about_packages
@@ -50,7 +52,7 @@ def examine(prober: Prober, required: list[str]) -> Report:
         *_with_repairs_that_agree(about_packages + import_findings, inventory, required),
         *files.shadowed_utils(prober, inventory, repairs),
     ]
-    return Report(
+    report = Report(
         python=prober.python,
         python_version=inventory.python_version,
         driver=None if isinstance(driver, Failure) else driver,
@@ -62,6 +64,7 @@ def examine(prober: Prober, required: list[str]) -> Report:
         findings=findings,
         required=required,
     )
+    return Report.model_validate(masked(report.model_dump(exclude=set(Report.model_computed_fields))))
 
 
 def _with_repairs_that_agree(

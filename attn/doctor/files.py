@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
 
+from attn.doctor import probe
 from attn.doctor.probing import Distribution, Failure, Inventory, Prober, SharedFiles
 from attn.doctor.repairs import Repairs
 from attn.doctor.report import GENERATIONS, Finding
@@ -22,10 +24,9 @@ def clashes(inventory: Inventory, required: Collection[str]) -> Iterator[tuple[S
     """The shared files that matter, each with the one owner that their repair keeps."""
     wanted = [name for generation in required for name in GENERATIONS.get(generation, ())]
     for shared in inventory.shared:
-        # Namespace packages share empty files, and before 4.6 the DSL's CUDA 13 part overwrites its base.
-        if shared.identical or all(name.startswith(fa4_rules.DSL) for name in shared.owners):
+        if shared.identical or _overlay(shared):  # namespace packages share empty files
             continue
-        kernels = [name for name in reversed(shared.owners) if name in inventory.kernel_packages]
+        kernels = [name for name in reversed(shared.owners) if name.startswith(probe.AUDITED)]
         kept = next(name for name in (*wanted, *kernels, *shared.owners) if name in shared.owners)
         yield shared, inventory.distributions[kept]
 
@@ -44,7 +45,7 @@ def shared_files(
             shared.owners,
             Finding(
                 kind="shared-files",
-                severity="error" if inventory.kernel_packages.keys() & shared.owners else "warning",
+                severity="error" if kept.name.startswith(probe.AUDITED) else "warning",
                 message=f"{message}. The repair keeps {kept.name}; give the other an environment of its own",
                 files=shared.files,
                 repair=repairs.keep_only(kept, shared.owners),
@@ -52,9 +53,34 @@ def shared_files(
         )
 
 
+def overwritten_dsl(inventory: Inventory, repairs: Repairs) -> Iterator[tuple[list[str], Finding]]:
+    """An installer that unpacks the parts side by side, as uv does, may leave any mixture of their files."""
+    for shared in inventory.shared:
+        if shared.identical or (name := _overlay(shared)) is None:
+            continue
+        top = inventory.distributions[name]
+        if lost := sorted(set(top.changed) & set(shared.files)):
+            others = " and ".join(
+                str(inventory.distributions[each]) for each in shared.owners if each != name
+            )
+            message = (
+                f"{top} shares files with {others}, and must be installed last: "
+                f"its own were overwritten in {_count(lost)}, so kernels may not compile"
+            )
+            repair = repairs.reinstall(top)
+            yield shared.owners, Finding(kind="shared-files", message=message, files=lost, repair=repair)
+
+
+def _overlay(shared: SharedFiles) -> str | None:
+    """Before 4.6, the DSL's part for CUDA 13 is meant to overwrite its base."""
+    if not all(name.startswith(f"{fa4_rules.DSL}-libs-") for name in shared.owners):
+        return None
+    return max((name for name in shared.owners if re.search(r"-cu\d+$", name)), default=None)
+
+
 def damaged_files(inventory: Inventory, repairs: Repairs) -> Iterator[tuple[list[str], Finding]]:
-    shared = {file for group in inventory.shared for file in group.files}
-    for item in inventory.kernel_packages.values():
+    shared = {file for group in inventory.shared if not group.identical for file in group.files}
+    for item in inventory.audited:
         if item.missing:
             message = f"{item} is installed, and lacks {_count(item.missing)}"
             if all("/flash_attn/cute/" in file for file in item.missing):
@@ -64,10 +90,11 @@ def damaged_files(inventory: Inventory, repairs: Repairs) -> Iterator[tuple[list
             )
             yield [item.name], finding
         if changed := [file for file in item.changed if file not in shared]:
+            # People patch Python on purpose.
             message = f"{item} differs from what was installed in {_count(changed)}"
             finding = Finding(
                 kind="changed-files",
-                severity="warning",  # people patch these on purpose
+                severity="error" if item.in_fa4_stack and any(map(is_library, changed)) else "warning",
                 message=message,
                 files=changed,
                 repair=repairs.reinstall(item),
@@ -107,6 +134,10 @@ def shadowed_utils(prober: Prober, inventory: Inventory, repairs: Repairs) -> It
             files=[str(path)],
             repair=repair,
         )
+
+
+def is_library(file: str) -> bool:
+    return re.search(r"\.(so|a)(\.\d+)*$", file) is not None
 
 
 def _count(files: Sequence[str]) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from attn.doctor import probe
+from attn.doctor.files import is_library
 from attn.doctor.probing import Distribution, Failure, Inventory, Prober
 from attn.doctor.repairs import Repairs
 from attn.doctor.report import Component, Finding, Gpu
@@ -45,8 +46,9 @@ def judge(
         return broken(answer.cause) if known and not separate else broken(answer.cause, finding)
     if refused := [finding for finding in known if finding.kind in ("incompatible-versions", "mixed-dsl")]:
         return broken(refused[0].message)
-    if generation == "fa4" and any(finding.kind == "shared-files" for finding in known) and item.changed:
-        return broken("another distribution's files stand in place of its own")
+    if generation == "fa4" and (loser := _overwritten(known, repairs.inventory)):
+        whose = "its own" if loser == item else f"those of {loser}"
+        return broken(f"another distribution's files stand in place of {whose}")
 
     launched = False
     if gpus and gpus[0].capability[0] in probe.GPU_MAJORS[generation]:
@@ -56,11 +58,26 @@ def judge(
             repair = _replacement(generation, item, repairs)
             return broken(launch.cause, Finding(kind="launch-failed", message=message, repair=repair))
         launched = launch["launched"]
+    # FA4 loads much of its stack only when it compiles, so an import says little.
+    if generation == "fa4" and not launched and (damage := next(filter(_is_to_code, known), None)):
+        return broken(damage.message)
     findings = []
     if answer["declined"]:
         message = f"{item} works, but attn will not call it: {answer['declined']}"
         findings.append(Finding(kind="declined-by-attn", severity="warning", message=message))
     return Component(state="usable", version=item.version, launched=launched), findings
+
+
+def _overwritten(known: Sequence[Finding], inventory: Inventory) -> Distribution | None:
+    """A part of FA4's stack that has lost a file to another owner."""
+    shared = {file for finding in known if finding.kind == "shared-files" for file in finding.files}
+    losers = (item for item in reversed(inventory.audited) if shared.intersection(item.changed))
+    return next((item for item in losers if item.in_fa4_stack), None)
+
+
+def _is_to_code(finding: Finding) -> bool:
+    is_damage = finding.kind in ("missing-files", "changed-files") and finding.severity == "error"
+    return is_damage and any(file.endswith(".py") or is_library(file) for file in finding.files)
 
 
 def _failed_import(generation: str, item: Distribution, failure: Failure, repairs: Repairs) -> Finding:

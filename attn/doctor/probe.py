@@ -22,6 +22,8 @@ from types import ModuleType
 from typing import Any
 
 KERNEL_PACKAGES = ("flash-attn", "flashattn-hopper", "nvidia-cutlass-dsl", "quack-kernels")
+FA4_STACK = ("flash-attn-4", "nvidia-cutlass-dsl", "quack-kernels", "apache-tvm-ffi", "torch-c-dlpack-ext")
+AUDITED = KERNEL_PACKAGES + FA4_STACK
 GPU_MAJORS = {"fa2": range(8, 13), "fa3": range(8, 10), "fa4": range(8, 13)}
 
 
@@ -44,7 +46,8 @@ def inventory() -> dict[str, Any]:
         for path, digest, size in rows:
             location = os.path.normpath(os.path.join(root, path))
             claims[location][name] = digest
-            if name.startswith(KERNEL_PACKAGES) and (kind := _damage(location, digest, size)):
+            is_script = path.startswith("../")  # images often copy site-packages alone
+            if name.startswith(AUDITED) and not is_script and (kind := _damage(name, location, digest, size)):
                 damage[kind].append(location)
         distributions[name] = {
             "name": name,
@@ -67,14 +70,17 @@ def inventory() -> dict[str, Any]:
     }
 
 
-def _damage(location: str, digest: str, size: str) -> str | None:
+def _damage(name: str, location: str, digest: str, size: str) -> str | None:
     if not os.path.isfile(location):
         return "missing"
-    if not location.endswith(".py"):  # a gigabyte of kernels is judged by its size
+    # FA2's and FA3's gigabyte of kernels is judged by its size.
+    if not (location.endswith(".py") or name.startswith(FA4_STACK)):
         return "changed" if size and os.path.getsize(location) != int(size) else None
     algorithm, _, expected = digest.partition("=")
+    found = hashlib.new(algorithm)
     with open(location, "rb") as file:
-        found = hashlib.new(algorithm, file.read())
+        while block := file.read(2**20):
+            found.update(block)
     spellings = (base64.urlsafe_b64encode(found.digest()).decode().rstrip("="), found.hexdigest())
     return None if expected.rstrip("=") in spellings else "changed"
 

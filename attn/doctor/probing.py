@@ -17,6 +17,7 @@ from typing import Any, Literal, NamedTuple
 
 from attn.doctor import probe
 from attn.doctor.report import Record
+from attn.masking import masked
 
 _GRACE_SECONDS = 5  # for a probe to notice its own timeout, and say where it hung
 
@@ -38,6 +39,10 @@ class Distribution(Record):
     missing: tuple[str, ...] = ()
     changed: tuple[str, ...] = ()
 
+    @property
+    def in_fa4_stack(self) -> bool:
+        return self.name.startswith(probe.FA4_STACK)
+
     def __str__(self) -> str:
         return f"{self.name} {self.version}"
 
@@ -57,6 +62,11 @@ class Inventory(Record):
     def kernel_packages(self) -> dict[str, Distribution]:
         found = sorted(name for name in self.distributions if name.startswith(probe.KERNEL_PACKAGES))
         return {name: self.distributions[name] for name in found}
+
+    @property
+    def audited(self) -> list[Distribution]:
+        """Those whose files were compared with their RECORD."""
+        return [item for name, item in sorted(self.distributions.items()) if name.startswith(probe.AUDITED)]
 
     @property
     def versions(self) -> dict[str, str]:
@@ -82,9 +92,7 @@ class Prober:
             if status == 0 and file.exists():
                 answer = json.loads(file.read_bytes())
                 return (
-                    Failure("error", _printable(answer["error"]))
-                    if "error" in answer
-                    else dict(answer["facts"])
+                    Failure("error", masked(answer["error"])) if "error" in answer else dict(answer["facts"])
                 )
         # faulthandler lists the innermost frame first.
         frame = re.search(r'File "(/[^"]+)", line (\d+) in', output)
@@ -126,9 +134,4 @@ def _run(command: Sequence[str], timeout: float) -> tuple[int | None, str]:
             with contextlib.suppress(subprocess.TimeoutExpired):  # a process stuck in the driver cannot die
                 process.wait(_GRACE_SECONDS)
         log.seek(0)
-        return status, _printable(log.read().decode(errors="replace"))
-
-
-def _printable(text: str) -> str:
-    """Without colours, control characters or undecodable bytes."""
-    return re.sub(r"\x1b\[[\d;]*m|[\x00-\x08\x0b-\x1f\ud800-\udfff]", "", text)
+        return status, masked(log.read().decode(errors="replace"))

@@ -3,6 +3,7 @@
 import base64
 import fcntl
 import hashlib
+import json
 import subprocess
 import sys
 import venv
@@ -97,7 +98,7 @@ def test_require_judges_what_it_names_and_nothing_else(doctor, stage):
         ("raise ImportError('_C.so: undefined symbol: _ZN3c10')", "wrong-build", "undefined symbol: _ZN3c10"),
         ("import flash_attn_3_cuda", "no-extension", "flash_attn_3_cuda"),
         ("import einops", "import-error", "einops"),
-        (r"raise OSError('\x1b[31mred \udcff')", "import-error", "OSError: red "),
+        (r"raise OSError('\x1b[31mred \udcff')", "import-error", r"OSError: \x1b[31mred \udcff"),
     ],
 )
 def test_a_failed_import_is_named_and_the_others_are_still_examined(doctor, stage, source, kind, cause):
@@ -233,6 +234,63 @@ def test_an_edited_file_and_a_half_upgraded_dsl(doctor, stage):
     uninstall, install = found.finding("mixed-dsl")["repair"]
     assert uninstall.endswith(" nvidia-cutlass-dsl-libs-cu13")
     assert install.endswith(" 'nvidia-cutlass-dsl[cu13]==4.9.0'")
+
+
+def dsl_in_parts(stage):
+    """As before 4.6: the part for CUDA 13 has the base's paths with other contents, here of the same size."""
+    stage.install("flash-attn-4", "4.0.0b18", {"flash_attn/cute/interface.py": ""})
+    stage.install("nvidia-cutlass-dsl", "4.5.2", {})
+    stage.install("apache-tvm-ffi", "0.1.16", {"tvm_ffi/core.so": "core"})
+    for part in ("base", "cu13"):
+        files = {"dsl/ops.py": part, "dsl/ir.so": part, "dsl/alike.so": "both"}
+        stage.install(f"nvidia-cutlass-dsl-libs-{part}", "4.5.2", files)
+
+
+def test_the_dsls_part_for_cuda_13_may_overwrite_its_base(doctor, stage):
+    dsl_in_parts(stage)
+    found = doctor(stage.path, "--require", "fa4")
+    assert (found.status, found.kinds) == (0, [])
+
+
+@pytest.mark.parametrize(
+    ("file", "kind", "reinstalled"),
+    [
+        ("dsl/ops.py", "shared-files", "nvidia-cutlass-dsl-libs-cu13==4.5.2"),
+        ("dsl/ir.so", "shared-files", "nvidia-cutlass-dsl-libs-cu13==4.5.2"),
+        ("dsl/alike.so", "changed-files", "nvidia-cutlass-dsl-libs-cu13==4.5.2"),
+        ("tvm_ffi/core.so", "changed-files", "apache-tvm-ffi==0.1.16"),
+    ],
+)
+def test_a_replaced_file_of_its_stack_breaks_fa4_although_it_imports(doctor, stage, file, kind, reinstalled):
+    dsl_in_parts(stage)
+    (stage.site / file).write_text("base")
+    found = doctor(stage.path, "--require", "fa4")
+    assert (found.status, found.generation("fa4")["state"], set(found.kinds)) == (1, "broken", {kind})
+    last = found.report["findings"][-1]
+    assert (last["severity"], last["files"]) == ("error", [str(stage.site / file)])
+    assert last["repair"][-1].endswith(f" {reinstalled}")
+
+
+def test_a_stranger_that_overwrites_the_dsl_breaks_fa4(doctor, stage):
+    dsl_in_parts(stage)
+    stage.install("stranger", "1", {"tvm_ffi/core.so": "mine"})
+    found = doctor(stage.path)
+    assert (found.status, found.kinds) == (1, ["shared-files"])
+    assert "those of apache-tvm-ffi 0.1.16" in found.generation("fa4")["cause"]
+
+
+def test_no_secret_reaches_the_report(doctor, stage, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_abcdefgh")
+    stage.fa3("import os\nraise OSError(f'refused {os.environ[\"HF_TOKEN\"]}')")
+    with (stage.site / "flash_attn_interface.py").open("a") as file:  # so that it is to be reinstalled
+        file.write("\n")
+    origin = {"url": "https://me:hunter2@wheels.invalid/fa3.whl?token=abc123"}
+    (stage.site / "flash_attn_3-3.0.0.dist-info" / "direct_url.json").write_text(json.dumps(origin))
+    for form in ((), ("--json",)):
+        done = attn_doctor("--python", stage.path, "--require", "fa3", *form)
+        assert "OSError: refused ****" in done.stderr
+        assert "https://****@wheels.invalid/fa3.whl?token=****" in done.stdout
+        assert not any(secret in done.stdout + done.stderr for secret in ("hf_abc", "hunter2", "abc123"))
 
 
 def test_the_text_shows_causes_as_they_are_and_commands_on_one_line(doctor, stage):
