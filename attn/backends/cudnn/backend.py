@@ -141,7 +141,7 @@ def _dimension_limits(call: Call, major: int) -> Iterator[str]:
 
 def _mask_limits(call: Call) -> Iterator[str]:
     extent = call.extent
-    if call.mask_dtype != torch.bool:  # it hides a key by a finite number, which a bias could outdo
+    if call.mask_dtype != torch.bool:
         yield "takes only a boolean attn_mask"
     if call.causal or call.windowed or call.dropout_p:
         yield "cannot combine attn_mask with causal, a window or dropout"

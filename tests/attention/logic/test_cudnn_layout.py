@@ -104,3 +104,10 @@ def test_the_gradient_that_pytorch_sees_is_laid_out_as_q_is(order):
     assert torch_op.laid_out_like(q, dout).stride() == q.stride()
     assert torch.equal(torch_op.laid_out_like(q, dout), dout)
     assert torch_op.laid_out_like(q, q).data_ptr() == q.data_ptr()
+
+
+@pytest.mark.parametrize("rate", [0.0, 0.1, 0.25, 0.999])
+def test_pytorch_is_given_the_same_dropout_rate_in_other_bits(rate):
+    plain, own = (torch.tensor(each, dtype=torch.float32) for each in (rate, torch_op.own_dropout_p(rate)))
+    assert own.view(torch.int32) != plain.view(torch.int32)
+    assert own.item() == pytest.approx(rate, rel=2e-7, abs=0)
