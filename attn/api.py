@@ -12,7 +12,7 @@ from torch import Tensor
 from attn import torch_private
 from attn.backends import BACKENDS
 from attn.backends.base import Status
-from attn.execution import compiled, eager, masking
+from attn.execution import compiled, derivatives, eager, kernels, masking
 from attn.execution.arrangement import arrange
 from attn.selection import dispatch
 from attn.selection.choice import Explanation
@@ -26,7 +26,8 @@ if TYPE_CHECKING:
     from attn.parallel import ContextParallel
 
 _SWAPPED_AXES = {"sbhd": (0, 1), "bhsd": (1, 2)}
-_AUTOCAST_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+_16_BITS = (torch.float16, torch.bfloat16)
+_AUTOCAST_DTYPES = (*_16_BITS, torch.float32)
 
 
 @overload
@@ -91,6 +92,8 @@ def attention(  # type: ignore[misc]
     check_settings(lse_layout, backend)
     raw = (cu_seqlens_q, cu_seqlens_kv, seqlens_q, seqlens_kv, max_seqlen_q, max_seqlen_kv)
     operands, options = _operands(q, k, v, qkv_format, options, block_table, sinks, alibi_slopes, attn_mask)
+    if torch_private.is_transforming():
+        derivatives.refuse_transforms(operands)
     lengths = _lengths(qkv_format, packing, block_table, *raw)
     attend = compiled.attend if torch.compiler.is_compiling() else eager.attend
     if cp is not None:
@@ -101,6 +104,8 @@ def attention(  # type: ignore[misc]
         operands, options, real_q = masking.fold_lengths(operands, options, lengths)
         out, lse = attend(operands, options, None, bool(return_lse), backend)
         out, lse = masking.clear_padding(out, lse, real_q, return_lse)
+    if return_lse and out.is_cuda:
+        lse = kernels.lse_with_nan(out, lse)
     if qkv_format in _SWAPPED_AXES:
         out = out.transpose(*_SWAPPED_AXES[qkv_format])
     if not return_lse:
@@ -168,8 +173,9 @@ def _operands(
     if torch_private.is_any_autocast_enabled() and not q.is_meta and torch.is_autocast_enabled(q.device.type):
         dtype = torch.get_autocast_dtype(q.device.type)
         q, k, v = (x.to(dtype) if x.dtype in _AUTOCAST_DTYPES else x for x in (q, k, v))
-        if isinstance(mask, Tensor) and mask.dtype in _AUTOCAST_DTYPES:
-            mask = additive(mask, dtype)
+        # A float32 mask stays: 16 bits would lose the differences of a position bias.
+        if isinstance(mask, Tensor) and mask.dtype != q.dtype and mask.dtype in _16_BITS:
+            mask = additive(mask, torch.float32)
     if table is None and sinks is None and slopes is None and mask is None:
         return Operands(q, k, v), options
     return check_optional(Operands(q, k, v, None, table, sinks, slopes, mask), options)

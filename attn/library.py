@@ -13,11 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attn import torch_private
 from attn.backends import BACKENDS
 from attn.backends.keeping import nothing_kept
 from attn.errors import BackendError
-from attn.execution import eager, kernels
+from attn.execution import eager, kernels, leveling, unread
 from attn.execution.arrangement import CacheLengths, over_cache
+from attn.execution.derivatives import NO_TRANSFORMS, first_order
 from attn.execution.sinks import sinks_gradient
 from attn.selection import dispatch
 from attn.spec.call import Call, Extent, Offsets, lse_shape
@@ -38,7 +40,10 @@ _LATER = {f"Tensor? {name}": None for name in Operands._fields[3:]} | dict(
 )
 _ARGUMENTS = ", ".join([*_REQUIRED, *(f"{argument}={default}" for argument, default in _LATER.items())])
 _NAMES = tuple(argument.split()[1] for argument in (*_REQUIRED, *_LATER))
-_BACKWARD = f"(Tensor dout, Tensor out, Tensor lse, Tensor seeds, {_ARGUMENTS}, Tensor? dlse=None)"
+_BACKWARD = (
+    f"(Tensor dout, Tensor out, Tensor lse, Tensor seeds, {_ARGUMENTS}, "
+    "Tensor? dlse=None, Tensor? leveled_lse=None)"
+)
 _TENSORS = (*Operands._fields, "cu_q", "cu_kv")
 _DEFAULTS = tuple(_LATER.values())
 # Forward's third result is a dropout's seed and offset. The offset's top byte names the backend that ran.
@@ -62,7 +67,10 @@ def attend(
     # The compiler merges calls with equal inputs, but never two empty tensors: each keeps its own dropout.
     nonce = torch.empty(0, device=q.device) if options.dropout_p else None
     later = (*Operands(q, k, v, **optional)[3:], *options[_FIRST_OPTIONS:])
-    out, lse, _ = forward(nonce, q, k, v, *sequences, *options[:_FIRST_OPTIONS], needs_grad, backend, *later)
+    mask = optional.get("attn_mask")
+    operator = forward_with_mask if needs_grad and mask is not None and mask.is_floating_point() else forward
+    results = operator(nonce, q, k, v, *sequences, *options[:_FIRST_OPTIONS], needs_grad, backend, *later)
+    out, lse = results[:2]
     return out, lse if options.lse_grad else lse.detach()
 
 
@@ -72,15 +80,39 @@ def attend(
     schema=f"(Tensor? nonce, {_ARGUMENTS}) -> (Tensor, Tensor, Tensor)",
     tags=(torch.Tag.nondeterministic_seeded,),
 )
+def forward(nonce: Tensor | None, *arguments: Any) -> tuple[Tensor, ...]:
+    return _results(_by_name(arguments))[:3]
+
+
+@torch.library.custom_op(
+    "attn::forward_with_mask",
+    mutates_args=(),
+    schema=f"(Tensor? nonce, {_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor)",
+    tags=(torch.Tag.nondeterministic_seeded,),
+)
+def forward_with_mask(nonce: Tensor | None, *arguments: Any) -> tuple[Tensor, ...]:
+    """Also gives the LSE that backward needs under an additive mask: see `attn.execution.leveling`."""
+    *results, leveled = _results(_by_name(arguments))
+    return *results, leveled.clone(memory_format=torch.contiguous_format)
+
+
+@torch.library.custom_op("attn::require", mutates_args=())
+def require(values: Tensor, condition: Tensor, message: str) -> Tensor:
+    """A copy of `values`, so that a graph can neither drop the check nor use them before it."""
+    unread.check(condition, message)
+    return values.clone()
+
+
 @nothing_kept()
-def forward(nonce: Tensor | None, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    given = _by_name(arguments)
+def _results(given: dict[str, Any]) -> tuple[Tensor, ...]:
+    if torch_private.is_in_forward_mode():  # an operator is shown no tangent, so it cannot tell more
+        raise NotImplementedError(NO_TRANSFORMS)
     if given["used_kv"] is not None:
         out, lse = _read_cache(given)
         return out.contiguous(), lse.contiguous(), out.new_zeros(2, dtype=torch.int64)  # it has no backward
     plan, operands, offsets = _plan(given)
     backend = dispatch.announce(plan)
-    out, lse, seeds = kernels.forward(backend, operands, plan.call, offsets)
+    out, lse, seeds, leveled = leveling.forward(backend, operands, plan.call, offsets)
     if seeds is not None and seeds.dim() > 1:
         raise BackendError("this call is too large for one launch, so its dropout needs an eager call")
     ran = _backends_that_ran(plan.call, given["backend"])
@@ -91,7 +123,7 @@ def forward(nonce: Tensor | None, *arguments: Any) -> tuple[Tensor, Tensor, Tens
         seeds = out.new_full((2,), stamp, dtype=torch.int64)
     else:
         seeds = torch.cat([seeds[:1], seeds[1:] + stamp])
-    return out.contiguous(), lse.contiguous(), seeds
+    return out.contiguous(), lse.contiguous(), seeds, leveled
 
 
 @torch.library.custom_op("attn::backward", mutates_args=(), schema=f"{_BACKWARD} -> (Tensor, Tensor, Tensor)")
@@ -113,18 +145,35 @@ def _gradients(dout: Tensor, out: Tensor, lse: Tensor, seeds: Tensor, *arguments
     if given["used_kv"] is not None:
         raise BackendError("this program reads a cache in place, as it was traced without gradients")
     plan, operands, offsets = _plan(given)
-    dlse = arguments[-1] if len(arguments) > len(_NAMES) else None
+    dlse, leveled, *_ = *arguments[len(_NAMES) :], None, None
     backend, call = BACKENDS[_backend_of_forward(plan.call, given["backend"], seeds)], plan.call
+    if (levels := leveling.buffer(backend, operands, call)) is not None:
+        if leveled is None:  # a stored program, whose forward did not keep it
+            leveled = leveling.forward(backend, operands, call._replace(dropout_p=0.0), offsets)[3]
+        lse = leveled
     saved = out, lse, torch.cat([seeds[:1], seeds[1:] % 2**_OFFSET_BITS]) if call.dropout_p else None
     dmask = kernels.mask_gradient_buffer(operands, call)
-    gradients = kernels.backward(backend, dout, operands, saved, call, offsets, dlse, dmask)
+    gradients = kernels.backward(backend, dout, operands, saved, call, offsets, dlse, dmask, levels)
     return tuple(gradient.contiguous() for gradient in (*gradients, dmask) if gradient is not None)
 
 
 @forward.register_fake
-def _(nonce: Tensor | None, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _fake_results(
+    nonce: Tensor | None, q: Tensor, k: Tensor, v: Tensor, *rest: Any
+) -> tuple[Tensor, Tensor, Tensor]:
     lse = q.new_empty(lse_shape(q), dtype=torch.promote_types(q.dtype, torch.float32))
     return q.new_empty(*q.shape[:-1], v.shape[-1]), lse, q.new_empty(2, dtype=torch.int64)
+
+
+@forward_with_mask.register_fake
+def _(*arguments: Any) -> tuple[Tensor, ...]:
+    out, lse, seeds = _fake_results(*arguments)
+    return out, lse, seeds, torch.empty_like(lse)
+
+
+@require.register_fake
+def _(values: Tensor, condition: Tensor, message: str) -> Tensor:
+    return torch.empty_like(values)
 
 
 @backward.register_fake
@@ -140,15 +189,16 @@ def _(dout: Tensor, out: Tensor, lse: Tensor, seeds: Tensor, *arguments: Any) ->
     return *(out.new_empty(given[name].shape) for name in "qkv"), lse.new_empty(given["attn_mask"].shape)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     given = _by_name(inputs[1:])
-    ctx.save_for_backward(*output, *(given.pop(name) for name in _TENSORS))
+    leveled = output[3] if len(output) > 3 else None
+    ctx.save_for_backward(*output[:3], leveled, *(given.pop(name) for name in _TENSORS))
     ctx.scalars = given
     ctx.mark_non_differentiable(*output[2 if given["lse_grad"] else 1 :])
 
 
-def _differentiate(ctx: Any, dout: Tensor, dlse: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    out, lse, seeds, *tensors = ctx.saved_tensors
+def _differentiate(ctx: Any, dout: Tensor, dlse: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+    out, lse, seeds, leveled, *tensors = ctx.saved_tensors
     given = ctx.scalars | dict(zip(_TENSORS, tensors, strict=True))
     wanted = [name for name, needed in zip(_NAMES, ctx.needs_input_grad[1:], strict=False) if needed]
     if "attn_mask" in wanted and not given["mask_grad"]:
@@ -157,14 +207,19 @@ def _differentiate(ctx: Any, dout: Tensor, dlse: Tensor, _: Tensor) -> tuple[Ten
         backward_with_mask if given["mask_grad"] else backward,
         dlse if given["lse_grad"] else None,
     )
-    results = operator(dout, out, lse, seeds, *(given[name] for name in _NAMES), its_dlse)
-    gradients = dict(zip(("q", "k", "v", "attn_mask"), results, strict=False))
-    if "sinks" in wanted:
-        gradients["sinks"] = sinks_gradient(given["sinks"], dout, out, lse, its_dlse, given["cu_q"])
-    return None, *map(gradients.get, _NAMES[: len(ctx.needs_input_grad) - 1])
+
+    def gradients() -> tuple[Tensor | None, ...]:
+        results = operator(dout, out, lse, seeds, *(given[name] for name in _NAMES), its_dlse, leveled)
+        by_name = dict(zip(("q", "k", "v", "attn_mask"), results, strict=False))
+        if "sinks" in wanted:
+            by_name["sinks"] = sinks_gradient(given["sinks"], dout, out, lse, its_dlse, given["cu_q"])
+        return None, *map(by_name.get, _NAMES[: len(ctx.needs_input_grad) - 1])
+
+    return first_order(gradients, out, dout, its_dlse)
 
 
 forward.register_autograd(_differentiate, setup_context=_save)
+forward_with_mask.register_autograd(_differentiate, setup_context=_save)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -199,13 +254,10 @@ def _read_cache(given: dict[str, Any]) -> tuple[Tensor, Tensor]:
         lambda operands, extent: dispatch.plan_for(operands, options, extent, True, forced),
     )
     if in_place is not None:
+        unread.check_cache(in_place.plan, in_place.operands)
         return eager.run(dispatch.announce(in_place.plan), operands, in_place.plan.call, in_place.offsets)
-    raw = RawLengths(cu_seqlens_q=cu_q, seqlens_kv=used)
-    lengths = (
-        raw
-        if used.is_cpu
-        else unread_cache(raw._replace(max_seqlen_q=max_q, max_seqlen_kv=max_kv), used.device)
-    )
+    raw = RawLengths(cu_seqlens_q=cu_q, seqlens_kv=used, max_seqlen_kv=max_kv)
+    lengths = raw if used.is_cpu else unread_cache(raw._replace(max_seqlen_q=max_q), used.device)
     return eager.attend(operands._replace(used_kv=None), options, lengths, True, forced)
 
 

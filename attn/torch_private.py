@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 _aten = torch.ops.aten
 # The public function hides the LSE, and has no backward that takes one.
@@ -20,6 +21,11 @@ cudnn_backward = _aten._scaled_dot_product_cudnn_attention_backward.default
 
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 assert_async = torch._assert_async
+
+
+def current_device() -> int:
+    """Once CUDA has started. The public function looks whether it has."""
+    return torch._C._cuda_getDevice()
 
 
 def current_stream(device: torch.device) -> int:
@@ -55,6 +61,20 @@ def end_coalescing(group: Any, device: torch.device) -> Any:
 def version(x: torch.Tensor) -> int | None:
     """Rises with each write that autograd sees. A tensor made under inference_mode has none."""
     return None if x.is_inference() else x._version
+
+
+def is_in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def is_transforming() -> bool:
+    """Whether forward-mode AD or a transform of torch.func is under way."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def is_transformed(x: torch.Tensor) -> bool:
+    """A transform wraps whatever is computed under it, so no tensor is out of its reach."""
+    return torch._C._are_functorch_transforms_active() or forward_ad.unpack_dual(x).tangent is not None
 
 
 def may_break_graph() -> bool:

@@ -8,6 +8,7 @@ import torch
 from torch import SymInt, Tensor
 
 from attn.compat.arguments import scalar
+from attn.execution import unread
 from attn.execution.checking import record_of
 from attn.spec.lengths import may_read
 from attn.spec.pages import check_page_numbers
@@ -59,13 +60,13 @@ class Cache(NamedTuple):
                     f"got {tuple(new.shape)}"
                 )
 
-    def check(self, new: int, last_rotated: int | None = None) -> None:
-        """Check the values, before anything is written by them. On a GPU, once while they are unchanged."""
+    def checked(self, new: int, last_rotated: int | None = None) -> Cache:
+        """Check the values, before anything is written by them. A GPU's are read once while unchanged."""
         if not may_read(self.k.device):
-            return
+            return self._checked_unread(new, last_rotated)
         passed = [] if self.k.is_cpu else record_of(self[2:], self.k.shape[:2], new, last_rotated)
         if passed:
-            return
+            return self._checked_unread(new, last_rotated)
         lengths = self.lengths.tolist()
         for index, length in enumerate(lengths):
             if not 0 <= length <= self.room() - new:
@@ -89,6 +90,18 @@ class Cache(NamedTuple):
         if self.table is not None:
             check_page_numbers(self._pages().cpu(), [length + new for length in lengths], *self.k.shape[:2])
         passed.append(True)
+        return self
+
+    def _checked_unread(self, new: int, last_rotated: int | None) -> Cache:
+        """`append` and `attention` check the pages."""
+        k, v, lengths, rows, leftpad, table = self
+        most = self.room() - new if last_rotated is None else torch.sym_min(self.room() - new, last_rotated)
+        lengths = unread.within(lengths, most, "cache_seqlens")
+        if rows is not None:
+            rows = unread.within(rows, (k if table is None else table).shape[0] - 1, "cache_batch_idx")
+        if leftpad is not None:
+            leftpad = unread.within(leftpad.where(leftpad <= lengths, -1), self.room(), "cache_leftpad")
+        return Cache(k, v, lengths, rows, leftpad, table)
 
     def positions(self, count: int) -> Tensor:
         """(batch, count): those after each sequence's last token."""
@@ -96,8 +109,10 @@ class Cache(NamedTuple):
         return ends if count == 1 else ends + torch.arange(count, device=ends.device)
 
     def append(self, k: Tensor, v: Tensor) -> Cache:
-        places = self._places(self.positions(k.shape[1]))
-        self.k[places], self.v[places] = k, v
+        page, slot = self._places(self.positions(k.shape[1]))
+        if self.table is not None and not may_read(k.device):
+            page = unread.within(page.flatten(), self.k.shape[0] - 1, "block_table").view_as(page)
+        self.k[page, slot], self.v[page, slot] = k, v
         return Cache(self.k, self.v, self.lengths + k.shape[1], *self[3:])
 
     def for_attention(self, needs_table: bool) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:

@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 from attn.compat.arguments import attend, bound, one_table, options_of, scalar
 from attn.errors import TrailingTokens
-from attn.spec.lengths import Packing, may_read
+from attn.spec.lengths import Packing, RawLengths, may_read, with_trailing_tokens
 from attn.spec.operands import check_ranks
 
 Result: TypeAlias = Tensor | tuple[Tensor, Tensor, None]
@@ -182,6 +182,9 @@ def attend_packed(
         if cu_kv is not None:
             real_kv = _real_tokens(k, cu_kv)
             q, k, v = q.where(real_q, 0), k.where(real_kv, 0), v.where(real_kv, 0)
+        lengths = {name: options[name] for name in RawLengths._fields if name in options}
+        options = {name: value for name, value in options.items() if name not in lengths}
+        options["packing"] = with_trailing_tokens(Packing(**lengths, device=q.device))
         out, lse = attend(q, k, v, needs_lse, options)
         return out.where(real_q, 0), None if lse is None else lse.where(real_q.view(-1), -math.inf)
     try:

@@ -58,7 +58,7 @@ def flash_attn_with_kvcache(
         if rotary_cos is not None or rotary_sin is not None:
             raise ValueError("rotary_cos and rotary_sin apply only with a new k and v")
         if cache_batch_idx is not None or cache_leftpad is not None:  # `attention` checks the rest
-            cache.check(0)
+            cache = cache.checked(0)
     elif packed or cu_seqlens_k_new is not None:
         raise NotImplementedError("cu_seqlens_q and cu_seqlens_k_new are not supported with a new k and v")
     elif k is None or v is None or cache_seqlens is None:
@@ -67,12 +67,12 @@ def flash_attn_with_kvcache(
         window = check_options(options["causal"], options["window_size"])
         cache.check_new(k, v)
         if rotary_cos is None and rotary_sin is None:
-            cache.check(k.shape[1])
+            cache = cache.checked(k.shape[1])
         else:
             tables = rotary.checked_tables(rotary_cos, rotary_sin, q)
             # Without a mask, FA2 puts every query at the first new position.
             advancing = 1 if window.left is None and window.right is None else q.shape[1]
-            cache.check(k.shape[1], last_rotated=len(tables[0]) - max(advancing, k.shape[1]))
+            cache = cache.checked(k.shape[1], last_rotated=len(tables[0]) - max(advancing, k.shape[1]))
             interleaved = scalar(rotary_interleaved)
             q = rotary.rotate(q, *tables, cache.positions(advancing), interleaved)
             k = rotary.rotate(k, *tables, cache.positions(k.shape[1]), interleaved)

@@ -1,4 +1,4 @@
-"""Decide how a call with lengths reaches a kernel, and check the lengths. Runs no kernel.
+"""Decide how a call with lengths reaches a kernel, and check the lengths. Runs no attention.
 
 Where a backend can, it reads a cache in place, or takes the caller's own offsets. Otherwise the lengths are
 read on the host and any padding is taken out, which suits every backend.
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from attn.errors import caller_level
+from attn.execution import unread
 from attn.execution.checking import begin_check, checked_packing
 from attn.execution.padding import Padding, place
 from attn.execution.splitting import must_split
@@ -23,6 +24,7 @@ from attn.spec.lengths import Lengths, Packing, RawLengths, may_read
 from attn.spec.operands import Operands
 from attn.spec.optional import check_slopes_batch
 from attn.spec.options import Options
+from attn.spec.sides import as_int32
 
 Planner: TypeAlias = Callable[[Operands, Extent | None], dispatch.Plan]
 
@@ -57,6 +59,8 @@ def arrange(
     packing = checked_packing(lengths, operands)
     cache = cache_lengths(packing, operands) if is_cache else None
     if cache is not None and (in_place := over_cache(operands, cache, plan)):
+        if paged or packing.offsets is None:  # else the kernel gets the Packing's own copy of the lengths
+            unread.check_cache(in_place.plan, in_place.operands)
         return in_place
     offsets, padding = place(packing, operands)
     chosen = plan(operands, offsets and offsets.extent)
@@ -79,7 +83,8 @@ def cache_lengths(packing: Packing, operands: Operands) -> CacheLengths | None:
     used = key.cu.diff() if key.lengths is None else key.lengths
     if query is None or q.dim() == 4:
         return CacheLengths(used, key.as_seen().longest)
-    return CacheLengths(used, key.as_seen().longest, query.cu, query.as_seen().longest)
+    query = unread.packed(query.as_seen(), q.shape[0])
+    return CacheLengths(used, key.as_seen().longest, query.cu, query.longest)
 
 
 def over_cache(operands: Operands, lengths: CacheLengths, plan: Planner) -> Arrangement | None:
@@ -116,8 +121,13 @@ def _live_cache(operands: Operands, raw: RawLengths, plan: Planner) -> Arrangeme
     if cu_q is not None and cu_q.shape[0] != used.shape[0] + 1:
         return None
     check_slopes_batch(operands.alibi_slopes, used.shape[0])
-    in_place = over_cache(operands, CacheLengths(used.int(), max_kv, cu_q, max_q), plan)
-    if in_place is None or (finish := begin_check(raw, operands)) is None:
+    narrow = used.int() if may_read(q.device) else as_int32(used)  # the host checks the wide ones
+    if (in_place := over_cache(operands, CacheLengths(narrow, max_kv, cu_q, max_q), plan)) is None:
+        return None
+    if (finish := begin_check(raw, operands)) is None:
+        if cu_q is not None:
+            unread.offsets(cu_q, max_q, q.shape[0], "cu_seqlens_q")
+        unread.check_cache(in_place.plan, in_place.operands)
         return in_place
     if cu_q is not None:
         finish()
@@ -150,6 +160,10 @@ def _live_offsets(operands: Operands, raw: RawLengths, plan: Planner) -> Arrange
     check_slopes_batch(operands.alibi_slopes, extent.batch)
     if finish := begin_check(raw, operands):
         finish()
+    else:
+        unread.offsets(cu_q, max_q, q.shape[0], "cu_seqlens_q")
+        if cu_kv is not cu_q or (max_kv, k.shape[0]) != (max_q, q.shape[0]):
+            unread.offsets(cu_kv, max_kv, k.shape[0], "cu_seqlens_kv")
     if chosen.call.needs_grad:  # the caller may fill its tensors with the next batch before backward
         cu_q, cu_kv = (cu_q.clone(),) * 2 if extent.square else (cu_q.clone(), cu_kv.clone())
     return Arrangement(chosen, operands, Offsets(cu_q, cu_kv, None, None, extent))

@@ -1,6 +1,7 @@
-"""Check lengths and block tables. Those that stay on the GPU are checked once, while they are unchanged.
+"""Check lengths and block tables. Those on a GPU are read once, while they seem unchanged.
 
-The kernel gets the live tensors and the caller's bounds, so nothing that is remembered here reaches it.
+The kernel gets the live tensors and the caller's bounds, so nothing that is remembered here reaches it, and
+`unread` checks them on the GPU in the calls between.
 """
 
 from __future__ import annotations

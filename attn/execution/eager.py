@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from attn.backends.base import Backend
-from attn.execution import kernels
+from attn.execution import kernels, leveling
 from attn.execution.arrangement import arrange
+from attn.execution.derivatives import first_order
 from attn.execution.sinks import sinks_gradient
 from attn.selection import dispatch
 from attn.spec.call import Call, Offsets
@@ -41,7 +42,8 @@ def run(backend: Backend, operands: Operands, call: Call, offsets: Offsets | Non
     """The output and the LSE."""
     if call.needs_grad:
         return _Attention.apply(backend, call, offsets, *operands)  # type: ignore[no-any-return]
-    return kernels.forward(backend, operands, call, offsets)[:2]
+    forward = kernels.forward if operands.attn_mask is None else leveling.forward
+    return forward(backend, operands, call, offsets)[:2]
 
 
 class _Attention(torch.autograd.Function):
@@ -49,24 +51,29 @@ class _Attention(torch.autograd.Function):
     def forward(
         ctx: Any, backend: Backend, call: Call, offsets: Offsets | None, *tensors: Any
     ) -> tuple[Tensor, Tensor]:
-        out, lse, seeds = kernels.forward(backend, Operands(*tensors), call, offsets)
+        out, lse, seeds, leveled = leveling.forward(backend, Operands(*tensors), call, offsets)
         ctx.plan = backend, call, offsets
-        ctx.save_for_backward(out, lse, seeds, *tensors)
+        ctx.save_for_backward(out, lse, seeds, None if leveled is lse else leveled, *tensors)
         ctx.set_materialize_grads(False)
         if not call.lse_grad:
             ctx.mark_non_differentiable(lse)
         return out, lse
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
         backend, call, offsets = ctx.plan
-        out, lse, seeds, *tensors = ctx.saved_tensors
+        out, lse, seeds, leveled, *tensors = ctx.saved_tensors
         dout = torch.zeros_like(out) if dout is None else dout
         operands = Operands(*tensors)
-        dmask = kernels.mask_gradient_buffer(operands, call)
-        dq, dk, dv = kernels.backward(backend, dout, operands, (out, lse, seeds), call, offsets, dlse, dmask)
-        dsinks = None
-        if operands.sinks is not None and operands.sinks.requires_grad:
-            dsinks = sinks_gradient(operands.sinks, dout, out, lse, dlse, offsets and offsets.cu_q)
-        return None, None, None, *Operands(dq, dk, dv, sinks=dsinks, attn_mask=dmask)
+
+        def gradients() -> tuple[Tensor | None, ...]:
+            saved = out, lse if leveled is None else leveled, seeds
+            dmask = kernels.mask_gradient_buffer(operands, call)
+            levels = leveling.buffer(backend, operands, call)
+            dq, dk, dv = kernels.backward(backend, dout, operands, saved, call, offsets, dlse, dmask, levels)
+            dsinks = None
+            if operands.sinks is not None and operands.sinks.requires_grad:
+                dsinks = sinks_gradient(operands.sinks, dout, out, lse, dlse, offsets and offsets.cu_q)
+            return None, None, None, *Operands(dq, dk, dv, sinks=dsinks, attn_mask=dmask)
+
+        return first_order(gradients, out, dout, dlse)

@@ -15,7 +15,9 @@ from attn.spec.call import Call, Offsets, lse_shape
 from attn.spec.operands import Operands
 
 
-def forward(backend: Backend, operands: Operands, call: Call, offsets: Offsets | None) -> Forward:
+def forward(
+    backend: Backend, operands: Operands, call: Call, offsets: Offsets | None, levels: Tensor | None = None
+) -> Forward:
     """On whichever of the process's GPUs holds the tensors. A call that is split has seeds for each part."""
     if operands.sinks is not None:
         out, lse, seeds = forward(backend, operands._replace(sinks=None), call, offsets)
@@ -24,14 +26,22 @@ def forward(backend: Backend, operands: Operands, call: Call, offsets: Offsets |
         return *_unseen(operands.q, call), None
     if call.gpu is not None and call.device.index != torch.cuda.current_device():
         with torch.cuda.device(call.device):
-            return forward(backend, operands, call, offsets)
+            return forward(backend, operands, call, offsets, levels)
     capacity = backend.capacity(call)
     if capacity is not None and must_split(capacity, operands, call):
-        return _forward_in_parts(backend, capacity, operands, call, offsets)
+        return _forward_in_parts(backend, capacity, operands, call, offsets, levels)
     q, k, v = operands[:3]
     if call.gpu is not None and backend.needs_aligned:
         q, k, v = _laid_out(q, capacity), _laid_out(k, capacity), _laid_out(v, capacity)
-    return backend.forward(q, k, v, call, offsets, **operands.optional())
+    optional = operands.optional()
+    if levels is not None:
+        optional["levels"] = levels
+    return backend.forward(q, k, v, call, offsets, **optional)
+
+
+def lse_with_nan(out: Tensor, lse: Tensor) -> Tensor:
+    """FlashAttention gives a query whose output is NaN the LSE of one that sees no key. This makes it NaN."""
+    return lse.add(out.detach()[..., 0].mT, alpha=0)
 
 
 def backward(
@@ -43,6 +53,7 @@ def backward(
     offsets: Offsets | None,
     dlse: Tensor | None = None,
     dmask: Tensor | None = None,
+    levels: Tensor | None = None,
 ) -> Gradients:
     """Adds the mask's gradient to `dmask`. Autograd has already made the tensors' GPU the current one."""
     if operands.sinks is not None:  # `saved` holds all that they change
@@ -53,12 +64,16 @@ def backward(
         return torch.zeros_like(q), torch.zeros_like(k), torch.zeros_like(v)
     capacity = backend.capacity(call)
     if capacity is not None and must_split(capacity, operands, call):
-        return _backward_in_parts(backend, capacity, dout, operands, saved, call, offsets, dlse, dmask)
+        return _backward_in_parts(
+            backend, capacity, dout, operands, saved, call, offsets, dlse, dmask, levels
+        )
     if call.gpu is not None and backend.needs_aligned:
         dout, q, k, v, out = (_laid_out(x, capacity) for x in (dout, q, k, v, out))
     lse, optional = lse.contiguous(), operands.optional()
     if dmask is not None:
         optional["dmask"] = dmask
+    if levels is not None:
+        optional["levels"] = levels
     if dlse is not None:
         dlse = dlse.masked_fill(lse == -math.inf, 0).contiguous()  # a query without keys may be given NaN
         if backend.takes_dlse(call):
@@ -87,12 +102,20 @@ def _unseen(q: Tensor, call: Call) -> tuple[Tensor, Tensor]:
 
 
 def _forward_in_parts(
-    backend: Backend, capacity: Capacity, operands: Operands, call: Call, offsets: Offsets | None
+    backend: Backend,
+    capacity: Capacity,
+    operands: Operands,
+    call: Call,
+    offsets: Offsets | None,
+    levels: Tensor | None,
 ) -> Forward:
     out, lse = _unseen(operands.q, call)
     seeds = []
     for part in split(capacity, call, offsets):
-        its_out, its_lse, its_seeds = forward(backend, part.of_operands(operands), part.call, part.offsets)
+        its_levels = None if levels is None else part.of_mask(levels)
+        its_out, its_lse, its_seeds = forward(
+            backend, part.of_operands(operands), part.call, part.offsets, its_levels
+        )
         part.of_queries(out).copy_(its_out)
         if call.needs_lse:
             part.of_lse(lse).copy_(its_lse)
@@ -112,6 +135,7 @@ def _backward_in_parts(
     offsets: Offsets | None,
     dlse: Tensor | None,
     dmask: Tensor | None,
+    levels: Tensor | None,
 ) -> Gradients:
     out, lse, seeds = saved
     dq, dk, dv = map(torch.zeros_like, operands[:3])
@@ -126,6 +150,7 @@ def _backward_in_parts(
             part.offsets,
             None if dlse is None else part.of_lse(dlse),
             None if dmask is None else part.of_mask(dmask),
+            None if levels is None else part.of_mask(levels),
         )
         part.of_queries(dq).copy_(gradients[0])
         part.of_keys(dk).add_(gradients[1])  # parts of one group of heads share their keys

@@ -7,6 +7,7 @@ import math
 import torch
 from torch import Tensor
 
+from attn.execution import unread
 from attn.execution.checking import checked_packing
 from attn.spec.lengths import Lengths
 from attn.spec.operands import Operands, additive, check_agreement
@@ -24,7 +25,8 @@ def fold_lengths(operands: Operands, options: Options, lengths: Lengths) -> tupl
     check_agreement(operands.metadata(), paged=operands.block_table is not None)
     packing = checked_packing(lengths, operands)
     if operands.block_table is not None:
-        table = operands.block_table.clamp(0, len(k) - 1)
+        assert packing.kv is not None
+        table = unread.paged(packing.kv.as_seen(), operands.block_table, k)[1].clamp(0, len(k) - 1)
         k, v = k[table].flatten(1, 2), v[table].flatten(1, 2)
     from_last_q, from_last_kv = _from_last(packing.q, q), _from_last(packing.kv, k)
     real_q, real_kv = from_last_q <= 0, from_last_kv <= 0
@@ -35,7 +37,8 @@ def fold_lengths(operands: Operands, options: Options, lengths: Lengths) -> tupl
         visible = visible & (from_last_kv[:, None] <= from_last_q[..., None] + options.right)
     if slopes is not None:
         distance = (from_last_kv[:, None] - from_last_q[..., None]).abs()
-        mask = additive(mask, slopes.dtype) - slopes[..., None, None] * distance[:, None]
+        dtype = slopes.dtype if mask.dtype == torch.bool else torch.float64  # or -1e9 would swallow ALiBi
+        mask = additive(mask, dtype) - slopes[..., None, None] * distance[:, None]
     mask = mask.where(visible[:, None], False if mask.dtype == torch.bool else -math.inf)
     q, k, v = (x.where(real[..., None, None], 0) for x, real in ((q, real_q), (k, real_kv), (v, real_kv)))
     folded = Operands(q, k, v, sinks=operands.sinks, attn_mask=mask)
@@ -49,5 +52,5 @@ def clear_padding(out: Tensor, lse: Tensor, real_q: Tensor, needs_lse: bool) -> 
 
 def _from_last(side: Side | None, x: Tensor) -> Tensor:
     """Each token's position, counted from its sequence's last token, so that padding is positive."""
-    lengths = x.shape[1] if side is None else side.cu.diff()[:, None]
+    lengths = x.shape[1] if side is None else unread.padded(side.as_seen(), x.shape[1]).cu.diff()[:, None]
     return torch.arange(1, x.shape[1] + 1, device=x.device)[None] - lengths

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from attn import torch_private
+from attn.execution import unread
 from attn.spec.call import Offsets
 from attn.spec.lengths import Packing, may_read, offsets_of
 from attn.spec.operands import Operands
@@ -116,7 +117,7 @@ def place(packing: Packing, operands: Operands) -> Placement:
     q = operands.q
     rows_q, rows_kv = tuple(q.shape[:-2]), tuple(operands.k.shape[:-2])
     if operands.block_table is not None:
-        return _place_pages(packing, rows_q, operands.block_table, rows_kv[1])
+        return _place_pages(packing, rows_q, operands.block_table, operands.k)
     if may_read(q.device) and packing.offsets is not None:
         return _kept(packing, rows_q, rows_kv, torch_private.current_stream(q.device))
     return _place(packing, rows_q, rows_kv)
@@ -130,7 +131,7 @@ def _kept(packing: Packing, rows_q: tuple[int, ...], rows_kv: tuple[int, ...], s
 def _place(packing: Packing, rows_q: tuple[int, ...], rows_kv: tuple[int, ...]) -> Placement:
     if len(rows_q) == 1:
         query, key = packing.packed_sides()
-        query, key = query.as_seen(), key.as_seen()
+        query, key = unread.packed(query.as_seen(), rows_q[0]), unread.packed(key.as_seen(), rows_kv[0])
     else:
         query = _dense_side(packing.q, rows_q, packing.device)
         key = _dense_side(packing.kv, rows_kv, packing.device)
@@ -143,10 +144,15 @@ def _place(packing: Packing, rows_q: tuple[int, ...], rows_kv: tuple[int, ...]) 
     return Placement(offsets_of(query, key, rows_q[-1], rows_kv[-1]), padding)
 
 
-def _place_pages(packing: Packing, rows_q: tuple[int, ...], table: Tensor, page_size: int) -> Placement:
+def _place_pages(packing: Packing, rows_q: tuple[int, ...], table: Tensor, k: Tensor) -> Placement:
     query, key = packing.packed_sides()
-    query = query.as_seen() if len(rows_q) == 1 else _dense_side(packing.q, rows_q, packing.device)
-    key, room = key.as_seen(), table.shape[1] * page_size
+    if len(rows_q) == 1:
+        query = unread.packed(query.as_seen(), rows_q[0])
+    else:
+        query = _dense_side(packing.q, rows_q, packing.device)
+    page_size = k.shape[1]
+    room = table.shape[1] * page_size
+    key, table = unread.paged(key.as_seen(), table, k)
     if key.host_cu is None:
         count = table.shape[0] * (room if key.longest is None else min(room, key.longest))
     else:
@@ -166,7 +172,7 @@ def _dense_side(side: Side | None, shape: tuple[int, ...], device: torch.device)
     if side is None:
         host_rows = None if torch.compiler.is_compiling() else tuple(row * length for row in range(batch + 1))
         return Side("", rows, None, length, host_rows, None)
-    return side if side.fills(shape) else side.as_seen()._replace(starts=rows[:-1])
+    return side if side.fills(shape) else unread.padded(side.as_seen(), length)._replace(starts=rows[:-1])
 
 
 def _places(side: Side, shape: tuple[int, ...]) -> Places:

@@ -12,10 +12,18 @@ import torch
 from torch import Tensor
 
 
-def add_sinks_(out: Tensor, lse: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor]:
-    """Scales `out` in place. `lse` is (batch, heads, length) or (heads, tokens), and `sinks` is (heads,)."""
+def add_sinks_(
+    out: Tensor, lse: Tensor, sinks: Tensor, levels: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Scales `out` in place. `lse` is (batch, heads, length) or (heads, tokens), and `sinks` is (heads,).
+
+    With `levels`, the LSE that is given and the one that is returned are both less those.
+    """
     logits = sinks.to(lse.dtype)[:, None]
-    kept = (lse - logits).sigmoid_().nan_to_num_(1.0)  # NaN where a query sees neither a key nor a sink
+    if levels is not None:
+        logits = (logits - levels).to(lse.dtype)
+    # Unclamped, a query that sees neither a key nor a sink would get NaN.
+    kept = (lse - logits.clamp(min=torch.finfo(lse.dtype).min)).sigmoid_()
     return out.mul_(kept.mT[..., None]), torch.logaddexp(lse, logits)
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from attn.backends.base import Backend
+from attn.execution.derivatives import first_order
 from attn.execution.sinks import add_sinks_, sinks_gradient
 from attn.parallel import documents, sharding
 from attn.parallel.agreement import Agreements, Need
@@ -145,8 +146,8 @@ class ContextParallel:
         need, schedule, heads = self.plan(call, packing, q.dim() == 3)
         run = _Run(schedule, self._agreements.backend_for(need, backend), self._outer, heads)
         if not (need.whole.extent.packed and q.dim() == 4):
-            return _Attention.apply(q, k, v, sinks, run)  # type: ignore[no-any-return]
-        out, lse = _Attention.apply(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), sinks, run)
+            return _Attention.apply(q, k, v, sinks, run)[:2]  # type: ignore[no-any-return]
+        out, lse, _ = _Attention.apply(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), sinks, run)
         return out.unflatten(0, q.shape[:2]), lse.unflatten(1, q.shape[:2]).transpose(0, 1)
 
     def explain(self, call: Call, packing: Packing | None, backend: str | None, packed: bool) -> Explanation:
@@ -301,28 +302,32 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, run: _Run
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor, Tensor]:
         schedule, backend, peers, heads = ctx.run = run
         q, k, v = map(heads.to_heads, (q, k, v))
         out, lse, seeds = schedule.forward(backend, peers, q, k, v)
         if sinks is not None:
             out, with_sinks = add_sinks_(out, lse, heads.own(sinks))
             lse = with_sinks.masked_fill_(lse == -math.inf, -math.inf)  # only padding sees no key
-        ctx.save_for_backward(q, k, v, sinks, out, lse, *seeds)
+        link = q.new_empty(0)  # The rest may be exchanged copies, which do not lead back to the inputs.
+        ctx.save_for_backward(link, q, k, v, sinks, out, lse, *seeds)
         ctx.set_materialize_grads(False)
         lse = heads.lse_to_tokens(lse)
         ctx.mark_non_differentiable(lse)
-        return heads.to_tokens(out), lse
+        return heads.to_tokens(out), lse, link
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, dout: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dout: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
         schedule, backend, peers, heads = ctx.run
-        q, k, v, sinks, out, lse, *seeds = ctx.saved_tensors
-        dout = heads.to_heads(out.new_zeros(heads.shape_of_tokens(out)) if dout is None else dout)
-        dsinks = None
-        if ctx.needs_input_grad[3]:
-            dsinks = torch.zeros_like(sinks)
-            heads.own(dsinks).copy_(sinks_gradient(heads.own(sinks), dout, out, lse))
-        gradients = schedule.backward(backend, peers, dout, q, k, v, Attended(out, lse, seeds))
-        return *map(heads.to_tokens, gradients), dsinks, None
+        link, q, k, v, sinks, out, lse, *seeds = ctx.saved_tensors
+
+        def gradients() -> tuple[Tensor | None, ...]:
+            own_dout = heads.to_heads(out.new_zeros(heads.shape_of_tokens(out)) if dout is None else dout)
+            dsinks = None
+            if ctx.needs_input_grad[3]:
+                dsinks = torch.zeros_like(sinks)
+                heads.own(dsinks).copy_(sinks_gradient(heads.own(sinks), own_dout, out, lse))
+            own = schedule.backward(backend, peers, own_dout, q, k, v, Attended(out, lse, seeds))
+            return *map(heads.to_tokens, own), dsinks, None
+
+        return first_order(gradients, link, dout)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attn.execution.derivatives import first_order
 from attn.parallel.peers import Peers
 from attn.parallel.zigzag import Order
 
@@ -74,6 +75,5 @@ class _Gather(torch.autograd.Function):
         return peers.gather(x)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return ctx.peers.all_to_all(gradient).sum(0).to(gradient.dtype), None
+        return first_order(lambda: ctx.peers.all_to_all(gradient).sum(0).to(gradient.dtype), gradient), None

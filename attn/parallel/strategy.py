@@ -81,7 +81,7 @@ class ForwardPass:
     def launch(self, block: Block, k: Tensor, v: Tensor) -> Callable[[], Forward]:
         """Cuts the block's inputs now, and leaves its kernel to the caller."""
         (q,) = self._queries(block.rows)
-        return partial(kernels.forward, self._backend, Operands(q, k, v), block.call, block.offsets)
+        return partial(_forward, self._backend, Operands(q, k, v), block)
 
     def add(self, block: Block, result: Forward) -> None:
         out, lse, seeds = result
@@ -125,6 +125,12 @@ class BackwardPass:
         dq, dk, dv = gradients
         self.dq.add(block.rows, dq)
         return dk, dv
+
+
+def _forward(backend: Backend, operands: Operands, block: Block) -> Forward:
+    """Merging leaves out a query that sees no key, so one that has diverged must not look like it."""
+    out, lse, seeds = kernels.forward(backend, operands, block.call, block.offsets)
+    return out, kernels.lse_with_nan(out, lse), seeds
 
 
 def pairs(tensors: Iterable[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:

@@ -129,6 +129,15 @@ def unread_cache(raw: RawLengths, device: torch.device) -> Packing:
     packing.device, packing.offsets = device, None
     packing.q = None if raw.cu_seqlens_q is None else unread_side("q", raw.given(), raw.max_seqlen_q, device)
     packing.kv = unread_side("kv", raw.given(), raw.max_seqlen_kv, device)
+    return with_trailing_tokens(packing)  # the graph has checked the queries' offsets
+
+
+def with_trailing_tokens(packing: Packing) -> Packing:
+    """Lets unread sequences end before their tensors do. No kernel writes the rows after them."""
+    if packing.q is not None:
+        packing.q = packing.q._replace(may_trail=True)
+    if packing.kv is not None:
+        packing.kv = packing.kv._replace(may_trail=True)
     return packing
 
 

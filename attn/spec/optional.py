@@ -7,6 +7,7 @@ from torch import Tensor
 
 from attn.spec.operands import Operands
 from attn.spec.options import Options
+from attn.spec.sides import as_int32
 
 
 def check_optional(operands: Operands, options: Options) -> tuple[Operands, Options]:
@@ -51,9 +52,7 @@ def _table(table: Tensor, operands: Operands, options: Options) -> Tensor:
         raise ValueError("block_table has no backward; call under torch.no_grad(), or detach the inputs")
     if options.dropout_p:
         raise ValueError("block_table is for inference, and takes no dropout_p")
-    if table.dtype == torch.int64:  # a number that is out of range must stay so
-        table = table.clamp(-(2**31), 2**31 - 1).int()
-    return table.contiguous()
+    return as_int32(table)
 
 
 def _slopes(slopes: Tensor, q: Tensor) -> Tensor:

@@ -24,11 +24,14 @@ class Side(NamedTuple):
     host_cu: tuple[int, ...] | None  # None when the values were not read
     host_starts: tuple[int, ...] | None
     lengths: Tensor | None = None  # int32, for `seqlens_kv`: a cache is read in place by them
+    may_trail: bool = False  # unread, and the tensor may have tokens after the last sequence
 
     def as_seen(self) -> Side:
         """Without host values, a compiled graph does not specialise on one batch's lengths."""
         if torch.compiler.is_compiling():
-            return Side(self.argument, self.cu, self.starts, self.longest, None, None, self.lengths)
+            return Side(
+                self.argument, self.cu, self.starts, self.longest, None, None, self.lengths, self.may_trail
+            )
         return self
 
     def fills(self, shape: Sequence[int]) -> bool:
@@ -98,20 +101,32 @@ def unread_side(
 ) -> Side:
     argument = f"cu_seqlens_{side}" if f"cu_seqlens_{side}" in given else f"seqlens_{side}"
     values = torch.as_tensor(given[argument], device=device)
+    if values.is_floating_point() and values.numel():
+        raise TypeError(f"{argument} must be an integer tensor or a list of ints")
+    values = as_int32(values)
     if argument.startswith("cu_"):
-        cu = values.to(torch.int32).contiguous()
+        cu = values
     else:
         cu = torch.nn.functional.pad(values.cumsum(0, dtype=torch.int32), (1, 0))
-    starts = given.get(f"starts_{side}")
+    starts = torch.as_tensor(given[f"starts_{side}"], device=device) if f"starts_{side}" in given else None
+    if starts is not None and starts.shape != values.shape:
+        raise ValueError(f"starts_{side} has {len(starts)} entries and seqlens_{side} has {len(values)}")
     return Side(
         argument,
         cu,
-        None if starts is None else torch.as_tensor(starts, device=device),
+        starts,
         bound,
         None,
         None,
-        values.int().contiguous() if argument == "seqlens_kv" else None,
+        values if argument == "seqlens_kv" else None,
     )
+
+
+def as_int32(values: Tensor) -> Tensor:
+    """Contiguous. A number that is out of range stays so."""
+    if values.dtype != torch.int32:
+        values = values.clamp(-_INT32_MAX, _INT32_MAX).int()
+    return values.contiguous()
 
 
 def check_tokens(side: Side, tokens: int, tensor: str) -> None:

@@ -48,6 +48,8 @@ class Triton(Backend):
             yield "takes only a dense batch with one query in each sequence"
         if max(call.dim_qk, call.dim_v) > 256:
             yield f"takes head dimensions up to 256, got {call.dim_qk} and {call.dim_v}"
+        if call.mask_dtype == torch.float64:
+            yield "takes no additive attn_mask together with ALiBi and lengths"
         if call.extent.max_kv > _MOST_KEYS:
             yield f"takes up to 2^30 keys, got {call.extent.max_kv}"
 

@@ -11,10 +11,12 @@ import triton.language as tl
 
 _STRIDES = ("q_row", "q_head", "k_row", "k_key", "k_head", "v_row", "v_key", "v_head")
 _MASK_STRIDES = ("mask_row", "mask_head", "mask_key")
+# Triton keeps assertions only when debugging, which by default also checks every sum for overflow.
+ASSERTING = {"debug": True, "sanitize_overflow": False}
 
 
 @triton.jit(
-    do_not_specialize=[*_STRIDES, *_MASK_STRIDES, "table_row", "keys", "reach"],
+    do_not_specialize=[*_STRIDES, *_MASK_STRIDES, "table_row", "pages", "keys", "reach"],
     do_not_specialize_on_alignment=["used", "table", "mask"],
 )
 def attend(  # type: ignore[no-untyped-def]
@@ -40,6 +42,7 @@ def attend(  # type: ignore[no-untyped-def]
     mask_head: tl.int64,
     mask_key: tl.int64,
     table_row: tl.int64,
+    pages: tl.int64,
     keys: tl.int32,
     reach: tl.int32,
     scale: tl.float32,
@@ -64,6 +67,7 @@ def attend(  # type: ignore[no-untyped-def]
 
     The splits take blocks of keys in turn, so they have equal work wherever the visible keys lie.
     Each leaves its result in `parts` and counts itself in `finished`. The last joins them and clears that.
+    A split's scores leave out the highest entry of its additive mask, its level, which might swallow them.
     """
     by_group: tl.constexpr = (GROUP + SHARED - 1) // SHARED  # programs
     in_group = tl.program_id(0) % by_group * SHARED
@@ -73,11 +77,17 @@ def attend(  # type: ignore[no-untyped-def]
     split, splits = tl.program_id(1), tl.num_programs(1)
     stop = keys
     if used is not None:
-        stop = tl.minimum(tl.load(used + row), keys)
+        stop = tl.load(used + row)
+        tl.device_assert((stop >= 0) & (stop <= keys), "attn: seqlens_kv is out of range")
+        stop = tl.minimum(stop, keys)
+    if table is not None:  # noqa: SIM102  # settled when it is compiled
+        if (head == 0) & (split == 0):
+            assert_pages(table + row * table_row, tl.cdiv(stop, PAGE), pages)
     start, step = tl.maximum(stop - reach, 0) + split * BLOCK, splits * BLOCK
+    level = 0.0
     if mask is not None:
         mask += row * mask_row + head * mask_head
-        start, stop = _visible_span(mask, mask_key, start, stop, step, BLOCK, LOWEST)
+        start, stop, level = _visible_span(mask, mask_key, start, stop, step, BLOCK, LOWEST)
 
     heads, of_qk, of_v = tl.arange(0, ROWS), tl.arange(0, WIDTH_QK)[None, :], tl.arange(0, WIDTH_V)[None, :]
     is_head = heads < count
@@ -104,22 +114,42 @@ def attend(  # type: ignore[no-untyped-def]
         if CAPPED:
             scores = softcap * _tanh(scores / softcap)
         if LOWEST is not None:
-            scores += tl.load(mask + key * mask_key, seen, 0.0).to(tl.float32)[None, :]
+            scores += tl.load(mask + key * mask_key, seen, 0.0).to(tl.float32)[None, :] - level
         scores = tl.where(seen[None, :], scores, -float("inf"))
         peak, weight, kept, weights = _softmax_step(peak, weight, scores)
         total = tl.dot(weights.to(its_v.dtype), its_v, total * kept[:, None])
+    # Keys were seen and none has weight, so the input is infinite.
+    weight = tl.where((weight == 0) & (start < stop), float("nan"), weight)
 
     if splits == 1:
-        _store(out, lse, first_head + heads, is_head, total, weight, peak, DIM_V, WIDTH_V)
+        _store(out, lse, first_head + heads, is_head, total, weight, peak + level, DIM_V, WIDTH_V)
     else:
-        lses = parts + (tl.num_programs(0) // by_group).to(tl.int64) * GROUP * splits * DIM_V
+        count_of_parts = (tl.num_programs(0) // by_group).to(tl.int64) * GROUP * splits
+        lses = parts + count_of_parts * DIM_V
+        levels = lses + count_of_parts + tl.program_id(0) * splits
+        if LOWEST is not None:
+            tl.store(levels + split, level)
         _store(
             parts, lses, (first_head + heads) * splits + split, is_head, total, weight, peak, DIM_V, WIDTH_V
         )
         tl.debug_barrier()  # one thread counts, once all have stored
         if tl.atomic_add(finished + tl.program_id(0), 1, sem="acq_rel") == splits - 1:
             tl.store(finished + tl.program_id(0), 0)
-            _join(out, lse, parts, lses, first_head, count, splits, DIM_V, WIDTH_V, JOINED, JOINED_ROWS)
+            _join(
+                out,
+                lse,
+                parts,
+                lses,
+                levels,
+                first_head,
+                count,
+                splits,
+                DIM_V,
+                WIDTH_V,
+                JOINED,
+                JOINED_ROWS,
+                LOWEST is not None,
+            )
 
 
 @triton.jit
@@ -128,11 +158,21 @@ def nothing(unused):  # type: ignore[no-untyped-def]
 
 
 @triton.jit
+def assert_pages(row, count, pages):  # type: ignore[no-untyped-def]
+    """The first `count` entries of a table's row. In a loop of its own: an assertion stops prefetching."""
+    for first in range(0, count, 512):
+        column = first + tl.arange(0, 512)
+        page = tl.load(row + column, column < count, 0)
+        tl.device_assert((page >= 0) & (page < pages), "attn: block_table names a page that k does not have")
+
+
+@triton.jit
 def _join(  # type: ignore[no-untyped-def]
     out,
     lse,
     parts,
     lses,
+    levels,
     first_head,
     count,
     splits,
@@ -140,12 +180,22 @@ def _join(  # type: ignore[no-untyped-def]
     WIDTH: tl.constexpr,
     JOINED: tl.constexpr,
     ROWS: tl.constexpr,
+    LEVELED: tl.constexpr,
 ):
     """`JOINED` splits at a time, and in their own order, so the result is the same whichever came last."""
     heads, column = tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, None, :]
     peak = tl.full((ROWS,), -float("inf"), tl.float32)
     weight = tl.zeros((ROWS,), tl.float32)
     total = tl.zeros((ROWS, WIDTH), tl.float32)
+    level = 0.0
+    if LEVELED:
+        highest = tl.full((JOINED,), -float("inf"), tl.float32)
+        for first in range(0, splits, JOINED):
+            some = first + tl.arange(0, JOINED)
+            highest = tl.maximum(
+                highest, tl.load(levels + some, some < splits, -float("inf"), cache_modifier=".cg")
+            )
+        level = tl.max(highest)
     for first in range(0, splits, JOINED):
         split = first + tl.arange(0, JOINED)[None, :]
         places, is_part = (
@@ -154,6 +204,8 @@ def _join(  # type: ignore[no-untyped-def]
         )
         # Other multiprocessors wrote these, so they are read past this one's own cache.
         scores = tl.load(lses + places, is_part, -float("inf"), cache_modifier=".cg")
+        if LEVELED:
+            scores += tl.load(levels + split, split < splits, level, cache_modifier=".cg") - level
         values = tl.load(
             parts + places[:, :, None] * DIM + column,
             is_part[:, :, None] & (column < DIM),
@@ -162,7 +214,7 @@ def _join(  # type: ignore[no-untyped-def]
         )
         peak, weight, kept, weights = _softmax_step(peak, weight, scores)
         total = total * kept[:, None] + tl.sum(values * weights[:, :, None], 1)
-    _store(out, lse, first_head + heads, heads < count, total, weight, peak, DIM, WIDTH)
+    _store(out, lse, first_head + heads, heads < count, total, weight, peak + level, DIM, WIDTH)
 
 
 @triton.jit
@@ -200,13 +252,24 @@ def _is_seen(mask, mask_key, key, stop, LOWEST: tl.constexpr):  # type: ignore[n
 def _visible_span(  # type: ignore[no-untyped-def]
     mask, mask_key, start, stop, step, BLOCK: tl.constexpr, LOWEST: tl.constexpr
 ):
-    """Without a split's empty blocks at either end: left padding, or the unused part of a static cache."""
+    """Without a split's empty blocks at either end: left padding, or the unused part of a static cache.
+
+    Also gives the split's level.
+    """
+    highest = tl.zeros((32, BLOCK), tl.float32)
+    if LOWEST is not None:
+        highest += LOWEST
     first, last = tl.full((32, BLOCK), stop, tl.int32), tl.zeros((32, BLOCK), tl.int32)
     for blocks in range(start, stop, 32 * step):
         key = blocks + tl.arange(0, 32)[:, None] * step + tl.arange(0, BLOCK)[None, :]
         seen = _is_seen(mask, mask_key, key, stop, LOWEST)
         first, last = tl.where(seen, tl.minimum(first, key), first), tl.where(seen, key + 1, last)
-    return start + tl.maximum(tl.min(first) - start, 0) // step * step, tl.max(last)
+        if LOWEST is not None:
+            highest = tl.maximum(highest, tl.load(mask + key * mask_key, seen, LOWEST).to(tl.float32))
+    level = 0.0
+    if LOWEST is not None:
+        level = tl.max(highest)
+    return start + tl.maximum(tl.min(first) - start, 0) // step * step, tl.max(last), level
 
 
 @triton.jit

@@ -46,7 +46,7 @@ def prepare(
     if attn_mask is not None:
         (rows, heads, _, keys), (row, head, _, key) = attn_mask.shape, attn_mask.stride()
         row, head, key = row * (rows > 1), head * (heads > 1), key * (keys > 1)
-    others = (row, head, key, 0 if block_table is None else block_table.stride(0))
+    others = (row, head, key, 0 if block_table is None else block_table.stride(0), k.shape[0])
     return Launch(_configured(call, head != 0), call, strides + others, (used_kv, block_table, attn_mask))
 
 
@@ -89,7 +89,7 @@ class Launch:
             tensors = (q, k, v, out, lse, *self._tensors)
             stages = 5 if self._call.page_size else 3  # two more fetch the table ahead of the keys
             variant.compiled = kernel.attend[programs, splits](
-                *tensors, *self._numbers, num_stages=stages, enable_fp_fusion=True
+                *tensors, *self._numbers, num_stages=stages, enable_fp_fusion=True, **kernel.ASSERTING
             )
         else:  # as Triton launches it, once it has found it by looking at every argument
             compiled.run(
@@ -132,7 +132,9 @@ def _configured(call: Call, mask_by_head: bool) -> _Configuration:
         *(call.page_size, block_in_page, lowest, call.softcap != 0, joined, _power_of_two(shared)),
     )
     given = (call.device, call.dtype, call.mask_dtype, "used_kv" in call.optional, call.needs_lse)
-    parts = 0 if splits == 1 else call.extent.batch * call.heads_q * splits * (call.dim_v + 1)
+    parts = (
+        0 if splits == 1 else call.extent.batch * call.heads_q * splits * (call.dim_v + 2)
+    )  # with an LSE and a level
     numbers = (keys, reach, call.scale, call.softcap, *constants)
     return _Configuration(_variant(*given, *constants), programs, splits, parts, numbers)
 

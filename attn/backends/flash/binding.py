@@ -110,6 +110,13 @@ def declare_lengths(arguments: dict[str, Any], least_q: int, least_kv: int = 0) 
             arguments.update({f"cu_seqlens_{side}": rows * x.shape[1], bound: max(x.shape[1], least)})
 
 
+def with_nan_queries_(out: Tensor, arguments: dict[str, Any]) -> Tensor:
+    """FA3 and FA4 leave out a split of the keys whose scores are NaN, so a NaN query would get zeros."""
+    if arguments.get("num_splits", 1) == 1:
+        return out
+    return out.add_(arguments["q"].sum(-1, keepdim=True, dtype=torch.float32), alpha=0)
+
+
 def shaped_like(q: Tensor, out: Tensor, lse: Tensor, call: Call) -> tuple[Tensor, Tensor]:
     """A forward's results in the caller's layout, after `declare_lengths`."""
     if out.dim() == q.dim():

@@ -29,6 +29,7 @@ from attn.backends.flash.binding import (
     packed_arguments,
     shaped_like,
     signed_window,
+    with_nan_queries_,
 )
 from attn.spec.call import Call, Offsets
 
@@ -153,6 +154,7 @@ class FlashAttention3(Backend):
         if call.num_splits == 1:  # it drops a side of the mask that hides nothing, and then takes other tiles
             declare_lengths(arguments, *(0 if side is None else side + 2 for side in (call.right, call.left)))
         out, lse, *_ = self._forward.items(launch(self, self._forward, arguments), call)
+        out = with_nan_queries_(out, arguments)
         if used_kv is not None and block_table is None:
             out = cache.mend(out, q, k, v, call, used_kv)
         return *shaped_like(q, out, lse, call), None

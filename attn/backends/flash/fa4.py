@@ -32,6 +32,7 @@ from attn.backends.flash.binding import (
     declare_lengths,
     packed_arguments,
     shaped_like,
+    with_nan_queries_,
 )
 from attn.errors import BackendError
 from attn.spec.call import Call, Offsets
@@ -137,6 +138,7 @@ class FlashAttention4(Backend):
             # Few queries get other kernels, and so does dense input: always show it long packed sequences.
             declare_lengths(arguments, max(call.extent.max_q, _BLACKWELL_QUERY_TILES) + 1)
         out, lse, *_ = self._forward.items(self._run(self._forward, arguments), call)
+        out = with_nan_queries_(out, arguments)
         if used_kv is not None and block_table is None and self._loads_unused_values(call):
             out = cache.mend(out, q, k, v, call, used_kv)
         return *shaped_like(q, out, lse if call.needs_lse else NO_LSE, call), None

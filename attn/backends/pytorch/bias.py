@@ -15,12 +15,18 @@ if TYPE_CHECKING:
     from attn.backends.pytorch.tiles import Tile
 
 _ALL = slice(None)
+# Below this the LSE keeps its digits. From here on, subtracting is exact even in 16 bits for every entry that
+# is near enough to its row's highest to matter.
+_LEAST_LEVEL = 64
 
 
 class Bias(NamedTuple):
     alibi_slopes: Tensor | None = None
     attn_mask: Tensor | None = None
     dmask: Tensor | None = None  # the mask's gradient is added to it
+    # (batch or 1, heads or 1, rows, 1). If given, what each row of the mask has in common is taken out of it
+    # and written here, and the LSE is that of the rest: see `attn.execution.leveling`.
+    levels: Tensor | None = None
 
     @staticmethod
     def of(optional: dict[str, Tensor]) -> Bias | None:
@@ -40,17 +46,19 @@ class Bias(NamedTuple):
     def put_on(self, tile: Tile, call: Call) -> Tile:
         """The tile with a bias that holds its window too."""
         # In 16 bits, ALiBi's large distances would lose their differences.
-        wide = self.alibi_slopes is not None or call.mask_dtype == torch.float32
-        bias = None
-        if self.attn_mask is not None:
+        wide = self.alibi_slopes is not None or call.mask_dtype in (torch.float32, torch.float64)
+        dtype = call.lse_dtype if wide else call.dtype
+        if self.attn_mask is None:
+            assert self.alibi_slopes is not None
+            bias = _within_window(_alibi(self.alibi_slopes, tile), tile)
+        else:
             mask = cut_mask(self.attn_mask, _ALL, _ALL, tile.rows, tile.keys)
-            bias = additive(mask, call.lse_dtype if wide else call.dtype)
-        if self.alibi_slopes is not None:
-            alibi = _alibi(self.alibi_slopes, tile)
-            bias = alibi if bias is None else bias + alibi
-        assert bias is not None
-        if (visible := tile.mask()) is not None:
-            bias = bias.where(visible, -math.inf)
+            bias = _within_window(additive(mask, torch.promote_types(mask.dtype, dtype)), tile)
+            if self.levels is not None:
+                cut_mask(self.levels, _ALL, _ALL, tile.rows).copy_(_level_(bias))
+            bias = bias.to(dtype)
+            if self.alibi_slopes is not None:
+                bias = bias + _alibi(self.alibi_slopes, tile)
         bias = bias.expand(-1, -1, -1, tile.keys.stop - tile.keys.start).contiguous()
         dbias = None if self.dmask is None else cut_mask(self.dmask, _ALL, _ALL, tile.rows, tile.keys)
         return tile._replace(diagonals=None, visible=None, bias=bias, dbias=dbias)
@@ -59,6 +67,19 @@ class Bias(NamedTuple):
 def blind_rows(bias: Tensor) -> Tensor:
     """(batch or 1, heads or 1, rows or 1): true for a query that sees no key."""
     return bias.amax(-1) == -math.inf
+
+
+def _within_window(bias: Tensor, tile: Tile) -> Tensor:
+    visible = tile.mask()
+    return bias if visible is None else bias.where(visible, -math.inf)
+
+
+def _level_(bias: Tensor) -> Tensor:
+    """Subtracts each row's highest entry where that is far from zero, and returns what it subtracted."""
+    highest = bias.amax(-1, keepdim=True).nan_to_num_(0, 0, 0)
+    levels = highest.masked_fill_(highest.abs() < _LEAST_LEVEL, 0)
+    bias.sub_(levels)
+    return levels
 
 
 def _alibi(slopes: Tensor, tile: Tile) -> Tensor:

@@ -15,6 +15,7 @@ from attn import torch_private
 from attn.backends.base import BASIC_FEATURES, Backend, Capacity, Forward, Gradients, Launch
 from attn.backends.flash import cache, fa2_kernel
 from attn.backends.flash.binding import signed_window
+from attn.backends.pytorch import cpu_flash
 from attn.backends.pytorch.bias import Bias, blind_rows
 from attn.backends.pytorch.tiles import ROWS, Tile, TiledKernel
 from attn.spec.call import Call, Offsets
@@ -58,8 +59,8 @@ class Sdpa(Backend):
             of_q, of_k, of_v = q.stride(), k.stride(), v.stride()
             if not (of_q[3] == of_k[3] == of_v[3] == 1 and min(of_q[1], of_k[1], of_v[1]) >= dim):
                 return self.forward(q, k, v, call, offsets)
-            out, lse = torch_private.cpu_flash_forward(
-                q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), 0.0, causal, scale=scale
+            out, lse = cpu_flash.forward(
+                q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), causal, scale
             )
             return out.transpose(1, 2), lse, None
 
@@ -197,12 +198,12 @@ class _CpuFlash(TiledKernel):
     def forward_tile(self, q: Tensor, k: Tensor, v: Tensor, tile: Tile, call: Call) -> tuple[Tensor, Tensor]:
         q, k, v = _dense_rows(q), _dense_rows(k), _dense_rows(v)
         if tile.bias is not None:
-            out, lse = torch_private.cpu_flash_forward(q, k, v, attn_mask=tile.bias, scale=call.scale)
+            out, lse = cpu_flash.forward(q, k, v, False, call.scale, tile.bias)
             return _clear_blind_rows(out, lse, tile.bias)
         if tile.diagonals is None:
-            return torch_private.cpu_flash_forward(q, k, v, 0.0, tile.causal, scale=call.scale)
+            return cpu_flash.forward(q, k, v, tile.causal, call.scale)
         bias = tile.last_row_first(_bias(tile.diagonals, call))
-        out, lse = torch_private.cpu_flash_forward(q.flip(2), k, v, attn_mask=bias, scale=call.scale)
+        out, lse = cpu_flash.forward(q.flip(2), k, v, False, call.scale, bias)
         return out.flip(2), lse.flip(2)
 
     def backward_tile(

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from attn.backends.base import BASIC_FEATURES, Backend, Forward, Gradients
-from attn.backends.pytorch.bias import Bias
+from attn.backends.pytorch.bias import Bias, blind_rows
 from attn.backends.pytorch.tiles import Tile, TiledKernel
 from attn.spec.call import Call, Offsets
 
@@ -77,7 +77,12 @@ class _Products(TiledKernel):
         q, k, v = (_grouped(x, call) for x in (q, k, v))
         scores = _masked(_scores(q, k, call), tile)
         lse = scores.logsumexp(-1, keepdim=True)
-        weights = scores.softmax(-1).masked_fill_(lse == -math.inf, 0)
+        weights = scores.softmax(-1)
+        # By the mask alone: scores that are all -inf of themselves come from infinite input, and give NaN.
+        if tile.bias is not None:
+            weights.flatten(1, 2).masked_fill_(blind_rows(tile.bias)[..., None], 0)
+        elif tile.visible is not None:
+            weights.masked_fill_(~tile.visible.any(-1, keepdim=True), 0)
         out = (weights * self._dropout(weights, tile, call)) @ v
         return out.flatten(1, 2), lse.flatten(1, 2).squeeze(-1)
 

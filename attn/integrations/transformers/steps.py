@@ -59,6 +59,8 @@ def attend(
     device = query.device
     if torch.is_grad_enabled() or torch_private.is_any_autocast_enabled() or not may_read(device):
         return None
+    if torch_private.is_transforming():
+        return None
     if query.is_cuda and device.index != torch.cuda.current_device():
         with torch.cuda.device(device):
             return attend(query, key, value, mask, dropout, scaling, keywords)

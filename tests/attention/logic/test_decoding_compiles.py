@@ -10,6 +10,7 @@ from triton.backends.compiler import GPUTarget
 
 from attn.backends.decoding import launch
 from attn.backends.decoding.backend import Triton
+from attn.execution import unread_kernels
 from attn.spec.call import Call, Extent, Gpu
 
 SHARED_MEMORY = 99 * 1024  # the least that any of them has
@@ -62,4 +63,14 @@ def test_it_compiles_and_fits(sm, dim, mask_dtype, compiled):
     else:
         launch.prepare(q, k, k, call._replace(mask_dtype=mask_dtype), attn_mask=mask).run(q, k, k)
     assert compiled[0].asm["cubin"]
+    assert ("__assertfail" in compiled[0].asm["ptx"]) == (mask is None)
     assert compiled[0].metadata.shared <= SHARED_MEMORY, triton.__version__
+
+
+@pytest.mark.parametrize("sm", [90])
+def test_the_checks_of_lengths_compile_with_their_assertions(sm, compiled):
+    lengths, table = torch.empty(3, dtype=torch.int32), torch.empty(3, 2, dtype=torch.int32)
+    unread_kernels.check_offsets(lengths, 5, 8, 8)
+    unread_kernels.check_rows(lengths.long(), 5)
+    unread_kernels.check_rows(lengths, 5, table, 4, 16)
+    assert ["__assertfail" in kernel.asm["ptx"] for kernel in compiled] == [True] * 3

@@ -150,3 +150,26 @@ def test_random_steps(seed):
     seen = (torch.arange(-1, keys) >= first) & (torch.arange(-1, keys) < last)
     problem = with_mask(build(case, seed), seen.to(DEVICE)[:, None, None, 1:])  # at an odd address
     check(problem, *map(LAYOUTS[chance.choice(list(LAYOUTS))], problem.inputs))
+
+
+@pytest.mark.parametrize("count", [300, 1100])
+@pytest.mark.parametrize("level", [-1e9, 3e4, -1e30])
+def test_a_number_that_the_whole_mask_has_in_common_changes_only_the_lse(count, level):
+    problem = build(changed("", lengths_q=(1,), lengths_kv=(count,), heads=(4, 1), mask="float32"))
+    mask = problem.optional["attn_mask"][:, :1] + level
+    mask[..., 100:280] = -torch.inf  # so that the splits differ in their keys
+    with_mask(problem, mask - level)
+    _, own = attn.attention(*problem.inputs, **problem.arguments, return_lse=True, backend="triton")
+    out, lse = attn.attention(*problem.inputs, attn_mask=mask, return_lse=True, backend="triton")
+    problem.check((out, own, None, None, None))
+    torch.testing.assert_close(lse, own + level)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in the interpreter
+@pytest.mark.parametrize("count", [4, 1100])
+@pytest.mark.parametrize("element", [torch.nan, torch.inf, -torch.inf])
+def test_a_query_that_is_not_finite_gives_nan(count, element):
+    problem = build(changed("", lengths_q=(1,), lengths_kv=(count,), heads=(4, 1)))
+    problem.k[..., 0], problem.q[0, 0, 2, 0] = 1, element
+    out = attn.attention(*problem.inputs, backend="triton")
+    assert out.isnan().all(-1).flatten().tolist() == [False, False, True, False]
