@@ -14,12 +14,12 @@ from attn.integrations.transformers.keywords import LAYER, PARALLEL, has_terms, 
 from attn.integrations.transformers.layout import Layout, lay_out
 from attn.integrations.transformers.mask import Mask, describe_mask
 from attn.integrations.transformers.patterns import Pattern
+from attn.integrations.transformers.reuse import Reused
 from attn.integrations.transformers.settings import SETTINGS, refuse
 from attn.spec.lengths import may_read
 
 
 class _Plan(NamedTuple):
-    made_from: tuple[Tensor | None, ...]
     documents: Tensor | None
     layout: Layout | None
 
@@ -89,10 +89,12 @@ def _attend_as_described(
     if may_read(q.device):
         if mask.sizes[1] == 1 and mask.real is not None and mask.host_real is None and not needs_matrix:
             mask.host_real = mask.real.cpu()  # it was left unread for the decoding kernel
-        plan = mask.plans.get(q.device)
-        if plan is None or any(old is not new for old, new in zip(plan.made_from, given, strict=True)):
+        read = () if mask.sizes[1] == 1 else given  # one query has no documents
+        kept = mask.plans.get(q.device)
+        if kept is None or not kept.serves(module, read):
             found = _find_documents(mask, *given, on_host=True)
-            plan = mask.plans[q.device] = _Plan(given, found, lay_out(mask, found, q.device))
+            kept = mask.plans[q.device] = Reused(module, read, _Plan(found, lay_out(mask, found, q.device)))
+        plan: _Plan = kept.result
         if plan.layout is not None and not needs_matrix:
             return plan.layout.attend(q, k, v, options)
         found = plan.documents

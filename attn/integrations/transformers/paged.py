@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from attn import torch_private
 from attn.api import attention
 from attn.integrations.transformers.keywords import PAGED, kernel_options
+from attn.integrations.transformers.reuse import Reused
 from attn.integrations.transformers.settings import NAME, PAGED_NAME, SETTINGS, refuse
-from attn.spec.lengths import Packing, may_read
+from attn.spec.lengths import Packing, may_read, with_trailing_tokens
+
+# By window, since each kind of layer has its own offsets.
+_READ: dict[int | None, Reused[tuple[Packing, int, int]]] = {}
 
 
 def attend_paged(
@@ -43,16 +47,21 @@ def attend_paged(
     )
     if not may_read(q.device):
         bounds = {"max_seqlen_q": keywords["max_seqlen_q"], "max_seqlen_kv": max_kv}
-        return attention(q, k, v, cu_seqlens_q=cu_q, cu_seqlens_kv=cu_kv, **bounds, **options)[None], None
+        packing = with_trailing_tokens(
+            Packing(cu_seqlens_q=cu_q, cu_seqlens_kv=cu_kv, **bounds, device=q.device)
+        )
+        return attention(q, k, v, packing=packing, **options)[None], None
     # Batches are padded to a few sizes when they may be captured or compiled.
-    packing, queries, keys = _read(cu_q, cu_kv)
+    kept, is_counted = _READ.get(window), None not in map(torch_private.version, (cu_q, cu_kv))
+    if kept is None or not is_counted or not kept.serves(module, (cu_q, cu_kv)):
+        kept = _READ[window] = Reused(module, (cu_q, cu_kv), _read(cu_q, cu_kv))
+    packing, queries, keys = kept.result
     out = attention(q[:queries], k[:keys], v[:keys], packing=packing, **options)
     if queries < len(q):
         out = torch.nn.functional.pad(out, (0, 0, 0, 0, 0, len(q) - queries))
     return out[None], None
 
 
-@functools.lru_cache(maxsize=2)  # Each step takes new views of its buffers, one for each kind of layer.
 def _read(cu_q: Tensor, cu_kv: Tensor) -> tuple[Packing, int, int]:
     of_q, of_kv = torch.stack([cu_q, cu_kv]).tolist()
     return Packing(cu_seqlens_q=of_q, cu_seqlens_kv=of_kv, device=cu_q.device), of_q[-1], of_kv[-1]
