@@ -14,6 +14,7 @@ import torch
 from attn.backends import BACKENDS
 from attn.backends.base import Backend
 from attn.errors import BackendError
+from attn.execution import unread
 from attn.parallel.peers import Peers
 from attn.parallel.sharding import gather
 from attn.selection import dispatch, switches
@@ -23,6 +24,7 @@ from attn.spec.call import Call
 _TEXT = 600  # characters of a rank's reasons that the others are told
 _MESSAGE_BYTES = 8 * 1024
 _KINDS = 1024
+_UNLIKE = "the ranks were given different calls"
 
 
 class Need(NamedTuple):
@@ -44,13 +46,18 @@ class Agreements:
     def __init__(self, lines: Sequence[Peers], strategy: str) -> None:
         self._lines, self._strategy = lines, strategy
         self._agreed: dict[Hashable, tuple[Backend, switches.Snapshot]] = {}
+        self._compared: int | None = None  # the lengths that all ranks were last found to have
 
     def backend_for(self, need: Need, forced: str | None) -> Backend:
         standing = self._standing(need, forced)
-        if standing is None:
+        lengths = hash((need.digest, need.whole.extent.batch))
+        if standing is not None and lengths != self._compared:
+            self._compare(lengths, need.whole.device)
+        elif standing is None:
             if len(self._agreed) >= _KINDS:
                 self._agreed.clear()
             standing = self._agreed[need.kind(forced)] = self._agree(need, forced), switches.snapshot()
+        self._compared = lengths
         backend, snapshot = standing
         # Asking again would hang if the switches had changed on some of the ranks only.
         if forced is None and snapshot != switches.snapshot() and (setting := _disabled().get(backend.name)):
@@ -82,7 +89,7 @@ class Agreements:
         )
         if unlike := [values for values in zip(*calls, strict=True) if len(set(values)) > 1]:
             differences = [", ".join(values) for values in zip(*unlike, strict=True)]
-            raise ValueError(f"the ranks were given different calls:{_by_rank(differences)}")
+            raise ValueError(f"{_UNLIKE}:{_by_rank(differences)}")
         if len(set(names)) > 1:
             advice = "give them the same packages and switches, or pass backend="
             raise BackendError(f"the ranks chose different backends; {advice}{_by_rank(texts)}") from failure
@@ -93,12 +100,21 @@ class Agreements:
         call = next(leading, None)
         return dispatch.backend_for(call or need.calls[0], forced if call else name)
 
+    def _compare(self, lengths: int, device: torch.device) -> None:
+        """Without waiting for a GPU. It sends as much as `_views`, which another rank may have come to."""
+        own = torch.full((_MESSAGE_BYTES // 8,), lengths, dtype=torch.int64, device=device).view(torch.uint8)
+        unread.check((gather(own, self._lines) == own).all(), f"{_UNLIKE}: their lengths differ")
+
     def _views(self, view: list[Any], device: torch.device) -> list[Any]:
         """Every rank's `view`. This is the one place where the host waits for the device."""
         message = torch.frombuffer(
             bytearray(json.dumps(view).encode().ljust(_MESSAGE_BYTES)), dtype=torch.uint8
         )
-        return [json.loads(bytes(row)) for row in gather(message.to(device), self._lines).tolist()]
+        rows = gather(message.to(device), self._lines).tolist()
+        try:
+            return [json.loads(bytes(row)) for row in rows]
+        except ValueError:
+            raise ValueError(f"{_UNLIKE}: only some of them have made this kind of call before") from None
 
 
 class _ForEveryBlock:

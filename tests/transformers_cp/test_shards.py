@@ -102,3 +102,18 @@ def misuse():
 
 def test_what_would_leave_a_rank_with_its_own_tokens_is_refused(ranks):
     ranks.run(misuse)
+
+
+def rotary_scaling():
+    register(cp=attn.ContextParallel(pad=True))
+    factors = {"short_factor": [1.0] * 4, "long_factor": [2.0] * 4, "original_max_position_embeddings": 10}
+    for rope, longest in (({"rope_type": "dynamic"}, 10), ({"rope_type": "longrope", **factors}, 20)):
+        rope = rope | {"factor": 2.0, "rope_theta": 1e4}
+        model = build("llama", GROUPED | {"rope_parameters": rope, "max_position_embeddings": longest})
+        assert model(**shard_batch({"input_ids": IDS[:, :8]})).logits.isfinite().all()
+        with pytest.raises(NotImplementedError, match=f"{rope['rope_type']} rotary scaling"):
+            model(**shard_batch({"input_ids": IDS}))
+
+
+def test_rotary_scaling_that_would_differ_between_the_ranks_is_refused(ranks):
+    ranks.run(rotary_scaling)

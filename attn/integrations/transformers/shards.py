@@ -124,6 +124,7 @@ def attend(
         _refuse("a filled cache or cross attention")
     if q.device not in mask.plans:
         _check_model(module, keywords.get("position_ids"))
+        _check_rotary_scaling(cp, getattr(module, "config", None), keywords["position_ids"])
         if whole is None:
             _check_dense_shard(cp, keywords["position_ids"])
         mask.plans[q.device] = None
@@ -144,6 +145,23 @@ def _check_model(module: torch.nn.Module, positions: Tensor | None) -> None:
         refuse(f"context parallelism over {', '.join(others)} layers", "Each would see only its own shard")
     if positions is None:
         refuse("context parallelism in a layer that gets no position_ids", "Its model may ignore them")
+
+
+def _check_rotary_scaling(cp: ContextParallel, config: Any, positions: Tensor) -> None:
+    """Two kinds follow the longest position that the model sees, and each rank's sees only its shard."""
+    parameters = getattr(config, "rope_parameters", None) or {}
+    by_layer = [each for each in parameters.values() if isinstance(each, dict)]
+    for rope in by_layer or [parameters]:
+        if (kind := rope.get("rope_type")) not in ("dynamic", "longrope"):
+            continue
+        lengths = cp.unshard(positions.max().expand(1, 2)).flatten() + 1
+        if kind == "dynamic":
+            scalings = lengths.clamp(min=config.max_position_embeddings)
+        else:
+            scalings = lengths > rope["original_max_position_embeddings"]
+        if (scalings != scalings[0]).any():
+            what = f"{kind} rotary scaling under context parallelism at these lengths"
+            refuse(what, "The ranks would scale differently, so use a fixed scaling")
 
 
 def _check_dense_shard(cp: ContextParallel, positions: Tensor) -> None:

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 import attn
 from attn.backends import BACKENDS
+from attn.parallel.agreement import Agreements
 from attn.parallel.peers import GroupPeers
 from context_parallel.trials import counted_calls, mesh
 
@@ -78,14 +79,30 @@ def test_unlike_calls_are_an_error_and_leave_the_group_usable(worlds):
 
 def comparisons():
     cp = attn.ContextParallel()
-    with mock.patch.object(GroupPeers, "gather", autospec=True, side_effect=GroupPeers.gather) as gather:
-        for lengths in ((64,), (64,), (72, 4), (8, 100, 12)):
+    with (
+        mock.patch.object(GroupPeers, "gather", autospec=True, side_effect=GroupPeers.gather) as gather,
+        mock.patch.object(Agreements, "_agree", autospec=True, side_effect=Agreements._agree) as agree,
+    ):
+        for lengths in ((64,), (64,), (72, 4), (72, 4), (8, 100, 12)):
             attend(cp, lengths)
-        return gather.call_count
+        return agree.call_count, gather.call_count
 
 
-def test_ranks_compare_choices_once_for_a_kind_of_call(worlds):
-    assert worlds[2].run(comparisons) == [1, 1]
+def test_ranks_compare_choices_once_for_a_kind_of_call_and_lengths_once_for_a_batch(worlds):
+    assert worlds[2].run(comparisons) == [(1, 3), (1, 3)]
+
+
+def unlike_lengths_later():
+    cp, rank = attn.ContextParallel(), dist.get_rank()
+    attend(cp, (64, 8))
+    for lengths in (((72, 8), (8, 72)), ((72, 8), (8, 8))):  # of one kind, and of two
+        with pytest.raises(ValueError, match="the ranks were given different calls"):
+            attend(cp, lengths[rank])
+    return attend(cp, (64, 8))
+
+
+def test_unlike_lengths_are_an_error_after_the_first_call_too(worlds):
+    assert worlds[2].run(unlike_lengths_later) == [{"sdpa"}] * 2
 
 
 def one_block_refused():
