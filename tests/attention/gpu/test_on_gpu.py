@@ -31,6 +31,15 @@ def counted_reads():
     reads += [event.name for event in events if "DtoH" in event.name]
 
 
+def added_memory(function):
+    """Under the profiler, where attn-qa's verifier allocates nothing."""
+    with counted_reads():
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        function()
+        return torch.cuda.max_memory_allocated() - before
+
+
 def test_e2_graph_replay_follows_offsets_overwritten_in_place(backend, build):
     problem = build(Case("E2", (32, 480), layout="packed", causal=True))
     cu = torch.tensor([0, 256, 512], dtype=torch.int32, device=DEVICE)
@@ -122,10 +131,8 @@ def test_a_cache_is_read_in_place_and_a_graph_follows_its_lengths(backend, build
     graph.replay()
     problem.check((out, None, None, None, None))
     assert out.isfinite().all()
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    attn.attention(*inputs, seqlens_kv=lengths, backend=backend)
-    assert torch.cuda.max_memory_allocated() - before < problem.k.nbytes / 4
+    step = functools.partial(attn.attention, *inputs, seqlens_kv=lengths, backend=backend)
+    assert added_memory(step) < problem.k.nbytes / 4
     lengths += 3
     with pytest.raises(ValueError, match="seqlens_kv holds 4003, but k has a length of 4002"):
         attn.attention(*inputs, seqlens_kv=lengths, backend=backend)
@@ -170,10 +177,7 @@ def test_pages_are_read_in_place_and_a_graph_follows_their_table(backend, build)
     graph.replay()
     problem.check((out, None, None, None, None))
     assert out.isfinite().all()
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    step()
-    assert torch.cuda.max_memory_allocated() - before < k.nbytes / 4
+    assert added_memory(step) < k.nbytes / 4
 
 
 @pytest.mark.parametrize("name", ["causal", "packed-causal", "window", "gqa"])
