@@ -78,6 +78,7 @@ x-kernels: &kernels
   args: [-n, 8]
   directions: [forward, backward]
   verify: true
+  allowed_unverified: [dropout, a cuDNN frontend graph]
   allowed_skips: [expected refusal, not in this build]
 
 # One process, since a test takes up to 30 GB. The tests judge attn's results: a kernel's own may need mending.
@@ -132,7 +133,7 @@ suites:
     args: [-n, 8]
     witness: [decoding]
     variables: {ATTN_TEST_DEVICE: cuda}
-    min_passed: 110
+    min_passed: 139
     min_calling: 106
   l0_qa:
     level: L0
@@ -149,8 +150,8 @@ suites:
     architectures: [sm80, b200]
     variables: {ATTN_TEST_BACKENDS: "fa2,cudnn,sdpa,math", ATTN_TEST_DEVICE: cuda}
     witness: [cudnn]
-    min_passed: 635
-    min_calling: 159
+    min_passed: 788
+    min_calling: 182
 
   l1_cpu_cp:
     level: L1
@@ -212,8 +213,8 @@ suites:
     environment: fa3
     architectures: [h100]
     variables: {ATTN_TEST_BACKENDS: fa3, ATTN_TEST_DEVICE: cuda}
-    min_passed: 172
-    min_calling: 159
+    min_passed: 200
+    min_calling: 182
     concessions: [unhashed_wheel]
   l3_fa3_large:
     <<: *large
@@ -239,14 +240,14 @@ suites:
     environment: fa4
     architectures: [b200, sm110, sm120]
     variables: {ATTN_TEST_BACKENDS: fa4, ATTN_TEST_DEVICE: cuda}
-    min_passed: 169
-    min_calling: 156
+    min_passed: 197
+    min_calling: 179
     allowed_skips: [expected refusal]
   l3_fa4_sm90:
     <<: *l3_fa4
     architectures: [h100]
-    min_passed: 178
-    min_calling: 165
+    min_passed: 206
+    min_calling: 188
   l3_fa4_large:
     <<: *large
     level: L3

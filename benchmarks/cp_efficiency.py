@@ -24,11 +24,13 @@ import torch.distributed as dist
 from cp_replay import Metered, Posting, Replay, Stock, peak_bytes, time_second_run
 
 import attn
+from attn import files
 from attn.parallel.peers import Peers, peers_of
 from attn.spec.call import describe
 from attn.spec.operands import Operands
 from attn.spec.options import check_options
 
+FIGURES = files.Kind("this benchmark's figures", lambda content: b'"posting":' in content)
 FORMAT = 2
 OTHERS = ("ring", "all_gather", "all_to_all")
 MEDIANS, SIGMA, TOKENS = (1100, 3000, 8000), 1.4, 8 * 8192  # with other tokens, the medians scale
@@ -304,6 +306,8 @@ def run(options: argparse.Namespace) -> Figures:
     result: Figures = {name: value for name, value in vars(options).items() if name != "json"}
     result.update(version=FORMAT, torch=torch.__version__, posting=None if real else posting)
     result.update(hardware=torch.cuda.get_device_name() if on_gpu else "a CPU")
+    if options.json:
+        files.check_writable(options.json, FIGURES)
     torch.manual_seed(0)
     started = time.perf_counter()
     try:
@@ -313,8 +317,7 @@ def run(options: argparse.Namespace) -> Figures:
                 if leads:
                     print(f"{time.perf_counter() - started:4.0f} s  {line}", flush=True)
                 if leads and options.json:  # each time, so that a run which is cut short keeps its figures
-                    options.json.parent.mkdir(parents=True, exist_ok=True)
-                    options.json.write_text(json.dumps(result) + "\n")
+                    files.write(options.json, f"{json.dumps(result)}\n".encode(), FIGURES)
     finally:
         if leads:
             print("", *report(result), sep="\n", flush=True)

@@ -21,8 +21,12 @@ from torch import Tensor
 from transformers.utils.import_utils import is_flash_attn_3_available
 
 import attn
+from attn import files
 from attn.bench.timing import take_turns
 
+FIGURES = files.Kind(
+    "this benchmark's figures", lambda content: content.startswith(b'{\n "version": 1,\n "device":')
+)
 IMPLEMENTATIONS = ("attn", "sdpa", "flash_attention_3")
 PARTS = ("training", "generation", "compiled")
 VOCABULARY, ROWS, PROMPTS = 32000, 4, 8
@@ -167,6 +171,8 @@ def arguments() -> argparse.Namespace:
 
 def main() -> None:
     options = arguments()
+    if options.json:
+        files.check_writable(options.json, FIGURES)
     deadline = time.monotonic() + options.seconds
     attn.integrations.transformers.register()
     has_fa3 = options.device.type == "cuda" and is_flash_attn_3_available()
@@ -187,7 +193,7 @@ def main() -> None:
         print(f"| {title} | {' | '.join(cells)} |", flush=True)
         if options.json:
             record = {"version": 1, "device": machine, "settings": vars(options), "rows": rows}
-            options.json.write_text(json.dumps(record, indent=1, default=str) + "\n")
+            files.write(options.json, f"{json.dumps(record, indent=1, default=str)}\n".encode(), FIGURES)
 
 
 if __name__ == "__main__":

@@ -19,8 +19,6 @@ ALLOWED = {
     "qa/attn_qa/process/terminal.py: open": "/dev/null",
     "qa/attn_qa/process/tree.py: open": "a pipe",
     "benchmarks/runner.py: shutil.copytree": "into a new temporary folder",
-    "benchmarks/cp_efficiency.py": "runs in a venv with no attn-qa",
-    "benchmarks/transformers_speed.py": "runs in a venv with no attn-qa",
     "compatibility/probe.py": "runs in a venv with no attn-qa",
     "tools/conda_tools.py: finished.touch": "an empty mark in a folder that it has just made",
 }
