@@ -7,14 +7,15 @@ import shlex
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import psutil
 
 from attn_qa.witness.events import ALARM_FILE, RUN_VARIABLE
 
-_INTERVAL_SECONDS = 0.1  # Importing torch, or making a CUDA context, takes several of these.
+_INTERVAL_SECONDS = 0.1  # Importing torch takes several of these.
+_GLANCES = 10  # In each interval, until a CUDA context is seen: a tiny program holds its own for 30 ms.
 _GRACE_SECONDS = 5  # For helpers, such as compile workers, that end when they see their parent gone.
 _TORCH = b"/libtorch_python"
 _CUDA_CONTEXT = b"/dev/nvidia-uvm"  # The driver maps it when a context is made, and not when it starts.
@@ -47,7 +48,10 @@ class Lookout:
         def keep_looking() -> None:
             # Signals are the main thread's, which may be waiting for them.
             signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-            while not done.wait(_INTERVAL_SECONDS):
+            while not done.is_set():
+                for _ in range(_GLANCES):
+                    if not done.wait(_INTERVAL_SECONDS / _GLANCES) and for_cuda and not self.saw_cuda_context:
+                        self._examine_all(self._own.keys() - self._watched.keys(), for_cuda)
                 self._look(for_cuda)
 
         thread = threading.Thread(target=keep_looking, daemon=True)
@@ -69,9 +73,12 @@ class Lookout:
 
     def _look(self, for_cuda: bool) -> None:
         self._find_new_processes()
-        for process in self._own.values():
+        self._examine_all(self._own, for_cuda)
+
+    def _examine_all(self, pids: Iterable[int], for_cuda: bool) -> None:
+        for pid in pids:
             with contextlib.suppress(psutil.Error, OSError):
-                self._examine(process, for_cuda)
+                self._examine(self._own[pid], for_cuda)
 
     def _find_new_processes(self) -> None:
         alive = set(psutil.pids())
