@@ -46,8 +46,6 @@ class Lookout:
         done = threading.Event()
 
         def keep_looking() -> None:
-            # Signals are the main thread's, which may be waiting for them.
-            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
             while not done.is_set():
                 for _ in range(_GLANCES):
                     if not done.wait(_INTERVAL_SECONDS / _GLANCES) and for_cuda and not self.saw_cuda_context:
@@ -55,7 +53,10 @@ class Lookout:
                 self._look(for_cuda)
 
         thread = threading.Thread(target=keep_looking, daemon=True)
+        # Signals are the main thread's, which may be waiting for them. A thread inherits its mask.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         thread.start()
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         try:
             yield
         finally:
