@@ -12,8 +12,8 @@ from attn_qa.matrix import load
 from attn_qa.model.kernel import BUILT_IN, KernelFamily
 from attn_qa.process import say
 from attn_qa.report import page
-from attn_qa.standalone import expectations, report
-from attn_qa.standalone.witness import Request, witness
+from attn_qa.watch import expectations, report
+from attn_qa.watch.witness import Request, witness
 
 _NOT_FOUND = 127  # As a shell has it.
 

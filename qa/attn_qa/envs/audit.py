@@ -6,8 +6,8 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
+from attn_qa.envs.image import not_borrowed
 from attn_qa.envs.installed import Distribution, is_kernel_package
-from attn_qa.envs.lockfile import asked_for, dependencies
 from attn_qa.envs.spec import Spec
 from attn_qa.envs.stamp import Stamp
 from attn_qa.model.kernel import GENERATIONS
@@ -24,7 +24,7 @@ def kernel_packages(spec: Spec, installed: Sequence[Distribution]) -> set[str]:
 
 def wanted_pins(spec: Spec, borrowed: Mapping[str, object]) -> set[str]:
     """The pins to install. What only a borrowed package needs is the image's affair."""
-    return dependencies(spec.pins, asked_for(spec.pins), stop_at=borrowed) if borrowed else set(spec.pins)
+    return not_borrowed(spec.pins, spec.environment, borrowed) if borrowed else set(spec.pins)
 
 
 def foreign_generations(spec: Spec, installed: Sequence[Distribution]) -> list[str]:

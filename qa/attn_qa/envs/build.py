@@ -31,7 +31,7 @@ def build(spec: Spec, inputs: dict[str, str]) -> Stamp:
         *("venv", "--no-project", "--allow-existing", f"--python={spec.interpreter.executable}", spec.folder),
         title=f"Creating {spec.environment.label}",
     )
-    borrowed = spec.image.lend(spec.pins, spec.environment.borrow) if spec.image else {}
+    borrowed = spec.image.lend(spec.pins, spec.environment) if spec.image else {}
     if spec.image:
         say(f"Borrowing {len(borrowed)} packages from {spec.image.interpreter.executable}.")
     _install(spec, audit.wanted_pins(spec, borrowed) - _built_in_venv(spec))

@@ -22,7 +22,7 @@ KernelCache = Callable[[Mapping[str, str]], Path]
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Decision:
     path: Path
     freed: bool
     reason: str
@@ -37,7 +37,7 @@ class Cleaner:
         self._environments = cache(_environments)
         self._kept_wheels, self._kept_caches = set[str](), set[Path]()
 
-    def clean(self) -> Iterator[Verdict]:
+    def clean(self) -> Iterator[Decision]:
         home, results = self._home, self._home / "canary" / "results"
         for folder in (*_folders(home / "venvs"), *_folders(home / "canary")):
             if folder != results:
@@ -57,7 +57,7 @@ class Cleaner:
                 ours = folders.is_ours(folder)
                 yield self._free(folder, "a run that was killed left it") if ours else _not_ours(folder)
 
-    def _venv(self, folder: Path) -> Verdict:
+    def _venv(self, folder: Path) -> Decision:
         # A copy of one of ours is the user's, and has no such file beside it.
         if not (folders.is_ours(folder, recognising.venv) and usage.beside(folder, "preparing").exists()):
             return _not_ours(folder)
@@ -68,7 +68,7 @@ class Cleaner:
             self._kept_caches.add(self._kernel_cache(versions))
         return verdict
 
-    def _canary_runs(self, folder: Path) -> Verdict | None:
+    def _canary_runs(self, folder: Path) -> Decision | None:
         if not folders.is_ours(folder, recognising.canary_runs):
             return _not_ours(folder)
         if not self._is_idle(folder):
@@ -85,7 +85,7 @@ class Cleaner:
     def _is_idle(self, folder: Path) -> bool:
         return time.time() - usage.last_used(folder) >= self._days * DAY
 
-    def _locked(self, folder: Path, locks: tuple[str, ...], judge: Callable[[Path], Verdict]) -> Verdict:
+    def _locked(self, folder: Path, locks: tuple[str, ...], judge: Callable[[Path], Decision]) -> Decision:
         try:
             with contextlib.ExitStack() as stack:
                 for purpose in locks:
@@ -96,24 +96,24 @@ class Cleaner:
                         files.delete(usage.beside(folder, purpose), LOCK_FILE)
                 return verdict
         except BlockingIOError:
-            return Verdict(folder, False, "a run is using it")
+            return Decision(folder, False, "a run is using it")
         except PermissionError:
-            return Verdict(folder, False, "it is another user's")
+            return Decision(folder, False, "it is another user's")
 
-    def _judge_venv(self, folder: Path) -> Verdict:
+    def _judge_venv(self, folder: Path) -> Decision:
         if claim := self._claim(folder, lambda environment: environment.label == folder.name):
-            return Verdict(folder, False, claim)
+            return Decision(folder, False, claim)
         if self._is_unknown(folder) and not self._is_idle(folder):
-            return Verdict(folder, False, f"another repository may use it; it goes when {self._idle}")
+            return Decision(folder, False, f"another repository may use it; it goes when {self._idle}")
         if not self._dry_run:
             discard_stamp(folder)  # First, so that what an interruption leaves is never taken for a venv.
             files.delete(self._home / "logs" / f"{folder.name}.log", files.LOG)
         return self._free(folder, "no matrix has that environment")
 
-    def _judge_wheel(self, folder: Path) -> Verdict:
+    def _judge_wheel(self, folder: Path) -> Decision:
         """It may have taken hours to build, so any doubt keeps it until it has long been idle."""
         if any(build.name in self._kept_wheels for build in _folders(folder)):
-            return Verdict(folder, False, "a venv holds it")
+            return Decision(folder, False, "a venv holds it")
 
         def asks_for_it(environment: Environment) -> bool:
             return any(
@@ -125,7 +125,7 @@ class Cleaner:
             return self._free(folder, "no matrix asks for that version")
         if self._is_idle(folder):
             return self._free(folder, f"no venv holds it, and it is {self._idle}")
-        return Verdict(
+        return Decision(
             folder, False, f"{claim or 'another repository may use it'}; it goes when {self._idle}"
         )
 
@@ -142,16 +142,16 @@ class Cleaner:
         """attn-qa 0.1 noted no users. A home inside this repository can have had no other."""
         return not usage.users(folder) and not self._home.is_relative_to(self._matrix.root)
 
-    def _free(self, folder: Path, reason: str) -> Verdict:
+    def _free(self, folder: Path, reason: str) -> Decision:
         stats = (os.lstat(f"{parent}/{name}") for parent, _, names in os.walk(folder) for name in names)
         size = sum(stat.st_size for stat in stats if stat.st_nlink == 1)
         if not self._dry_run:
             folders.remove(folder)
-        return Verdict(folder, True, reason, size)
+        return Decision(folder, True, reason, size)
 
 
-def _not_ours(folder: Path) -> Verdict:
-    return Verdict(folder, False, "nothing shows that attn-qa made it")
+def _not_ours(folder: Path) -> Decision:
+    return Decision(folder, False, "nothing shows that attn-qa made it")
 
 
 def _environments(path: Path) -> list[Environment] | None:

@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from attn_qa import files
@@ -17,7 +18,8 @@ from attn_qa.envs.errors import BrokenEnvironment
 from attn_qa.envs.files import text_hash
 from attn_qa.envs.installed import Distribution, by_name, is_kernel_package
 from attn_qa.envs.interpreter import Interpreter, probe
-from attn_qa.envs.lockfile import Pin, dependencies
+from attn_qa.envs.lockfile import Pin, asked_for, dependencies
+from attn_qa.matrix import Environment
 
 # The image's own scripts start the image's Python, and `torchrun` would then test the image's packages.
 SCRIPT = """#!/bin/sh
@@ -42,20 +44,16 @@ class Image:
         infos = (distribution.info for distribution in self.distributions.values())
         return text_hash(repr([(str(info), info.stat().st_mtime_ns) for info in infos]))
 
-    def lend(self, pins: Mapping[str, Pin], borrow: Collection[str]) -> dict[str, Distribution]:
+    def lend(self, pins: Mapping[str, Pin], environment: Environment) -> dict[str, Distribution]:
         """torch, what `borrow` lists, and all that those need by the lock's account or the image's."""
         lent: dict[str, Distribution] = {}
         waiting: list[tuple[str, frozenset[str]]] = [
-            (name, frozenset()) for name in {*borrowable(pins, borrow), *borrow}
+            (name, frozenset()) for name in {*borrowable(pins, environment), *environment.borrow}
         ]
         seen = set()
         while waiting:
             name, extras = item = waiting.pop()
-            if (
-                item in seen
-                or name not in self.distributions
-                or (is_kernel_package(name) and name not in borrow)
-            ):
+            if item in seen or name not in self.distributions or _stays_locked(name, environment):
                 continue
             seen.add(item)
             lent[name] = self.distributions[name]
@@ -64,12 +62,17 @@ class Image:
         return lent
 
 
-def borrowable(pins: Mapping[str, Pin], borrow: Collection[str]) -> set[str]:
+def borrowable(pins: Mapping[str, Pin], environment: Environment) -> set[str]:
     """The pins that an image stands in for, as far as the lock alone can tell."""
     if "torch" not in pins:
         return set()
-    kernels = {name for name in pins if is_kernel_package(name) and name not in borrow}
-    return dependencies(pins, ["torch", *borrow], stop_at=kernels)
+    locked = {name for name in pins if _stays_locked(name, environment)}
+    return dependencies(pins, ["torch", *environment.borrow], stop_at=locked)
+
+
+def not_borrowed(pins: Mapping[str, Pin], environment: Environment, borrowed: Collection[str]) -> set[str]:
+    """The pins to install beside `borrowed`. What only those need is left out, unless it is overridden."""
+    return dependencies(pins, asked_for(pins) | _overridden(environment), stop_at=borrowed)
 
 
 def find_image(python: str | None, version: str | None) -> Image:
@@ -117,6 +120,17 @@ def link(borrowed: Iterable[Distribution], site: Path, python: Path, version: st
         rows = io.StringIO()
         csv.writer(rows, lineterminator="\n").writerows((path, "", "") for path in paths)
         files.write(site / record, rows.getvalue(), files.OWN)
+
+
+def _stays_locked(name: str, environment: Environment) -> bool:
+    """Whether the lock's version is used even if torch needs the package and the image has it."""
+    if name == "torch" or name in environment.borrow:
+        return False
+    return is_kernel_package(name) or name in _overridden(environment)
+
+
+def _overridden(environment: Environment) -> set[str]:
+    return {canonicalize_name(Requirement(text).name) for text in environment.overrides}
 
 
 def _link(source: str, target: str) -> bool:

@@ -36,7 +36,7 @@ class Upgrades:
             raise BrokenEnvironment(
                 f"Cannot hold {', '.join(sorted(unknown))}: the lock of {name} has no such pin."
             )
-        borrowed = spec.image.lend(spec.pins, spec.environment.borrow) if spec.image else {}
+        borrowed = spec.image.lend(spec.pins, spec.environment) if spec.image else {}
         held = {*spec.environment.hold, *hold, *borrowed, *spec.environment.varied} & versions.keys()
         inputs, settings = self._inputs(matrix), spec.lock.uv_settings
         # Each package stays with its index, or at its place.

@@ -21,7 +21,7 @@ from attn_qa.envs.files import file_hash
 from attn_qa.envs.inputs import Inputs
 from attn_qa.envs.installer import Installer
 from attn_qa.envs.interpreter import can_install, markers_for
-from attn_qa.envs.lockfile import Lock, Pin, asked_for, dependencies
+from attn_qa.envs.lockfile import Lock, Pin
 from attn_qa.envs.pip_compile import resolve
 from attn_qa.envs.pyproject import read_pyproject
 from attn_qa.envs.spec import spec_for
@@ -134,10 +134,10 @@ class Wheelhouse:
         return replace(installer, wheelhouse=None) if itself else installer
 
     def _wanted(self, environment: Environment, pins: dict[str, Pin]) -> list[Pin]:
-        lent = image.borrowable(pins, environment.borrow) if self.for_image else set()
+        lent = image.borrowable(pins, environment) if self.for_image else set()
         if not lent:
             return list(pins.values())
-        own = dependencies(pins, asked_for(pins), stop_at=lent)
+        own = image.not_borrowed(pins, environment, lent)
         # What our packages share with torch travels too, in case the image's copy is too old for them.
         shared = {name for name in lent if own.intersection(pins[name].via)} - {"torch", *environment.borrow}
         return [pins[name] for name in sorted(own | shared)]

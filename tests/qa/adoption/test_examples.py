@@ -16,6 +16,7 @@ def test_each_of_transformer_engines_architectures_owns_one_newer_generation():
     owners = {
         (suite.level, matrix.generation(suite), *suite.architectures, suite.context_parallel)
         for suite in matrix.suites.values()
+        if not suite.verify
     }
     assert owners == {
         ("L0", "fa2", "sm80_up", False),
@@ -24,9 +25,23 @@ def test_each_of_transformer_engines_architectures_owns_one_newer_generation():
         ("L3", "fa3", "sm90", True),
         ("L3", "fa4", "blackwell", False),
     }
-    for name, environment in matrix.environments.items():
-        assert [flag[-1] for flag, value in environment.variables.items() if value == "1"] == [name[-1]]
-        assert "pytest" in {item.name for item in read_inputs(EXAMPLE / "envs" / f"{name}.in").requirements}
+
+
+def test_both_generations_on_hopper_are_verified_beside_fused_attention():
+    matrix = load(EXAMPLE / "matrix.yaml")
+    verified = [suite for suite in matrix.suites.values() if suite.verify]
+    assert [matrix.generation(suite) for suite in verified] == ["fa3", "fa4"]
+    for suite in verified:
+        assert (suite.architectures, suite.witness, suite.allowed_unverified) == (("sm90",), ("te",), ())
+    assert sum(suite.min_passed for suite in verified) >= 150
+
+
+def test_each_environment_holds_one_release_of_transformer_engine():
+    for name, environment in load(EXAMPLE / "matrix.yaml").environments.items():
+        asked = {item.name: item for item in read_inputs(EXAMPLE / "envs" / f"{name}.in").requirements}
+        (binding,) = (item for item in environment.external if item.name == "transformer-engine-torch")
+        assert asked["transformer-engine"].specifier == f"=={binding.version}"
+        assert {"pytest", "pytest-xdist"} <= asked.keys()
 
 
 def test_init_completes_the_example_and_keeps_it(init, tmp_path):

@@ -92,6 +92,23 @@ def test_a_slim_wheelhouse_suffices_even_when_the_images_dependency_is_too_old(p
     assert "typing-extensions" not in venv.borrowed
 
 
+def test_an_overridden_dependency_of_torch_comes_from_the_lock(project, image):
+    project.configure(overrides=["typing_extensions==2.0", "torch==2.11.0"])
+    project.lock("frontend")
+    project.succeeds("wheelhouse", slim := project.folder / "slim", "--image")
+    assert {wheel.name.split("-")[0] for wheel in slim.iterdir()} == {"frontend", "typing_extensions"}
+    project.set(ATTN_QA_WHEELHOUSE=slim)
+    venv = project.prepare()
+    assert (venv.versions["torch"], venv.versions["typing-extensions"]) == ("2.11.0+tuned", "2.0")
+    assert project.prepare().reused
+
+
+def test_an_overridden_package_under_borrow_comes_from_the_image(project, image):
+    project.configure(overrides=["numpy==2.0"], borrow=["numpy"])
+    project.lock("frontend", "numpy")
+    assert project.prepare().borrowed["numpy"] == "1.0"
+
+
 def test_an_environment_without_torch_borrows_nothing(project, image):
     project.lock("numpy")
     venv = project.prepare()

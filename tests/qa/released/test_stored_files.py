@@ -10,7 +10,7 @@ from attn_qa import matrix
 from attn_qa.compare import workload
 from attn_qa.compare.records import Comparison
 from attn_qa.results import read_result
-from attn_qa.standalone.report import Report
+from attn_qa.watch.report import Report
 
 STORED = Path(__file__).parent / "a5953bf"
 READERS = {

@@ -14,7 +14,7 @@ import pytest
 from ci_project import attn_qa, write_files
 
 from attn_qa import files
-from attn_qa.standalone import recording
+from attn_qa.watch import recording
 
 KERNEL = {"flash_attn_2_cuda.py": "def fwd(): pass\ndef bwd(): pass"}
 CALL = "import flash_attn_2_cuda as fa; fa.fwd()"

@@ -16,16 +16,16 @@ from attn_qa.run import evidence, witnessing
 from attn_qa.run.calls import Calls, kinds, verification
 from attn_qa.run.lookout import Lookout
 from attn_qa.run.outcomes import Outcomes
-from attn_qa.standalone import command, expectations, recording, report
-from attn_qa.standalone.expectations import Named
+from attn_qa.watch import command, expectations, recording, report
+from attn_qa.watch.expectations import NamedKernel
 
 
 @dataclass(frozen=True)
 class Request:
     words: Sequence[str]
     families: Mapping[str, KernelFamily]
-    expected: Sequence[Named]
-    forbidden: Sequence[Named]
+    expected: Sequence[NamedKernel]
+    forbidden: Sequence[NamedKernel]
     verify: bool
     allowed_unverified: Sequence[str]
     save_faults: Path | None

@@ -13,7 +13,7 @@ from attn_qa.model.wording import some
 from attn_qa.run.calls import Call, Calls
 
 
-class Named(NamedTuple):
+class NamedKernel(NamedTuple):
     """A kernel as the command line names it."""
 
     kernel: str
@@ -26,13 +26,13 @@ class Named(NamedTuple):
         return " ".join(filter(None, self))
 
 
-def parse(text: str, families: Mapping[str, KernelFamily]) -> Named:
+def parse(text: str, families: Mapping[str, KernelFamily]) -> NamedKernel:
     kernel, _, suffix = text.rpartition(":")
     # In `pkg:backward`, that is a function's name.
     if suffix in ("forward", "backward") and (kernel in families or ":" in kernel.rstrip(":")):
-        named = Named(kernel, "forward" if suffix == "forward" else "backward")
+        named = NamedKernel(kernel, "forward" if suffix == "forward" else "backward")
     else:
-        named = Named(text, None)
+        named = NamedKernel(text, None)
     if family := families.get(named.kernel):
         if named.direction and not getattr(family, named.direction):
             raise QaError(
@@ -43,7 +43,9 @@ def parse(text: str, families: Mapping[str, KernelFamily]) -> Named:
     return named
 
 
-def own_families(names: Sequence[Named], families: Mapping[str, KernelFamily]) -> dict[str, KernelFamily]:
+def own_families(
+    names: Sequence[NamedKernel], families: Mapping[str, KernelFamily]
+) -> dict[str, KernelFamily]:
     """One for each module:function or namespace::operator."""
     own = {}
     for kernel, direction in names:
@@ -57,7 +59,7 @@ def own_families(names: Sequence[Named], families: Mapping[str, KernelFamily]) -
     return own
 
 
-def unmet(calls: Calls, expected: Sequence[Named], forbidden: Sequence[Named]) -> Iterator[str]:
+def unmet(calls: Calls, expected: Sequence[NamedKernel], forbidden: Sequence[NamedKernel]) -> Iterator[str]:
     for named in expected:
         own = [call for call in calls.counted if named.matches(call)]
         # Only this machine's ranks are seen, so it is they that are checked, and not the whole world.
