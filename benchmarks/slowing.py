@@ -19,7 +19,7 @@ def slow_down(generation: str) -> None:
         functions: Any = torch.nn.functional
         functions.scaled_dot_product_attention = _slowed(functions.scaled_dot_product_attention)
         return
-    library = importlib.import_module("attn_qa_plugin.replay.flash").load(generation, None)
+    library = importlib.import_module("attn_qa_plugin.replay.server").load(generation, None)
     for name in ("flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"):
         if hasattr(library, name):
             setattr(library, name, _slowed(getattr(library, name)))

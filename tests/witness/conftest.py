@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 QA = Path(__file__).parents[2] / "qa"
+sys.path.append(str(QA))  # This environment has torch, and no attn-qa.
 
 
 @pytest.fixture

@@ -7,12 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from attn_qa import files, witness
-from attn_qa.model.kernel import BUILT_IN, UNWATCHABLE, KernelFamily
+from attn_qa.model.kernel import BUILT_IN, LIBRARIES, UNWATCHABLE, KernelFamily
 from attn_qa.witness import ranks
 from attn_qa.witness.events import ALARM_FILE, RUN_VARIABLE, SETTINGS_FILE
 
 PACKAGE = "attn_qa_plugin"
 _PTH = f"import os; {RUN_VARIABLE!r} in os.environ and __import__({PACKAGE!r}).start()\n"
+_BUILT_IN_ENTRIES = {
+    entry: {"family": family, "distributions": library.distributions}
+    for family, library in LIBRARIES
+    for entry in library.forward + library.backward
+}
 
 
 def install_in_venv(site_packages: Path) -> None:
@@ -54,7 +59,16 @@ def describe_kernels(
 
 
 def _described(family: KernelFamily, entries: Mapping[str, list[str]], **facts: bool) -> dict[str, Any]:
-    return {**entries, **facts, "distributions": family.distributions, "arguments": family.arguments}
+    own = {"family": family.arguments, "distributions": family.distributions}
+    names = [*entries["forward"], *entries["backward"]]
+    return {
+        **entries,
+        **facts,
+        "entries": {name: _BUILT_IN_ENTRIES[name] if facts["built_in"] else own for name in names},
+        # A venv that attn-qa 0.1 built has a witness that reads these, and must live to say what it is.
+        "distributions": family.distributions,
+        "arguments": family.arguments,
+    }
 
 
 def begin(folder: Path, settings: Mapping[str, object], variables: Mapping[str, str]) -> dict[str, str]:

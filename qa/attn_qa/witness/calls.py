@@ -10,6 +10,7 @@ from typing import Any
 
 from . import attempts, events, ranks, tensors
 from .entries import Entry
+from .families import FAMILIES
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
@@ -28,10 +29,9 @@ _thread = _Thread()
 
 
 class EntryPoint:
-    def __init__(
-        self, kernel: str, direction: str, name: str, function: Any, origin: Callable[[], dict[str, Any]]
-    ) -> None:
-        self.kernel, self.direction, self.name, self.function = kernel, direction, name, function
+    def __init__(self, entry: Entry, name: str, function: Any, origin: Callable[[], dict[str, Any]]) -> None:
+        self.kernel, self.direction, self.name, self.function = entry.kernel, entry.direction, name, function
+        self.family = FAMILIES[entry.family] if entry.family else None
         self._origin = functools.cache(origin)
         # PyTorch can hand its own operator over to FA3 or FA4. The call is then theirs alone.
         self._delegates = name.startswith("aten::")
@@ -90,7 +90,7 @@ class EntryPoint:
             if self._check is None:
                 from . import checking
 
-                self._check = checking.watch(self.kernel, self.name, self.function)
+                self._check = checking.watch(self.family, self.name, self.function)
             return self._check(args, kwargs)
         except Exception as error:
             return "", _failed_check(error)
@@ -111,7 +111,7 @@ class EntryPoint:
             if self._recorder is None and tensors.torch is not None:
                 from .recorder import Recorder
 
-                self._recorder = Recorder(self.kernel, self.name, self.direction, self.function)
+                self._recorder = Recorder(self.kernel, self.direction, self.family, self.name, self.function)
             if self._recorder:
                 self._recorder.count(args, kwargs)
         except Exception as error:
@@ -163,8 +163,8 @@ class Unwatchable(EntryPoint):
 
 
 def entry_point(entry: Entry, name: str, function: Any, origin: Callable[[], dict[str, Any]]) -> EntryPoint:
-    kind = EntryPoint if events.SETTINGS["kernels"][entry.kernel]["watched"] else Unwatchable
-    return kind(entry.kernel, entry.direction, name, function, origin)
+    is_watched = entry.family is None or FAMILIES[entry.family].watched
+    return (EntryPoint if is_watched else Unwatchable)(entry, name, function, origin)
 
 
 def _failed_check(error: Exception) -> tuple[str, str]:

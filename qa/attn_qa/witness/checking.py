@@ -10,16 +10,16 @@ import traceback
 from typing import Any
 
 from . import events, ranks, tensors
+from .families.family import Family
 
 _REPORTED = 20  # In one process. The rest are only counted.
 _reports = iter(range(_REPORTED))
 
 
-def watch(kernel: str, entry: str, function: Any) -> Any:
+def watch(family: Family | None, entry: str, function: Any) -> Any:
     if tensors.torch is None:
         return lambda args, kwargs: ("", ("unverified", "torch was not imported"))
-    convention = "aten" if entry.startswith("aten::") else events.SETTINGS["kernels"][kernel]["arguments"]
-    return _verifier().watch(convention or "", entry, function)
+    return _verifier().watch(family, entry, function)
 
 
 @functools.cache

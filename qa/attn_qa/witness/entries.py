@@ -11,6 +11,8 @@ class Entry(NamedTuple):
     owner: str  # A module, or a pattern for an operator's namespace.
     attribute: str
     is_operator: bool
+    built_in: bool
+    family: str | None  # The file that reads its calls.
     distributions: list[str]
 
 
@@ -19,12 +21,13 @@ def watched() -> list[Entry]:
         Entry(
             kernel,
             direction,
-            name.partition(":")[0],
-            name.rpartition(":")[2],
-            "::" in name,
-            family["distributions"],
+            owner=name.partition(":")[0],
+            attribute=name.rpartition(":")[2],
+            is_operator="::" in name,
+            built_in=described["built_in"],
+            **described["entries"][name],
         )
-        for kernel, family in SETTINGS["kernels"].items()
+        for kernel, described in SETTINGS["kernels"].items()
         for direction in ("forward", "backward")
-        for name in family[direction]
+        for name in described[direction]
     ]

@@ -13,26 +13,24 @@ import torch
 from torch import Tensor
 
 from . import events
-from .verify import aten, flash
-from .verify.arguments import Arguments, Signature
+from .families.family import Family
+from .reading.arguments import Arguments
+from .reading.errors import Misuse, Unverifiable
+from .reading.problem import Problem
+from .reading.reader import Reader
 from .verify.isolation import is_capturing, isolated
-from .verify.problem import Problem
-from .verify.verdict import Misuse, Unverifiable
 
 _MOST_REMEMBERED = 1024
 _SCALARS = frozenset((type(None), bool, int, float))
-_UNREADABLE = {"cudnn": "a cuDNN frontend graph", None: "a kernel with unknown arguments"}
 
 
 class Recorder:
     """Of one entry point."""
 
-    def __init__(self, kernel: str, entry: str, direction: str, function: Any) -> None:
+    def __init__(self, kernel: str, direction: str, family: Family | None, entry: str, function: Any) -> None:
         self._kernel, self._direction = kernel, direction
-        family = events.SETTINGS["kernels"][kernel]
-        self._convention = "aten" if entry.startswith("aten::") else family["arguments"]
-        self._name = entry.rpartition(":")[2].partition(".")[0]
-        self._signature = Signature(self._convention, self._name, function)
+        self._reader = Reader(family, entry, function)
+        self._recorded_with = family.recorded_with if family else None
         self._remembered: dict[object, tuple[bytes, dict[str, Any]]] = {}
 
     def count(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -50,23 +48,18 @@ class Recorder:
         page[place] += 1
 
     def _look_up(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[bytes, dict[str, Any]]:
-        if self._convention in _UNREADABLE:
-            raise Unverifiable(_UNREADABLE[self._convention])
+        args, kwargs = self._reader.gather(args, kwargs)
         values = (*args, *kwargs.values())
         tensors = [x for x in values if isinstance(x, Tensor)]
         if any(x.is_nested for x in tensors):
             raise Unverifiable("nested tensors")
-        # The math kernel's backward is autograd's own, so it can only be foreseen.
-        trains = self._name.endswith("_math") and torch.is_grad_enabled()
-        trains = trains and any(x.requires_grad for x in tensors)
-        deterministic = self._convention == "aten" and torch.are_deterministic_algorithms_enabled()
+        facts = self._recorded_with(self._reader.name, values) if self._recorded_with else {}
+        trains, deterministic = facts.get("with_backward", False), facts.get("deterministic", False)
         with isolated():
             seen = (trains, deterministic, *kwargs, *map(_identity, values))
             if (found := self._remembered.get(seen)) is None:
-                call = self._signature.bind(args, kwargs)
-                if self._name.startswith("_scaled_dot_product"):  # Its backward has offsets that it ignores.
-                    call = call.without("cu_seqlens_q").without("cu_seqlens_k")
-                described = _describe(self._read(call.without("dropout_p")), call)
+                call = self._reader.bind(args, kwargs)
+                described = _describe(self._reader.read(call.without("dropout_p")), call)
                 if (trains or self._direction == "backward") and (deterministic or call["deterministic"]):
                     described["deterministic"] = True
                 fields = {"call": described, "with_backward": trains}
@@ -74,11 +67,6 @@ class Recorder:
                     self._remembered.clear()
                 found = self._remembered[seen] = _digest(fields), fields
         return found
-
-    def _read(self, call: Arguments) -> Problem:
-        if self._convention == "aten":
-            return aten.read(self._name, call)
-        return flash.read(self._convention, call)
 
 
 def _digest(fields: dict[str, Any]) -> bytes:
@@ -103,7 +91,7 @@ def _describe(problem: Problem, call: Arguments) -> dict[str, Any]:
     if not (any(queries) and any(keys)):
         raise Unverifiable("no queries or no keys")
     masked = problem.left is not None or problem.right is not None
-    layout, pages = _layout(problem, call), problem.keys.pages
+    layout, pages = _layout(problem), problem.keys.pages
     options = {
         "cache_length": layout == "cache" and k.shape[1] * (1 if pages is None else pages.shape[1]),
         "page_size": problem.keys.page_size,
@@ -133,14 +121,14 @@ def _describe(problem: Problem, call: Arguments) -> dict[str, Any]:
     }
 
 
-def _layout(problem: Problem, call: Arguments) -> str:
-    offsets = call["cu_seqlens_k"] is not None
+def _layout(problem: Problem) -> str:
+    sides = problem.queries, problem.keys
     if problem.keys.pages is not None:
         return "cache"
-    if call["seqused_k"] is not None and not offsets and call["seqused_q"] is None:
+    if problem.keys.is_cut and not problem.keys.is_packed and not problem.queries.is_cut:
         return "cache"
-    ragged = ("cu_seqlens_q", "cu_seqlens_k", "seqused_q", "leftpad_k")
-    return "packed" if any(call[name] is not None for name in ragged) else "dense"
+    is_ragged = any(side.is_packed for side in sides) or problem.queries.is_cut or problem.keys.starts.any()
+    return "packed" if is_ragged else "dense"
 
 
 def _axes(bias: Tensor) -> str:

@@ -12,7 +12,7 @@ from attn_qa.compare import measure, workload
 from attn_qa.compare.records import Settings
 from attn_qa.compare.worker import Target
 from attn_qa.model.recording import Call
-from attn_qa.witness.replay import flash, server
+from attn_qa.witness.replay import server
 from support import public_functions
 
 PLAIN = {"device": "cpu", "dtype": "bfloat16", "layout": "dense", "heads": 4, "kv_heads": 2, "dim": 32}
@@ -41,7 +41,9 @@ CALLS = {
 
 @pytest.fixture
 def replay(monkeypatch):
-    monkeypatch.setattr(flash, "load", lambda generation, hub: public_functions.library(generation))
+    monkeypatch.setattr(
+        server, "load", lambda generation, hub: generation == "none" or public_functions.library(generation)
+    )
 
     def run(generation, fields):
         replayer, call = server.Replayer(), Call(**PLAIN | fields)

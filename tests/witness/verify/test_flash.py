@@ -5,10 +5,11 @@ import math
 import pytest
 import torch
 
+from attn_qa.witness.families import fa4
 from support.reference import attend
 from witness.verify import flash_like
 from witness.verify.flash_like import fa4_backward, fa4_forward
-from witness.verify.watching import Watched, int32, random, verify
+from witness.verify.watching import Watched, int32, random
 
 FORWARD, BACKWARD = (f"flash_attn.cute.interface:_flash_attn_{name}" for name in ("fwd", "bwd"))
 PACKED = {"cu_seqlens_q": int32(0, 70, 70, 71, 110, 120), "cu_seqlens_k": int32(0, 90, 95, 130, 140, 140)}
@@ -373,7 +374,7 @@ def test_a_caller_that_asks_for_the_output_in_place_is_unverified():
 @pytest.mark.parametrize("old_release", [False, True])
 @pytest.mark.parametrize("left", [-1, -3])
 def test_a_window_has_one_meaning_whatever_the_kernel_answers(monkeypatch, old_release, left):
-    monkeypatch.setattr(verify.flash, "_fa4_takes_negative_bounds", lambda: old_release)
+    monkeypatch.setattr(fa4, "_takes_negative_bounds", lambda: old_release)
     q, k, v, _ = dense()
     zeros = Watched("fa4", FORWARD, fa4_forward)
     zeros.function = lambda *args, **kwargs: (torch.zeros_like(q), torch.full((2, 4, 120), -math.inf))

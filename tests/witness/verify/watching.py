@@ -1,24 +1,18 @@
-"""Loads the verifier by path, as the witness does, and calls kernels through it."""
-
-import importlib.util
-import sys
-from pathlib import Path
+"""Calls kernels through the verifier, as the witness does."""
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-_FOLDER = Path(__file__).parents[3] / "qa/attn_qa/witness/verify"
-_spec = importlib.util.spec_from_file_location("verify_by_path", _FOLDER / "__init__.py")
-verify = sys.modules[_spec.name] = importlib.util.module_from_spec(_spec)
-_spec.loader.exec_module(verify)
+from attn_qa.witness import verify
+from attn_qa.witness.families import FAMILIES
 
 
 class Watched:
     """Calls `function`, and keeps each verdict. `spoil` may change the result in place first."""
 
-    def __init__(self, convention, entry, function, spoil=None, save_to=None):
+    def __init__(self, family, entry, function, spoil=None, save_to=None):
         self.function, self._spoil, self.verdicts = function, spoil, []
-        self._begin = verify.Verifier(save_to).watch(convention, entry, function)
+        self._begin = verify.Verifier(save_to).watch(FAMILIES.get(family), entry, function)
 
     def __call__(self, *args, **kwargs):
         self.kind, step = self._begin(args, kwargs)

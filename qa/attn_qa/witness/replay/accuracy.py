@@ -10,12 +10,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..verify import aten, sample
+from ..reading.errors import WrongForm
+from ..reading.layout import read_layout
+from ..reading.problem import Problem, as_rows, read_answers, with_sums_in_dtype
+from ..verify import sample
 from ..verify.judge import Row, judge
-from ..verify.layout import read_layout
-from ..verify.problem import Problem, as_rows, read_answers
 from ..verify.report import describe
-from ..verify.verdict import WrongForm
 from .inputs import Inputs
 
 _SEED, _DEPTH = 0, sample.Depth.BRIEF
@@ -35,7 +35,7 @@ def errors(inputs: Inputs, results: Sequence[Tensor]) -> dict[str, float]:
         problem = replace(problem, dout=as_rows(inputs.dout), out=out, dkv_roundings=min(problem.group, 2))
         problem = replace(problem, lse=_lse(inputs, problem))
         if inputs.device.type == "cpu":
-            problem = aten.with_sums_in_dtype(problem)
+            problem = with_sums_in_dtype(problem)
         answers = dict(zip(("dq", "dk", "dv"), gradients, strict=True))
         rows = sorted([*rows, *_judged(problem, answers)], key=lambda row: -row.excess)
     if rows[0].excess > 1:

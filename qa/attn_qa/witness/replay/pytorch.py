@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
-
-from .inputs import Inputs
+from ..lazy import torch
 from .kernel import Kernel, NotServed
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from .inputs import Inputs
 
 _CHOICES = {0: "math", 1: "flash", 2: "efficient", 3: "cudnn"}  # As SDPBackend numbers them.
 
@@ -45,7 +46,8 @@ def _sdpa(inputs: Inputs, sequence: int, q: Tensor, k: Tensor, v: Tensor) -> Ker
         options["enable_gqa"] = True
     qkv = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     name = _CHOICES.get(torch._fused_sdp_choice(*qkv, **options), "another")
-    return Kernel(name, lambda: scaled_dot_product_attention(*qkv, **options).transpose(1, 2))
+    attend = torch.nn.functional.scaled_dot_product_attention
+    return Kernel(name, lambda: attend(*qkv, **options).transpose(1, 2))
 
 
 def _suits_flash(inputs: Inputs) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import importlib
 import json
 import signal
 import socket
@@ -15,12 +16,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..verify.verdict import Unverifiable
-from . import accuracy, flash, meters, pytorch
+from ..families import FAMILIES
+from ..reading.errors import Unverifiable
+from . import accuracy, meters
 from .inputs import Inputs
 from .kernel import Kernel, NotServed
 
 _PR_SET_PDEATHSIG = 1
+_BY_GENERATION = {family.generation: family for family in FAMILIES.values()}
+
+
+def load(generation: str, hub: Sequence[str] | None) -> Any:
+    if hub:
+        return importlib.import_module("kernels").get_kernel(hub[0], revision=hub[1])
+    return _BY_GENERATION[generation].load()
 
 
 class Replayer:
@@ -37,9 +46,9 @@ class Replayer:
         return {}
 
     def load(self, generation: str, hub: Sequence[str] | None) -> Any:
-        self._generation, began = generation, time.perf_counter()
+        self._family, began = _BY_GENERATION[generation], time.perf_counter()
         try:
-            self._library = None if generation == "none" else flash.load(generation, hub)
+            self._library = load(generation, hub)
         except Exception as error:
             return {"broken": f"{generation} does not import: {_reason(error)}"}
         return {"seconds": time.perf_counter() - began}
@@ -68,8 +77,8 @@ class Replayer:
         return {}
 
     def _prepare(self, inputs: Inputs) -> dict[str, Any]:
-        device, library = self._device, self._library
-        kernel = pytorch.bind(inputs) if library is None else flash.bind(self._generation, library, inputs)
+        assert self._family.make is not None
+        device, kernel = self._device, self._family.make(self._library, inputs)
         run = _with_backward(kernel, inputs) if inputs.training else lambda: (kernel.forward(),)
         outcome: dict[str, Any] = {"kernel": kernel.name, "first_seconds": meters.once(run, device)}
         try:
@@ -100,8 +109,7 @@ def _with_backward(kernel: Kernel, inputs: Inputs) -> Callable[[], Sequence[Tens
         finally:
             torch._C._set_deterministic_algorithms(False)
 
-    # PyTorch's kernels have no argument for it.
-    return run_under_switch if inputs.call.deterministic and not kernel.name.startswith("fa") else run
+    return run_under_switch if inputs.call.deterministic and not kernel.takes_deterministic else run
 
 
 def _reason(error: Exception) -> str:

@@ -8,17 +8,20 @@ from typing import Any
 
 from torch import Tensor
 
-from . import aten, flash, reproducer
-from .arguments import Arguments, Signature
+from ..families.family import Family
+from ..reading.arguments import Arguments
+from ..reading.errors import BadOffsets, Misuse, Unverifiable, WrongForm
+from ..reading.problem import INPUTS, Problem, read_answers
+from ..reading.reader import Reader
+from . import reproducer
 from .checksums import Checksums
 from .isolation import is_capturing, isolated, obstacle
 from .judge import Row, judge
 from .kinds import kind_of
-from .problem import INPUTS, Problem, read_answers
 from .report import describe
 from .sample import Depth
 from .schedule import Configuration, Schedule
-from .verdict import VERIFIED, BadOffsets, Finish, Misuse, Unverifiable, Verdict, WrongForm
+from .verdict import VERIFIED, Finish, Verdict
 
 __all__ = ["Finish", "Verdict", "Verifier"]
 
@@ -34,12 +37,8 @@ class Verifier:
         """Reproducers hold the user's tensors, so they are written only if `save_to` names a folder."""
         self._save_to = save_to
 
-    def watch(self, convention: str, entry: str, function: Any) -> Begin:
-        if convention in ("fa2", "fa3", "fa4", "aten"):
-            return _EntryPoint(convention, entry, function, self._save_to).begin
-        reason = "a cuDNN frontend graph" if convention == "cudnn" else "a kernel with unknown arguments"
-        verdict = Verdict("unverified", reason)
-        return lambda args, kwargs: ("", verdict)
+    def watch(self, family: Family | None, entry: str, function: Any) -> Begin:
+        return _EntryPoint(Reader(family, entry, function), entry, self._save_to).begin
 
 
 @dataclass(frozen=True)
@@ -55,21 +54,23 @@ class _Check:
 
 
 class _EntryPoint:
-    def __init__(self, convention: str, entry: str, function: Any, save_to: str | None) -> None:
-        self._convention, self._entry, self._save_to = convention, entry, save_to
-        self._name = entry.rpartition(":")[2].partition(".")[0]
-        self._signature = Signature(convention, self._name, function)
+    def __init__(self, reader: Reader, entry: str, save_to: str | None) -> None:
+        self._reader, self._entry, self._save_to = reader, entry, save_to
         self._schedule = Schedule()
         self._checks = self._saved = 0
 
     def begin(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, Finish | Verdict]:
+        try:
+            args, kwargs = self._reader.gather(args, kwargs)
+        except Unverifiable as reason:
+            return "", Verdict("unverified", str(reason))
         if args and getattr(args[0], "is_nested", False):
             return "", Verdict("unverified", "nested tensors")
         configuration = self._schedule.find(args, kwargs)
         if configuration.kind is None:
             try:
                 with isolated():
-                    configuration.kind = kind_of(self._signature.bind(args, kwargs))
+                    configuration.kind = kind_of(self._reader.bind(args, kwargs))
             except Unverifiable as reason:
                 return "", Verdict("unverified", str(reason))
         if is_capturing():
@@ -85,14 +86,14 @@ class _EntryPoint:
     def _prepare(
         self, configuration: Configuration, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Finish | Verdict:
-        call = self._signature.bind(args, kwargs)
+        call = self._reader.bind(args, kwargs)
         if (depth := self._schedule.depth(configuration, call)) is None:
             return configuration.postpone()
         # Should anything below raise, the calls that follow are not slowed by raising again.
         # Other threads' calls get this verdict too, until the check ends.
         configuration.postpone(Verdict("unverified", "an earlier check did not finish"))
         try:
-            problem = self._read(call)
+            problem = self._reader.read(call)
         except Unverifiable as reason:
             return configuration.settle(Verdict("unverified", str(reason)))
         except Misuse as fault:
@@ -105,11 +106,6 @@ class _EntryPoint:
         with self._schedule.timed():
             check = _Check(args, kwargs, call, problem, Checksums(problem), depth)
         return lambda result: self._finish(configuration, check, result)
-
-    def _read(self, call: Arguments) -> Problem:
-        if self._convention == "aten":
-            return aten.read(self._name, call)
-        return flash.read(self._convention, call)
 
     def _finish(self, configuration: Configuration, check: _Check, result: Any) -> Verdict:
         self._checks += 1

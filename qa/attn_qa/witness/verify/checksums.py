@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from .problem import INPUTS, Problem
+from ..reading.problem import INPUTS, Problem
 
 _ELEMENTS_AT_ONCE = 2**21
 _SAME_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..reading.errors import Unverifiable
+from ..reading.problem import INPUTS, Problem
 from . import sample
 from .bound import Expected, norm
-from .problem import INPUTS, Problem
 from .reference import Reference, sink_gradient
-from .verdict import Unverifiable
 
 _KEY_SIDE = ("dk", "dv")
 _SMALL = 2**21  # elements: one copy of such a tensor costs less than many reads of its rows

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .arguments import LEAVE_THE_ANSWER_ALONE, Arguments
+from ..reading.arguments import LEAVE_THE_ANSWER_ALONE, Arguments
 
 _IN_EVERY_CALL = "q k v out lse dout dq dk dv scale max_seqlen_q max_seqlen_k"
 # They qualify another argument, and some libraries set them whether or not that one is given.

@@ -13,9 +13,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from ..reading.layout import arange
+from ..reading.problem import Problem
 from .bound import Expected, Precision, WeightedSum, Weights, norm
-from .layout import arange
-from .problem import Problem
 from .scores import TANH_ERROR, Keys, Queries, Scores, aligned_positions
 
 BLOCK = 4096

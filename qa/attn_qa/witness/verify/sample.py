@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 from enum import Enum
 
-from .problem import Problem
+from ..reading.problem import Problem
 
 _ROWS = 24  # of each side, in each pair of a sequence and a key head
 _MOST_PAIRS = 8

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .arguments import Arguments
+from ..reading.arguments import Arguments
 from .sample import Depth
 from .verdict import REPEAT, Verdict
 

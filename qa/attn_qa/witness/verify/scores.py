@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..reading.problem import Problem
 from .bound import Precision, Weights, norm
-from .problem import Problem
 
 TANH_ERROR = 2.0**-10  # twice the stated relative error of the GPU's fast tanh
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
-
+from .errors import WrongForm
 from .layout import Layout
-from .verdict import WrongForm
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 INPUTS = ("q", "k", "v", "dout", "out", "lse", "dlse")
 """The fields of a Problem that have a row for each token."""
@@ -93,3 +95,12 @@ def read_answers(problem: Problem, result: Any) -> dict[str, Tensor]:
                 f"{name}: its (batch, rows, heads, dim) are {tuple(x.shape)}, and not {tuple(shapes[name])}"
             )
     return answers
+
+
+def with_sums_in_dtype(problem: Problem) -> Problem:
+    """PyTorch's CPU kernel adds each tile's share to the gradients in their own dtype."""
+    queries, keys = problem.q.shape[1], problem.k.shape[1]
+    tile = 256 if queries >= 768 else 64 if queries >= 192 else 32
+    return replace(
+        problem, dq_roundings=math.ceil(keys / 512), dkv_roundings=problem.group * math.ceil(queries / tile)
+    )

@@ -6,11 +6,13 @@ A slot is a batch entry or a page. A packed tensor has one slot.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
-import torch
-from torch import Tensor
+from ..lazy import torch
+from .errors import BadOffsets, Misuse
 
-from .verdict import BadOffsets, Misuse
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 def arange(*bounds: int) -> Tensor:
@@ -28,6 +30,8 @@ class Layout:
     lengths: Tensor
     pages: Tensor | None = None
     page_size: int = 0
+    is_packed: bool = False  # it was given offsets
+    is_cut: bool = False  # it was given lengths
 
     def locate(self, sequence: int, positions: Tensor) -> tuple[Tensor, Tensor]:
         rows = self.starts[sequence] + positions
@@ -85,7 +89,7 @@ def read_layout(
         count, rows = len(pages), pages.shape[1] * x.shape[1]
     if offsets is not None and pages is None:
         offsets = integers(offsets)
-        layout = Layout(torch.zeros_like(offsets[1:]), offsets[:-1], offsets.diff())
+        layout = Layout(torch.zeros_like(offsets[1:]), offsets[:-1], offsets.diff(), is_packed=True)
     else:
         slots = arange(count) if slots is None else integers(slots)
         lengths = torch.full_like(slots, rows) if offsets is None else integers(offsets).diff()
@@ -93,7 +97,7 @@ def read_layout(
     if used is not None:
         if len(used) != len(layout.starts):
             raise Misuse(f"{name} has {len(layout.starts)} sequences, but {len(used)} lengths")
-        layout = replace(layout, lengths=integers(used))
+        layout = replace(layout, lengths=integers(used), is_cut=True)
     if left_padding is not None:
         padding = integers(left_padding)
         layout = replace(layout, starts=layout.starts + padding, lengths=layout.lengths - padding)

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
-from torch import Tensor
-
-from .verdict import Unverifiable
+from ..lazy import torch
+from .errors import Unverifiable
 
 _SPELLINGS = {
     "q": "query",
@@ -44,55 +43,6 @@ _PLUMBING = """
 """
 LEAVE_THE_ANSWER_ALONE = frozenset(_PLUMBING.split())
 
-# Compiled extensions do not name their parameters, so a release is known by their number. `name@N` is
-# present in the releases that have at least N.
-_POSITIONS = {
-    ("fa2", "fwd"): [
-        "q k v out alibi_slopes@12 dropout_p scale causal window_size_left window_size_right softcap@13 "
-        "return_softmax gen"
-    ],
-    ("fa2", "varlen_fwd"): [
-        "q k v out cu_seqlens_q cu_seqlens_k seqused_k leftpad_k@21 page_table@19 alibi_slopes@18 "
-        "max_seqlen_q max_seqlen_k dropout_p scale zero_tensors causal window_size_left window_size_right "
-        "softcap@20 return_softmax gen num_splits@22"
-    ],
-    ("fa2", "bwd"): [
-        "dout q k v out lse dq dk dv alibi_slopes@18 dropout_p scale causal window_size_left "
-        "window_size_right softcap@19 deterministic@18 gen rng_state"
-    ],
-    ("fa2", "varlen_bwd"): [
-        "dout q k v out lse dq dk dv cu_seqlens_q cu_seqlens_k alibi_slopes@23 max_seqlen_q max_seqlen_k "
-        "dropout_p scale zero_tensors causal window_size_left window_size_right softcap@24 "
-        "deterministic@23 gen rng_state"
-    ],
-    ("fa2", "fwd_kvcache"): [
-        "q k v k_new v_new seqused_k rotary_cos rotary_sin kv_batch_idx leftpad_k@20 page_table@18 "
-        "alibi_slopes@17 out scale causal window_size_left window_size_right softcap@19 rotary_interleaved "
-        "num_splits"
-    ],
-    ("fa3", "fwd"): [
-        "q k v k_new v_new q_v out cu_seqlens_q cu_seqlens_k cu_seqlens_k_new seqused_q seqused_k "
-        "max_seqlen_q max_seqlen_k page_table kv_batch_idx leftpad_k rotary_cos rotary_sin seqlens_rotary "
-        "q_descale k_descale v_descale scale causal window_size_left window_size_right attention_chunk@34 "
-        "softcap rotary_interleaved scheduler_metadata num_splits pack_gqa sm_margin",
-        "q k v out scale q_descale k_descale v_descale causal window_size_left window_size_right pack_gqa",
-        "q k v out scale causal",
-    ],
-    ("fa3", "bwd"): [
-        "dout q k v out lse dq dk dv cu_seqlens_q cu_seqlens_k seqused_q seqused_k max_seqlen_q "
-        "max_seqlen_k scale causal window_size_left window_size_right softcap deterministic sm_margin",
-        "dout q k v out lse dq dk dv scale causal window_size_left@14 window_size_right@14 deterministic@12",
-    ],
-    ("fa3", "varlen_fwd"): [
-        "q k v out cu_seqlens_q cu_seqlens_k seqused_q@14 seqused_k@14 max_seqlen_q max_seqlen_k scale "
-        "causal window_size_left@14 window_size_right@14"
-    ],
-    ("fa3", "varlen_bwd"): [
-        "dout q k v out lse dq dk dv cu_seqlens_q cu_seqlens_k seqused_q@20 seqused_k@20 max_seqlen_q "
-        "max_seqlen_k scale causal window_size_left@20 window_size_right@20 deterministic@16"
-    ],
-}
-
 
 class Arguments:
     """Values by name, defaults included. A name that the function lacks reads as None."""
@@ -102,14 +52,14 @@ class Arguments:
 
     def __getitem__(self, name: str) -> Any:
         value = self._values.get(name, self._defaults.get(name))
-        return value.detach() if isinstance(value, Tensor) else value
+        return value.detach() if isinstance(value, torch.Tensor) else value
 
     def given(self) -> dict[str, Any]:
         """The arguments that are not at their defaults."""
         return {
             name: value
             for name, value in self._values.items()
-            if value is not None and (isinstance(value, Tensor) or value != self._defaults.get(name))
+            if value is not None and (isinstance(value, torch.Tensor) or value != self._defaults.get(name))
         }
 
     def without(self, name: str) -> Arguments:
@@ -118,7 +68,7 @@ class Arguments:
     def require_known(self, known: Collection[str]) -> None:
         if self["dropout_p"]:
             raise Unverifiable("dropout")
-        if isinstance(self["v"], Tensor) and self["v"].element_size() == 1:
+        if isinstance(self["v"], torch.Tensor) and self["v"].element_size() == 1:
             raise Unverifiable("FP8")
         for name in self.given():
             if name not in known:
@@ -129,8 +79,12 @@ class Arguments:
 
 
 class Signature:
-    def __init__(self, convention: str, name: str, function: Any) -> None:
-        self._by_position = [] if hasattr(function, "_schema") else _POSITIONS.get((convention, name), [])
+    def __init__(self, function: Any, positions: Sequence[str]) -> None:
+        """Compiled extensions do not name their parameters, so a release is known by their number.
+
+        Each of `positions` lists them in order. `name@N` is present in the releases that have at least N.
+        """
+        self._by_position = () if hasattr(function, "_schema") else positions
         self._declared = _declared(function)
 
     def names(self, count: int, keywords: Collection[str]) -> list[str]:
@@ -146,7 +100,7 @@ class Signature:
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         values = dict(zip(self.names(len(args), kwargs), (*args, *kwargs.values()), strict=True))
-        if not all(isinstance(values.get(name), Tensor) for name in "qkv"):
+        if not all(isinstance(values.get(name), torch.Tensor) for name in "qkv"):
             raise Unverifiable("a call without q, k and v")
         return Arguments(values, {self._rename(name): value for name, value in self._declared.items()})
 
@@ -173,7 +127,7 @@ def _declared(function: Any) -> dict[str, Any]:
 
 
 def _describe(value: Any) -> str:
-    if isinstance(value, Tensor):
+    if isinstance(value, torch.Tensor):
         strides = "" if value.is_contiguous() else f" strides {value.stride()}"
         return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}{strides}"
     return repr(value) if isinstance(value, int | float) else type(value).__name__

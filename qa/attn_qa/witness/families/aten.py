@@ -1,33 +1,35 @@
-"""Read calls to PyTorch's attention operators."""
+"""PyTorch's attention operators."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import Tensor
+from ..lazy import torch
+from ..reading import flash_attention, matmul
+from ..reading.arguments import LEAVE_THE_ANSWER_ALONE, Arguments
+from ..reading.errors import Misuse, Unverifiable
+from ..reading.layout import read_layout, require_at_most
+from ..reading.problem import Problem, lse_as_rows, with_sums_in_dtype
+from ..replay import pytorch as public
+from .family import Family, Library, entries
 
-from . import flash
-from .arguments import LEAVE_THE_ANSWER_ALONE, Arguments
-from .layout import read_layout, require_at_most
-from .problem import Problem, lse_as_rows
-from .verdict import Misuse, Unverifiable
+if TYPE_CHECKING:
+    from torch import Tensor
 
+_SDPA = "aten::_scaled_dot_product_"
 _READ = """
     q k v out lse dout bias scale causal dropout_p enable_gqa custom_mask_type window_size cu_seqlens_q
     cu_seqlens_k seqused_k max_seqlen_q max_seqlen_k
 """
 _KNOWN = LEAVE_THE_ANSWER_ALONE.union(_READ.split())
 _CAUSAL_BOTTOM_RIGHT = 2  # of the efficient kernel's custom_mask_type
-_TF32_STEP = 2.0**-10
 
 
-def read(operator: str, call: Arguments) -> Problem:
+def _read(operator: str, call: Arguments) -> Problem:
     if operator.startswith("_flash_attention"):
-        return flash.read("aten", call)
+        return flash_attention.read_as_fa2(call)
     if call["bias"] is not None and not call["bias"].is_floating_point():
         raise Misuse(
             f"the mask is {call['bias'].dtype}, but this operator adds it to the scores, so it hides no key; "
@@ -45,15 +47,6 @@ def read(operator: str, call: Arguments) -> Problem:
         return with_sums_in_dtype(problem)
     # Only the GPU's flash kernel lines its causal mask up with the last key.
     return replace(problem, bottom_right="flash" in operator, dkv_roundings=min(problem.group, 2))
-
-
-def with_sums_in_dtype(problem: Problem) -> Problem:
-    """The CPU kernel adds each tile's share to the gradients in their own dtype."""
-    queries, keys = problem.q.shape[1], problem.k.shape[1]
-    tile = 256 if queries >= 768 else 64 if queries >= 192 else 32
-    return replace(
-        problem, dq_roundings=math.ceil(keys / 512), dkv_roundings=problem.group * math.ceil(queries / tile)
-    )
 
 
 def _dense(call: Arguments, as_rows: Callable[[Tensor], Tensor], has_lse: bool = True) -> Problem:
@@ -119,26 +112,58 @@ def _math(call: Arguments) -> Problem:
         x = x[None] if x.dim() == 2 else x
         return x.expand(*batch, *x.shape[-3:]).flatten(0, -4).transpose(1, 2)
 
-    problem = replace(_dense(call, as_rows, has_lse=False), operand_error=_matmul_error(q))
+    problem = replace(_dense(call, as_rows, has_lse=False), operand_error=matmul.operand_error(q))
     if call["bias"] is None:
         return problem
     bias = call["bias"].expand(*batch, problem.q.shape[2], q.shape[-2], k.shape[-2])
     return replace(problem, bias=bias.flatten(0, -4))
 
 
-def _matmul_error(q: Tensor) -> float:
-    """The math kernel multiplies in float32, unless the user has asked PyTorch for less."""
-    if q.dtype == torch.float64:
-        return 0.0
-    steps = [0.0]
-    if torch.is_autocast_enabled(q.device.type):
-        steps.append(torch.finfo(torch.get_autocast_dtype(q.device.type)).eps)
-    if torch._C._get_math_sdp_allow_fp16_bf16_reduction():
-        steps.append(torch.finfo(q.dtype).eps)
-    matmul = getattr(torch.backends.cuda if q.is_cuda else torch.backends.mkldnn, "matmul", None)
-    precision = getattr(matmul, "fp32_precision", None) or torch.get_float32_matmul_precision()
-    if precision in ("tf32", "high"):
-        steps.append(_TF32_STEP)
-    if precision in ("bf16", "medium"):
-        steps.append(torch.finfo(torch.bfloat16).eps)
-    return max(steps)
+def _recorded_with(operator: str, values: Sequence[Any]) -> dict[str, bool]:
+    # The math kernel's backward is autograd's own, so it can only be foreseen.
+    trains = operator.endswith("_math") and torch.is_grad_enabled()
+    return {
+        "with_backward": trains and any(getattr(x, "requires_grad", False) for x in values),
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+    }
+
+
+FAMILY = Family(
+    libraries=[
+        Library(
+            "PyTorch's flash attention",
+            "flash",
+            forward=(
+                *entries(_SDPA, "flash_attention flash_attention_for_cpu"),
+                "aten::_flash_attention_forward",
+            ),
+            backward=(
+                *entries(_SDPA, "flash_attention_backward flash_attention_for_cpu_backward"),
+                "aten::_flash_attention_backward",
+            ),
+            distributions=("torch",),
+        ),
+        Library(
+            "PyTorch's cuDNN attention",
+            "cudnn",
+            forward=(f"{_SDPA}cudnn_attention", "aten::_cudnn_attention_forward"),
+            backward=(f"{_SDPA}cudnn_attention_backward", "aten::_cudnn_attention_backward"),
+            distributions=("torch",),
+        ),
+        Library(
+            "PyTorch's memory-efficient attention",
+            "efficient",
+            forward=(f"{_SDPA}efficient_attention", "aten::_efficient_attention_forward"),
+            backward=(f"{_SDPA}efficient_attention_backward", "aten::_efficient_attention_backward"),
+            distributions=("torch",),
+        ),
+        # Its backward is autograd's own, and has no entry point.
+        Library(
+            "PyTorch's math attention", "math", forward=(f"{_SDPA}attention_math",), distributions=("torch",)
+        ),
+    ],
+    read=_read,
+    recorded_with=_recorded_with,
+    generation="none",
+    make=lambda library, inputs: public.bind(inputs),
+)

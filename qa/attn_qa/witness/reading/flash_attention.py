@@ -1,19 +1,17 @@
-"""Read calls to FlashAttention 2, 3 and 4, and to the FA2 inside PyTorch."""
+"""Read calls that take FlashAttention's arguments, as its generations and their copies do."""
 
 from __future__ import annotations
 
-import functools
-import importlib.metadata
-import re
 from dataclasses import replace
-from typing import Any
-
-from torch import Tensor
+from typing import TYPE_CHECKING, Any
 
 from .arguments import LEAVE_THE_ANSWER_ALONE, Arguments
+from .errors import Misuse, Unverifiable
 from .layout import arange, integers, read_layout, require_at_most
 from .problem import Problem, Rotary, as_rows, lse_as_rows
-from .verdict import Misuse, Unverifiable
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _READ = """
     q k v out lse dout dlse dq dk dv scale causal window_size_left window_size_right attention_chunk softcap
@@ -22,20 +20,25 @@ _READ = """
     rotary_interleaved
 """
 _KNOWN = LEAVE_THE_ANSWER_ALONE.union(_READ.split())
-_FIRST_FA4_WITH_OPEN_NEGATIVE_SIDES = 43
 
 
-def read(convention: str, call: Arguments) -> Problem:
+def read(call: Arguments, *, negative_sides_are_bounds: bool = False) -> Problem:
     """The call's one meaning. It follows from the arguments and the release, and never from the answer."""
     call.require_known(_KNOWN)
-    problem = _problem(convention, call)
-    if problem.alibi_slopes is not None and problem.right == 0:
-        # FA2's causal kernel adds slope * key position. It also serves a window that is wider than the keys.
-        is_causal = problem.left is None or problem.left >= _room_for_keys(problem, call)
-        problem = replace(problem, alibi_from_first_key=is_causal)
+    problem = _problem(call, _window(call, negative_sides_are_bounds))
     if problem.rotary is not None and _window_may_be_dropped(problem, call):
         raise Unverifiable("rotary embedding under a window that hides nothing")
     return problem
+
+
+def read_as_fa2(call: Arguments) -> Problem:
+    """FA2 rounds each query head's share of dk and dv before it adds up the group."""
+    problem = read(call)
+    if problem.alibi_slopes is not None and problem.right == 0:
+        # Its causal kernel adds slope * key position. It also serves a window that is wider than the keys.
+        is_causal = problem.left is None or problem.left >= _room_for_keys(problem, call)
+        problem = replace(problem, alibi_from_first_key=is_causal)
+    return replace(problem, dkv_roundings=min(problem.group, 2))
 
 
 def _room_for_keys(problem: Problem, call: Arguments) -> int:
@@ -53,7 +56,7 @@ def _window_may_be_dropped(problem: Problem, call: Arguments) -> bool:
     return open_left and (problem.right is None or problem.right >= queries - 1)
 
 
-def _problem(convention: str, call: Arguments) -> Problem:
+def _problem(call: Arguments, window: list[int | None]) -> Problem:
     q, k, v = (as_rows(call[name]) for name in "qkv")
     backward = call["dout"] is not None
     queries = read_layout("q", q, call["cu_seqlens_q"], call["seqused_q"])
@@ -81,14 +84,14 @@ def _problem(convention: str, call: Arguments) -> Problem:
     if call["cu_seqlens_k"] is not None and backward:
         require_at_most(keys, "max_seqlen_k", call["max_seqlen_k"])
     slopes = call["alibi_slopes"]
-    left, right = _window(convention, call)
+    left, right = window
     problem = Problem(
         q,
         k,
         v,
         queries,
         keys,
-        lambda result: _gradients(convention, call, result) if backward else _outputs(convention, result),
+        lambda result: _gradients(call, result) if backward else _outputs(result),
         scale=q.shape[-1] ** -0.5 if call["scale"] is None else float(call["scale"]),
         left=left,
         right=right,
@@ -100,11 +103,7 @@ def _problem(convention: str, call: Arguments) -> Problem:
     if backward:
         dlse = None if call["dlse"] is None else lse_as_rows(call["dlse"])
         dout, out = as_rows(call["dout"]), as_rows(call["out"])
-        # FA2 rounds each query head's share of dk and dv before it adds up the group.
-        roundings = 2 if convention in ("fa2", "aten") and problem.group > 1 else 1
-        return replace(
-            problem, dout=dout, out=out, lse=lse_as_rows(call["lse"]), dlse=dlse, dkv_roundings=roundings
-        )
+        return replace(problem, dout=dout, out=out, lse=lse_as_rows(call["lse"]), dlse=dlse)
     if appended is None:
         return problem
     problem = replace(problem, k_new=as_rows(call["k_new"]), v_new=as_rows(call["v_new"]), appended=appended)
@@ -120,32 +119,25 @@ def _problem(convention: str, call: Arguments) -> Problem:
     return replace(problem, rotary=rotary)
 
 
-def _outputs(convention: str, result: Any) -> dict[str, Tensor]:
+def _outputs(result: Any) -> dict[str, Tensor]:
     # FA2 before 2.7 and FA3 of 2024 return padded copies of four tensors before the LSE.
-    lse = result[5 if convention in ("fa2", "fa3") and len(result) > 5 else 1]
+    lse = result[5 if len(result) > 5 else 1]
     return {"out": as_rows(result[0])} | ({} if lse is None else {"lse": lse_as_rows(lse)})
 
 
-def _gradients(convention: str, call: Arguments, result: Any) -> dict[str, Tensor]:
+def _gradients(call: Arguments, result: Any) -> dict[str, Tensor]:
     gradients = {
         name: as_rows(result[index] if call[name] is None else call[name])
         for index, name in enumerate(("dq", "dk", "dv"))
     }
-    if convention == "fa4" and call["sinks"] is not None:
+    if call["sinks"] is not None:
         gradients["dsinks"] = result[3]
     return gradients
 
 
-def _window(convention: str, call: Arguments) -> list[int | None]:
+def _window(call: Arguments, negative_sides_are_bounds: bool) -> list[int | None]:
     """-1 is an open side in every generation, so a release that takes it for a bound is wrong."""
     sides = call["window_size_left"], 0 if call["causal"] else call["window_size_right"]
     one_is_negative = sum(side is not None and side < 0 for side in sides) == 1
-    shifted = one_is_negative and -1 not in sides and convention == "fa4" and _fa4_takes_negative_bounds()
+    shifted = one_is_negative and -1 not in sides and negative_sides_are_bounds
     return [None if side is None or (side < 0 and not shifted) else int(side) for side in sides]
-
-
-@functools.cache
-def _fa4_takes_negative_bounds() -> bool:
-    versions = (each.version for each in importlib.metadata.distributions(name="flash-attn-4"))
-    beta = re.match(r"4\.0\.0b(\d+)", next(versions, ""))
-    return beta is not None and int(beta[1]) < _FIRST_FA4_WITH_OPEN_NEGATIVE_SIDES

@@ -1,0 +1,67 @@
+"""FlashAttention 2."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from ..reading import flash_attention
+from ..replay import flash_attention as public
+from .family import Family, Library, entries
+
+if TYPE_CHECKING:
+    from ..replay.inputs import Inputs
+    from ..replay.kernel import Kernel
+
+# The Hugging Face `kernels` package registers each build's operators under a name that ends in its hash.
+_OWNERS = "flash_attn_2_cuda: _flash_attn_*:: _flash_attn2_*::"
+_POSITIONS = {
+    "fwd": [
+        "q k v out alibi_slopes@12 dropout_p scale causal window_size_left window_size_right softcap@13 "
+        "return_softmax gen"
+    ],
+    "varlen_fwd": [
+        "q k v out cu_seqlens_q cu_seqlens_k seqused_k leftpad_k@21 page_table@19 alibi_slopes@18 "
+        "max_seqlen_q max_seqlen_k dropout_p scale zero_tensors causal window_size_left window_size_right "
+        "softcap@20 return_softmax gen num_splits@22"
+    ],
+    "bwd": [
+        "dout q k v out lse dq dk dv alibi_slopes@18 dropout_p scale causal window_size_left "
+        "window_size_right softcap@19 deterministic@18 gen rng_state"
+    ],
+    "varlen_bwd": [
+        "dout q k v out lse dq dk dv cu_seqlens_q cu_seqlens_k alibi_slopes@23 max_seqlen_q max_seqlen_k "
+        "dropout_p scale zero_tensors causal window_size_left window_size_right softcap@24 "
+        "deterministic@23 gen rng_state"
+    ],
+    "fwd_kvcache": [
+        "q k v k_new v_new seqused_k rotary_cos rotary_sin kv_batch_idx leftpad_k@20 page_table@18 "
+        "alibi_slopes@17 out scale causal window_size_left window_size_right softcap@19 rotary_interleaved "
+        "num_splits"
+    ],
+}
+
+
+def _make(library: Any, inputs: Inputs) -> Kernel:
+    function, lengths = public.entry(inputs)
+    if inputs.layout == "cache" and inputs.offsets_q is not None and inputs.page_table is not None:
+        function, lengths = public.packed_entry(inputs, cu_seqlens_k=inputs.offsets(inputs.keys))
+    return public.bind("fa2", library, function, lengths | public.options(inputs), inputs)
+
+
+FAMILY = Family(
+    libraries=[
+        Library(
+            "FA2",
+            "fa2",
+            forward=entries(_OWNERS, "fwd varlen_fwd fwd_kvcache"),
+            backward=entries(_OWNERS, "bwd varlen_bwd"),
+            distributions=("flash-attn",),
+        ),
+    ],
+    read=lambda function, call: flash_attention.read_as_fa2(call),
+    positions=_POSITIONS,
+    generation="fa2",
+    load=lambda: importlib.import_module("flash_attn"),
+    make=_make,
+)

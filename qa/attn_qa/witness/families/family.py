@@ -1,0 +1,64 @@
+"""What one file of this folder declares."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from ..calls import EntryPoint
+    from ..reading.arguments import Arguments
+    from ..reading.problem import Problem
+    from ..replay.inputs import Inputs
+    from ..replay.kernel import Kernel
+
+
+class Library(NamedTuple):
+    """One library's entry points, which count as calls of `kernel`."""
+
+    title: str
+    kernel: str
+    forward: tuple[str, ...]
+    backward: tuple[str, ...] = ()
+    distributions: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Family:
+    """Libraries whose calls take the same arguments."""
+
+    libraries: Sequence[Library]
+
+    watched: bool = True
+    """If not, its calls are only noticed."""
+
+    read: Callable[[str, Arguments], Problem] | None = None
+    """The meaning of a call, from the function's name and its arguments."""
+
+    positions: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """The parameters of each function that does not name them. `Signature` has the notation."""
+
+    gather: Callable[[str, Any, tuple[Any, ...], dict[str, Any]], dict[str, Any]] | None = None
+    """Names a call's arguments, where some are kept elsewhere. It runs for every call, and reads no tensor.
+
+    It takes the function's name, the function, and the call's positional and keyword arguments.
+    """
+
+    wrap: Callable[[Any, str, EntryPoint], None] | None = None
+    """Watches an attribute of a module or class, where replacing it with a wrapper would not do."""
+
+    recorded_with: Callable[[str, Sequence[Any]], dict[str, bool]] | None = None
+    """What a recording must know that is in no argument."""
+
+    generation: str | None = None
+    """The environments whose recorded calls it replays. Its first library is their FlashAttention."""
+
+    load: Callable[[], Any] = lambda: None
+    make: Callable[[Any, Inputs], Kernel] | None = None
+    """A call on the library that `load` returned."""
+
+
+def entries(owners: str, functions: str) -> tuple[str, ...]:
+    """Each of the functions, under each of the owners."""
+    return tuple(owner + function for owner in owners.split() for function in functions.split())

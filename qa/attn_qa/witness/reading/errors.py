@@ -1,0 +1,21 @@
+"""Why a call has no verdict, or is wrong before any arithmetic."""
+
+
+class Unverifiable(Exception):
+    """This call cannot be judged. The message is a short reason, the same for all such calls."""
+
+
+class WrongForm(Exception):
+    """The kernel's result lacks an answer, or has one of another shape."""
+
+
+class Misuse(Exception):
+    """The caller's fault. A kernel may refuse such a call, and one that returns has given a wrong answer."""
+
+    heading = "the arguments do not fit"
+
+
+class BadOffsets(Misuse):
+    """Offsets, lengths or pages point outside their tensors."""
+
+    heading = "offsets do not fit"
