@@ -1,4 +1,4 @@
-# TransformerEngine's attention tests, owned as its L0, L1 and L3 jobs own them.
+# TransformerEngine 2.17's attention tests, owned as its L0, L1 and L3 jobs own them.
 version: 1
 
 architectures:
@@ -6,23 +6,36 @@ architectures:
   sm90: {capability: "==9.0", runner: none}
   blackwell: {capability: ">=10.0", runner: none}
 
+# TransformerEngine's binding to torch is published only as an sdist.
+x-binding: &binding
+  name: transformer-engine-torch
+  version: 2.17.0
+  build_variables:
+    NVTE_PYTORCH_FORCE_BUILD: "TRUE" # Or it fetches a wheel that nobody locked.
+    NVTE_BUILD_USE_NVIDIA_WHEELS: 1 # The lock's headers, so the machine needs no cuDNN or NCCL.
+    NVTE_NO_LOCAL_VERSION: 1 # Its version must equal the other two packages'.
+x-environment: &environment
+  # torch asks for cuDNN 9.19, on which the fused attention of these wheels fails.
+  overrides: [nvidia-cudnn-cu13==9.24.0.43]
+  # Or the checkout's transformer_engine/ would hide the installed one.
+  variables: {PYTHONSAFEPATH: 1}
+
 # A venv for each generation, in place of swapping packages inside one.
 environments:
   fa2:
+    <<: *environment
     generation: fa2
-    project: editable
-    external: [{name: flash-attn, version: 2.8.3}]
-    variables: {NVTE_FLASH_ATTN_V2: 1, NVTE_FLASH_ATTN_V3: 0, NVTE_FLASH_ATTN_V4: 0}
+    external: [*binding, {name: flash-attn, version: 2.8.3}]
   fa3:
+    <<: *environment
     generation: fa3
-    project: editable
-    external: [{name: flash-attn-3, version: 3.0.0, index: "https://download.pytorch.org/whl/cu130"}]
-    variables: {NVTE_FLASH_ATTN_V2: 0, NVTE_FLASH_ATTN_V3: 1, NVTE_FLASH_ATTN_V4: 0}
+    external: [*binding, {name: flash-attn-3, version: 3.0.0, index: "https://download.pytorch.org/whl/cu130"}]
   fa4:
+    <<: *environment
     generation: fa4
-    project: editable
+    external: [*binding]
+    exclude: [nvidia-cutlass-dsl-libs-cu12] # CUDA 13 never loads it.
     groups: [[flash-attn-4, nvidia-cutlass-dsl, quack-kernels]]
-    variables: {NVTE_FLASH_ATTN_V2: 0, NVTE_FLASH_ATTN_V3: 0, NVTE_FLASH_ATTN_V4: 1}
 
 x-attention: &attention tests/pytorch/attention/test_attention.py
 x-context-parallel: &context_parallel tests/pytorch/attention/test_attention_with_cp.py
@@ -32,6 +45,17 @@ x-deterministic: &deterministic {NVTE_ALLOW_NONDETERMINISTIC_ALGO: 0}
 x-suite: &suite
   directions: [forward, backward]
   timeout: 14400
+x-verified: &verified
+  level: L3
+  architectures: [sm90]
+  directions: [forward, backward]
+  witness: [te]
+  verify: true
+  variables:
+    NVTE_TORCH_COMPILE: 0
+    # Twelve workers share the cores and the GPU's memory.
+    OMP_NUM_THREADS: 1
+    PYTORCH_ALLOC_CONF: expandable_segments:True
 
 suites:
   # L0 keeps the one mature generation; the newer ones belong to L3.
@@ -46,7 +70,6 @@ suites:
       - tests:
           - tests/pytorch/attention/test_cu_seqlens_cache.py
           - tests/pytorch/attention/test_flex_attention.py
-          - tests/pytorch/attention/test_fused_mla_q_uproj.py
           - tests/pytorch/attention/test_kv_cache.py
           - tests/pytorch/attention/test_linear_mxfp8_attention.py
 
@@ -63,8 +86,66 @@ suites:
       - {tests: [*context_parallel], variables: *deterministic}
       - tests: [tests/pytorch/attention/test_cp_utils.py, tests/pytorch/attention/test_cu_seqlens_cache.py]
 
-  # In L3 each architecture owns one newer generation.
+  # Two short suites for Hopper, with each kernel's answers verified.
   l3_fa3:
+    <<: *verified
+    environment: fa3
+    tests:
+      # Sinks take 9 GB each. They come first, so that they share two workers.
+      - tests/pytorch/attention/test_attention.py::test_dpa_softmax[softmax_1_1-model_configs0-dtype0]
+      - tests/pytorch/attention/test_attention.py::test_dpa_softmax[softmax_2_2-model_configs0-dtype0]
+      - tests/pytorch/attention/test_attention.py::test_dpa_softmax[softmax_4_2-model_configs0-dtype0]
+      - tests/pytorch/attention/test_attention.py::test_dpa_softmax_thd[softmax_2_1-model_configs0-dtype0]
+      - tests/pytorch/attention/test_attention.py::test_dpa_softmax_thd[softmax_3_2-model_configs0-dtype0]
+      - tests/pytorch/attention/test_attention.py::test_dpa_softmax_thd[softmax_5_2-model_configs0-dtype0]
+      # ALiBi, a window, biases of each shape, and fused attention in float16.
+      - tests/pytorch/attention/test_attention.py::test_dpa_bias[bias_3_4-model_configs0-dtype0]
+      - tests/pytorch/attention/test_attention.py::test_dpa_bias[bias_3_5-model_configs0-dtype0]
+      - tests/pytorch/attention/test_attention.py::test_dpa_softmax[softmax_4_0-model_configs0-dtype0]
+      - tests/pytorch/attention/test_attention.py::test_dpa_bias[bias_1_1-model_configs0-dtype0]
+      - tests/pytorch/attention/test_attention.py::test_dpa_bias[bias_3_1-model_configs0-dtype0]
+      - tests/pytorch/attention/test_attention.py::test_dpa_bias_shapes[bias_1_0-model_configs0-dtype0]
+      - tests/pytorch/attention/test_attention.py::test_dpa_bias_shapes[bias_1_2-model_configs0-dtype0]
+      - tests/pytorch/attention/test_attention.py::test_dpa_bias_shapes[bias_1_3-model_configs0-dtype0]
+      - tests/pytorch/attention/test_attention.py::test_dpa_bias_shapes[bias_1_4-model_configs0-dtype0]
+      - tests/pytorch/attention/test_attention.py::test_dpa_bias_shapes[bias_1_6-model_configs0-dtype0]
+      - tests/pytorch/attention/test_attention.py::test_dpa_mla[mla_2_1-model_configs0-dtype0]
+      - tests/pytorch/attention/test_attention.py::test_dpa_max_logit[thd_thd_thd-max_logit_2-model_configs0-dtype0]
+      - tests/pytorch/attention/test_attention.py::test_dpa_qkv_layout_thd
+      - tests/pytorch/attention/test_attention.py::test_dpa_mask
+      - tests/pytorch/attention/test_attention.py::test_dpa_qkv_layout
+    args:
+      - --numprocesses=12
+      - -k
+      # Without heads of 256, and without biases that are large or that only one backend takes.
+      - >-
+        not (mask_6_1 or mask_7_1 or mask_8_1 or mask_9_1 or mask_10_1
+        or (not layout_thd and (layout_2_ or layout_0_3 or layout_1_1 or layout_1_3)))
+    allowed_skips:
+      - deselected by -k
+      - Less than two backends to compare
+      - No need to test this layout for cross attention
+      - qkv_layout not applicable for MQA/GQA
+    min_passed: 140
+    min_calling: 109
+  l3_fa4_sm90:
+    <<: *verified
+    environment: fa4
+    tests:
+      - tests/pytorch/attention/test_attention.py::test_dpa_fa4_mla
+      - tests/pytorch/attention/test_attention.py::test_dpa_fa4_base
+      - tests/pytorch/attention/test_attention.py::test_dpa_fa4_sliding_window
+      - tests/pytorch/attention/test_attention.py::test_dpa_fa4_varlen
+      - tests/pytorch/attention/test_attention.py::test_dpa_fa4_mask
+    # On SM90, TransformerEngine gives `num_splits` to FA3 alone. Nor does FA4's backward compile there for
+    # keys and values of 64 and 128 (mla_2), or of 128 and 96 (mla_4).
+    args: [--numprocesses=12, -k, not (fa4_splits or fa4_mla_2 or fa4_mla_4)]
+    allowed_skips: [deselected by -k not (fa4_splits or fa4_mla_2 or fa4_mla_4)]
+    min_passed: 30
+    min_calling: 30
+
+  # In L3 each architecture owns one newer generation.
+  l3_fa3_all:
     <<: *suite
     level: L3
     environment: fa3
@@ -90,6 +171,4 @@ suites:
 
 # A new attention test fails `attn-qa check` until a suite owns it.
 test_folders: [tests/pytorch/attention]
-
-ci:
-  submodules: true
+pass_variables: [CUDNN_HOME]
