@@ -62,9 +62,6 @@ levels:
   L1: {generations: [none, fa2, fa3]}
   L3: {generations: [fa3, fa4], fa4_with_cp: true}
 
-kernels:
-  decoding: {forward: ["attn.backends.decoding.launch:Launch.run"]}
-
 test_folders: [tests]
 pass_variables: [HF_*, UV_*, PIP_*] # Some tests download a model, or install packages.
 
@@ -78,7 +75,7 @@ x-kernels: &kernels
   args: [-n, 8]
   directions: [forward, backward]
   verify: true
-  allowed_unverified: [dropout, a cuDNN frontend graph]
+  allowed_unverified: [dropout]
   allowed_skips: [expected refusal, not in this build]
 
 # One process, since a test takes up to 30 GB. The tests judge attn's results: a kernel's own may need mending.
@@ -132,9 +129,22 @@ suites:
     tests: [tests/decoding]
     args: [-n, 8]
     witness: [decoding]
+    verify: true
     variables: {ATTN_TEST_DEVICE: cuda}
     min_passed: 139
-    min_calling: 106
+    min_calling: 125
+  l0_flex: # The verifier against real compiled kernels.
+    level: L0
+    environment: cpu
+    architectures: [sm80, b200]
+    tests: [tests/flex]
+    args: [-n, 8]
+    witness: [flex]
+    directions: [forward, backward]
+    verify: true
+    min_passed: 24
+    min_calling: 24
+    when: [label, nightly, manual]
   l0_qa:
     level: L0
     environment: qa
@@ -174,11 +184,23 @@ suites:
     level: L1
     environment: torch
     architectures: [cpu]
-    tests: [tests/attention/logic, tests/attention/kernels, tests/context_parallel/kernels]
+    tests:
+      - tests/attention/logic
+      - tests/attention/kernels
+      - tests/context_parallel/kernels
+      - tests/witness/families/test_aten.py
+      - tests/witness/families/test_flex.py
     min_passed: 1040
     context_parallel: true
     allowed_skips: [expected refusal]
     variables: {ATTN_TEST_BACKENDS: "sdpa,math", CUDA_VISIBLE_DEVICES: ""}
+    when: [nightly, manual]
+  l1_witness_compiled: # Inductor compiles C++ for it, three times.
+    level: L1
+    environment: cpu
+    architectures: [cpu]
+    tests: [tests/witness_compiled]
+    variables: {CUDA_VISIBLE_DEVICES: ""}
     when: [nightly, manual]
   l1_tutorial: # It installs PyTorch twice, as a new user would.
     level: L1

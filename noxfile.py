@@ -27,13 +27,14 @@ WITH_TORCH = (
     "attn compatibility examples/train_context_parallel.py qa/attn_qa/witness/verify "
     "qa/attn_qa/witness/families qa/attn_qa/witness/reading "
     "qa/attn_qa/witness/recorder.py qa/attn_qa/witness/replay benchmarks/slowing.py "
+    "examples/own_kernel/sliding.py examples/own_kernel/readers.py "
     "examples/silent_fault.py benchmarks/witness_overhead.py benchmarks/transformers_speed.py "
     "benchmarks/preferences.py benchmarks/cp_efficiency.py benchmarks/cp_replay.py"
 )
 # By suite: the folders whose tests build no venv and compile nothing.
 FAST_TESTS = {
     "l0_qa": "tests/qa/matrix tests/qa/gate tests/qa/report tests/qa/released",
-    "l0_cpu": "tests/attention/logic tests/witness/verify",
+    "l0_cpu": "tests/attention/logic tests/witness/verify tests/witness/families",
 }
 
 
@@ -55,6 +56,7 @@ def lint(session: nox.Session) -> None:
             session.run(tool / "attn-qa", generator, "--check", *output)
         session.run(cpu.python, "-m", "attn.backends.table", "--check", "docs/backends.md")
         session.run(qa.python, "tools/api_reference.py", "--check")
+        session.run(qa.python, "tools/libraries_page.py", "--check")
         session.run(tool / "zizmor", "--offline", ".github/workflows")
         session.run(qa.python, "tools/actionlint.py")
         for venv, sources in ((qa, WITHOUT_TORCH), (cpu, WITH_TORCH)):

@@ -35,6 +35,8 @@ def jobs(suite):
         return []
     if suite.tests == ("tests/decoding",):  # l0_decoding_interpreted runs the kernel itself.
         return []
+    if suite.tests == ("tests/flex",):  # They do not call attn.
+        return []
     architectures = [MATRIX.architectures[name] for name in suite.architectures]
     admitted = [
         sm

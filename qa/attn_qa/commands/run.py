@@ -33,6 +33,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--verify", action="store_true", help="check the kernels' answers against float64")
     parser.add_argument(
+        "--reader",
+        action="append",
+        default=[],
+        metavar="KERNEL=module:function",
+        help="verify a kernel of your own, whose calls that function explains; repeatable",
+    )
+    parser.add_argument(
         "--allow-unverified",
         action="append",
         default=[],
@@ -66,10 +73,14 @@ def run(args: argparse.Namespace) -> int:
     expected = [expectations.parse(text, families) for text in args.expect]
     forbidden = [expectations.parse(text, families) for text in args.forbid]
     families |= expectations.own_families(expected + forbidden, families)
+    families |= expectations.with_readers(args.reader, families)
+    # A reader whose kernel never ran has checked nothing.
+    read = [expectations.parse(text.partition("=")[0], families) for text in args.reader]
+    expected = list(dict.fromkeys(expected + read))
     if not shutil.which(words[0]):
         say(f"attn-qa: cannot start {words[0]}: there is no such executable file")
         return _NOT_FOUND
-    verify = args.verify or bool(args.save_faults)
+    verify = args.verify or bool(args.save_faults or args.reader)
     request = Request(
         words=words,
         families=families,
@@ -91,10 +102,12 @@ def run(args: argparse.Namespace) -> int:
 def _families(args: argparse.Namespace) -> dict[str, KernelFamily]:
     """Loading the matrix also makes its secrets known. It may be broken if none of its kernels is named."""
     named = {name.partition(":")[0] for name in args.expect + args.forbid}
+    named |= {text.partition("=")[0].partition(":")[0] for text in args.reader}
     if args.matrix.exists() and named - BUILT_IN.keys():
         return load(args.matrix).families
     with contextlib.suppress(QaError):
-        load(args.matrix)
+        own = load(args.matrix).kernels
+        return BUILT_IN | {name: own[name] for name in named & own.keys()}
     return dict(BUILT_IN)
 
 

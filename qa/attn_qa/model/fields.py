@@ -92,6 +92,9 @@ Name = Annotated[
     _matching(r"[A-Za-z][A-Za-z0-9_-]{0,63}", "a letter, then up to 63 letters, digits, '_' or '-'"),
 ]
 Kernel = Name  # A built-in family, or one of the matrix's own.
+Function = Annotated[
+    StrictStr, _matching(r"\w+(\.\w+)*:\w+", 'module:function, such as "tests.readers:mine"')
+]
 EntryPoint = Annotated[
     StrictStr,
     _matching(

@@ -27,11 +27,16 @@ class KernelFamily(Named):
     arguments: FamilyName | None = Field(
         default=None, description="Whose arguments its entry points take, so that answers can be verified."
     )
+    reader: f.Function | None = Field(
+        default=None, description='Or a function that says what a call meant, such as "tests.readers:mine".'
+    )
 
     @model_validator(mode="after")
     def _has_an_entry_point(self) -> Self:
         if not self.forward and not self.backward:
             raise ValueError("expected an entry point under `forward` or `backward`")
+        if self.arguments and self.reader:
+            raise ValueError("expected `arguments` or `reader`, and not both")
         return self
 
 
@@ -53,6 +58,7 @@ def _kernels(*, watched: bool) -> dict[str, KernelFamily]:
 
 BUILT_IN = _kernels(watched=True)
 UNWATCHABLE = _kernels(watched=False)
+ONLY_IF_NAMED = frozenset(library.kernel for _, library in LIBRARIES if library.only_if_named)
 GENERATIONS = {
     package: family.generation
     for family in FAMILIES.values()
@@ -62,3 +68,5 @@ GENERATIONS = {
 """The FlashAttention generation of each distribution."""
 PYTORCH_ONLY = frozenset(name for name, kernel in BUILT_IN.items() if set(kernel.distributions) == {"torch"})
 """Tests use these as references, on any device. A suite is held to one only if it names it."""
+RESERVED = frozenset(GENERATIONS.values()).union(library.kernel for library in FAMILIES["aten"].libraries)
+"""A matrix's own kernel takes the place of any other built-in one of its name."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from attn_qa.model import environment_rules
-from attn_qa.model.kernel import BUILT_IN, GENERATIONS
+from attn_qa.model.kernel import GENERATIONS, RESERVED
 from attn_qa.model.matrix import Matrix
 from attn_qa.model.suite import FLOORS, Suite
 from attn_qa.model.violation import Location, Violation, choices
@@ -20,7 +20,7 @@ def violations(matrix: Matrix) -> Iterator[Violation]:
     for name, environment in matrix.environments.items():
         for field, message in environment_rules.violations(environment):
             yield ("environments", name, *field), message
-    for name in matrix.kernels.keys() & BUILT_IN.keys():
+    for name in matrix.kernels.keys() & RESERVED:
         yield ("kernels", name), f"{name} is built in; expected another name"
     for secret, suites in matrix.ci.secrets.items():
         for name in suites:

@@ -42,6 +42,15 @@ class Call(NamedTuple):
     kind: str = ""  # Its dtype and options, where answers are checked.
 
 
+class Caller(NamedTuple):
+    kernel: str
+    origin: Origin
+    device: str | None  # Its name.
+    dtype: str | None
+    line: str | None
+    reasons: tuple[str, ...]  # The library's own, for having fallen back to this kernel.
+
+
 class WrongAnswer(NamedTuple):
     kernel: str
     entry: str
@@ -68,6 +77,7 @@ class Calls:
     ran: set[Call] = field(default_factory=set)  # Every real call, counted or not.
     verdicts: Counter[tuple[Call, str, str]] = field(default_factory=Counter)  # With a status and a reason.
     wrong: list[WrongAnswer] = field(default_factory=list)
+    callers: set[Caller] = field(default_factory=set)
     ranks: set[tuple[int | None, int | None]] = field(default_factory=set)  # Each with its world's size.
     processes: int = 0  # Of a command. Under a suite's own pytest only ranks announce themselves.
     unwatched: set[str] = field(default_factory=set)  # Where any kernel may have run unseen.
@@ -103,6 +113,9 @@ def credit(
             calls.lost.add(f"a process could not report to TMPDIR: {event['reason']}")
         elif kind == "unseen":
             calls.unseen[event["kernel"]] = event["how"]
+        elif kind == "caller":
+            fields = event | {"origin": Origin(**event["origin"]), "reasons": tuple(event["reasons"])}
+            calls.callers.add(Caller._make(fields[key] for key in Caller._fields))
         elif kind == "python files":
             calls.python_files.update(event["files"])
         elif kind == "context":

@@ -12,7 +12,7 @@ from typing import Any
 
 from attn_qa import envs, process
 from attn_qa.matrix import Matrix, Step, Suite
-from attn_qa.model.kernel import BUILT_IN, GENERATIONS
+from attn_qa.model.kernel import GENERATIONS
 from attn_qa.model.result import Failure
 from attn_qa.run import variables, witnessing
 from attn_qa.run.calls import Call, Calls
@@ -72,7 +72,7 @@ class Launcher:
 
     def _used_gpu(self, calls: Calls, lookout: Lookout) -> bool:
         # A built-in kernel that took no tensor took pointers. Anyone else's may have run anywhere.
-        devices = {call.device for call in calls.ran if call.device or call.kernel in BUILT_IN}
+        devices = {call.device for call in calls.ran if call.device or call.kernel not in self.matrix.kernels}
         if any(map(self.placement.architecture.is_device, devices | calls.contexts)):
             return True
         # From outside, one GPU cannot be told from another.
@@ -85,6 +85,9 @@ class Launcher:
             return f"it came from {origin.file}, and not from {pinned.repository} at {pinned.revision}"
         if not pinned and self.matrix.families[call.kernel].distributions and not origin.installed:
             return f"it came from {origin.file}, which is not the installed distribution's"
+        is_copy = not pinned and call.kernel in GENERATIONS.values() and origin.package not in GENERATIONS
+        if is_copy and (call.kernel == environment.generation or call.kernel not in self.suite.witness):
+            return f"it was the copy in {origin.package}"
         # Other kernels serve as references on a CPU. A generation's call there fails the suite instead.
         if call.kernel not in GENERATIONS.values() and not self.placement.architecture.is_device(call.device):
             return f"it ran on {call.device}"
@@ -127,7 +130,7 @@ class Launcher:
         folders = sorted({each for test in tests for each in (test, *test.parents)}, reverse=True)
         return {
             "kernels": witnessing.describe_kernels(
-                families, families if self.suite.verify else self.suite.witness, verify=self.suite.verify
+                families, self.suite.witness, pytorch=self.suite.verify, verify=self.suite.verify
             ),
             "verify": self.suite.verify,
             "command": bool(step.command),

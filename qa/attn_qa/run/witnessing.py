@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from attn_qa import files, witness
-from attn_qa.model.kernel import BUILT_IN, LIBRARIES, UNWATCHABLE, KernelFamily
+from attn_qa.model.kernel import BUILT_IN, LIBRARIES, ONLY_IF_NAMED, UNWATCHABLE, KernelFamily
 from attn_qa.witness import ranks
 from attn_qa.witness.events import ALARM_FILE, RUN_VARIABLE, SETTINGS_FILE
 
 PACKAGE = "attn_qa_plugin"
 _PTH = f"import os; {RUN_VARIABLE!r} in os.environ and __import__({PACKAGE!r}).start()\n"
 _BUILT_IN_ENTRIES = {
-    entry: {"family": family, "distributions": library.distributions}
+    entry: {"family": family, "distributions": library.distributions, "loaded_by": library.loaded_by}
     for family, library in LIBRARIES
     for entry in library.forward + library.backward
 }
@@ -39,27 +39,30 @@ def _copy(folder: Path, starter: dict[str, bytes]) -> None:
 
 
 def describe_kernels(
-    families: Mapping[str, KernelFamily], of_pytorch: Collection[str], *, verify: bool
+    families: Mapping[str, KernelFamily], named: Collection[str], *, pytorch: bool, verify: bool
 ) -> dict[str, Any]:
-    """PyTorch's own operators are watched only for the families in `of_pytorch`."""
+    """Without `pytorch`, its own attention is watched only for the kernels that are `named`."""
     described = {}
     for name, family in families.items():
-        skipped = "aten::" if name in BUILT_IN and name not in of_pytorch else ()
+        built_in = family is BUILT_IN.get(name)
+        if built_in and name in ONLY_IF_NAMED and name not in named:
+            continue
+        skipped = ("aten::", "torch.") if built_in and not pytorch and name not in named else ()
         entries = {
             direction: [entry for entry in getattr(family, direction) if not entry.startswith(skipped)]
             for direction in ("forward", "backward")
         }
         if any(entries.values()):
-            described[name] = _described(family, entries, built_in=name in BUILT_IN, watched=True)
-    named = {entry for family in families.values() for entry in family.forward + family.backward}
+            described[name] = _described(family, entries, built_in=built_in, watched=True)
+    watched = {entry for family in families.values() for entry in family.forward + family.backward}
     for name, family in UNWATCHABLE.items() if verify else ():
-        entries = {"forward": [entry for entry in family.forward if entry not in named], "backward": []}
+        entries = {"forward": [entry for entry in family.forward if entry not in watched], "backward": []}
         described.setdefault(name, _described(family, entries, built_in=True, watched=False))
     return described
 
 
 def _described(family: KernelFamily, entries: Mapping[str, list[str]], **facts: bool) -> dict[str, Any]:
-    own = {"family": family.arguments, "distributions": family.distributions}
+    own = {"family": family.arguments, "reader": family.reader, "distributions": family.distributions}
     names = [*entries["forward"], *entries["backward"]]
     return {
         **entries,

@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from attn_qa.errors import QaError
 from attn_qa.model.fields import Direction
-from attn_qa.model.kernel import KernelFamily
+from attn_qa.model.kernel import BUILT_IN, KernelFamily
 from attn_qa.model.violation import choices
 from attn_qa.model.wording import some
 from attn_qa.run.calls import Call, Calls
@@ -57,6 +57,25 @@ def own_families(
                     f"{kernel} is no kernel; expected module:function or namespace::operator"
                 ) from None
     return own
+
+
+def with_readers(readers: Sequence[str], families: Mapping[str, KernelFamily]) -> dict[str, KernelFamily]:
+    """Each is KERNEL=module:function. The kernel is an entry point, or one of the matrix's own."""
+    changed: dict[str, KernelFamily] = {}
+    for text in readers:
+        name, _, reader = text.partition("=")
+        named = parse(name, families)
+        family = families.get(named.kernel) or own_families([named], families)[named.kernel]
+        if family is BUILT_IN.get(named.kernel):
+            raise QaError(f"--reader {text}: {named.kernel} is built in; expected a kernel of your own")
+        fields = family.model_dump(include={"forward", "backward", "distributions"})
+        try:
+            changed[named.kernel] = KernelFamily.model_validate(fields | {"reader": reader})
+        except ValidationError:
+            raise QaError(
+                f"--reader {text}: expected KERNEL=module:function, as in pkg:attend=readers:mine"
+            ) from None
+    return changed
 
 
 def unmet(calls: Calls, expected: Sequence[NamedKernel], forbidden: Sequence[NamedKernel]) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """What the witness saw in one command, as a record and as a page."""
 
+import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
@@ -14,6 +15,7 @@ from attn_qa.run.calls import Call, Calls, Origin
 from attn_qa.run.outcomes import Outcomes
 
 _SHOWN = 5
+_LINES_SHOWN = 3
 _LIMITS = (
     "The witness starts through PYTHONPATH, in Python 3.10 or newer. It cannot follow "
     "`python -I`, `-E` or `-S`, a shell script that replaces PYTHONPATH, a container, or another machine."
@@ -31,6 +33,9 @@ class Kernel(BaseModel):
     uncounted: dict[str, int]  # By reason.
     tests: list[str]  # The passing tests that called it.
     verification: Verification | None
+    dtypes: list[str] = []
+    called_from: list[str] = []  # Lines of the user's own code.
+    fallback_reasons: list[str] = []  # Why its library took no other kernel, in the library's words.
 
 
 class Report(BaseModel):
@@ -64,6 +69,8 @@ def kernels(calls: Calls) -> list[Kernel]:
         group(uncounted[0]).uncounted[uncounted] = times
     for verdict, times in calls.verdicts.items():
         group(verdict[0]).verdicts[verdict] = times
+    for caller in calls.callers:
+        groups[caller.kernel, caller.origin, caller.device].callers.add(caller)
     return sorted((_kernel(*key, own) for key, own in groups.items()), key=lambda each: each.kernel)
 
 
@@ -85,6 +92,11 @@ def _kernel(name: str, origin: Origin, device: str | None, calls: Calls) -> Kern
         uncounted=uncounted,
         tests=list(counting.by_test([calls])),
         verification=counting.verification(calls.verdicts.items()).get(name),
+        dtypes=sorted({caller.dtype for caller in calls.callers if caller.dtype}),
+        called_from=sorted(
+            {caller.line.removeprefix(f"{os.getcwd()}/") for caller in calls.callers if caller.line}
+        ),
+        fallback_reasons=sorted({reason for caller in calls.callers for reason in caller.reasons}),
     )
 
 
@@ -97,7 +109,9 @@ def page(report: Report, calls: Calls, tests: Outcomes, expected: Sequence[str])
         yield Paragraph(f"No kernel call was seen. Python processes watched: {report.processes}.")
     else:
         verified = any(kernel.verification for kernel in report.kernels)
-        columns = ["Kernel", "Version", "From", "Device", "Rank", "Forward", "Backward"]
+        columns = ["Kernel", "Version", "From", "Device", "Dtype", "Called from"]
+        columns += ["Rank"] * any(each.world_size for kernel in report.kernels for each in kernel.calls)
+        columns += ["Forward", "Backward"]
         columns += ["Tests"] * bool(tests.started) + ["Verified"] * verified
         rows = [_row(kernel, report) for kernel in report.kernels]
         yield Table(columns, [[row[column] for column in columns] for row in rows])
@@ -116,12 +130,17 @@ def _row(kernel: Kernel, report: Report) -> dict[str, Cell]:
     for entry in sorted(kernel.calls, key=lambda entry: (entry.world_size or 0, entry.rank or 0)):
         ranks[entry.rank, entry.world_size][entry.direction] += entry.calls
     names: list[Line] = [f"{rank} of {size}" if size else "-" for rank, size in ranks]
+    lines: list[Line] = list(kernel.called_from[:_LINES_SHOWN])
+    if more := kernel.called_from[_LINES_SHOWN:]:
+        lines.append(f"and {len(more)} more")
     checked = kernel.verification or Verification()
     return {
         "Kernel": kernel.kernel,
         "Version": kernel.version or "-",
         "From": kernel.source,
         "Device": kernel.device or "-",
+        "Dtype": list(kernel.dtypes) or "-",
+        "Called from": lines or "-",
         "Rank": names or "-",
         "Forward": [str(each["forward"]) for each in ranks.values()] or "0",
         "Backward": [str(each["backward"]) for each in ranks.values()] or "0",
@@ -137,6 +156,8 @@ def _notes(report: Report, expected: Sequence[str]) -> Iterator[str]:
     for kernel in report.kernels:
         for reason, times in kernel.uncounted.items():
             yield f"{kernel.kernel}: {times} more calls do not count: {reason}"
+        if kernel.fallback_reasons:
+            yield f"{kernel.kernel} was chosen because: {' '.join(kernel.fallback_reasons)}"
         if kernel.verification:
             yield f"{kernel.kernel} answers: {kernel.verification.summary}"
     for name in dict.fromkeys(expected):

@@ -76,9 +76,12 @@ def _run(request: Request, folder: Path) -> tuple[int, set[str]]:
             f"TMPDIR is {folder.parent}, but PYTHONPATH cannot hold a colon; expected another folder"
         )
     witnessing.install_on_path(ours)
+    named = [each.kernel for each in (*request.expected, *request.forbidden)]
     settings = {
-        "kernels": witnessing.describe_kernels(request.families, request.families, verify=request.verify),
+        "kernels": witnessing.describe_kernels(request.families, named, pytorch=True, verify=request.verify),
         "command": True,
+        "callers": True,
+        "root": os.getcwd(),
         "python_path": str(ours),
         "verify": request.verify,
         "record": bool(request.record),

@@ -9,6 +9,7 @@ from importlib import _bootstrap
 from typing import Any
 
 from . import attempts, events, ranks, tensors
+from .callers import Callers
 from .entries import Entry
 from .families import FAMILIES
 
@@ -24,6 +25,10 @@ class _Thread(threading.local):
     inside: str | None = None  # The kernel whose call is under way.
     returned = 0  # How many witnessed calls have returned.
 
+    def __init__(self) -> None:
+        # By the kernel and direction whose next call judges them: calls, each with its device.
+        self.unjudged: dict[tuple[str, str], list[tuple[EntryPoint, int]]] = {}
+
 
 _thread = _Thread()
 
@@ -32,7 +37,9 @@ class EntryPoint:
     def __init__(self, entry: Entry, name: str, function: Any, origin: Callable[[], dict[str, Any]]) -> None:
         self.kernel, self.direction, self.name, self.function = entry.kernel, entry.direction, name, function
         self.family = FAMILIES[entry.family] if entry.family else None
-        self._origin = functools.cache(origin)
+        self._reader = entry.reader
+        self.origin = functools.cache(origin)
+        self._callers = Callers(self) if events.SETTINGS.get("callers") else None
         # PyTorch can hand its own operator over to FA3 or FA4. The call is then theirs alone.
         self._delegates = name.startswith("aten::")
         self._verify = bool(events.SETTINGS.get("verify"))
@@ -51,7 +58,7 @@ class EntryPoint:
             report_fault(self.name, error)
         if device is None:
             return function(*args, **kwargs)
-        kind, verdict = self._begin_check(args, kwargs) if self._verify else ("", None)
+        kind, verdict = self._begin_check(args, kwargs, device) if self._verify else ("", None)
         if isinstance(verdict, tuple) and verdict[0] == "wrong":  # Bad offsets: the call may never return.
             self._count(device, kind, verdict, returned=False)
             verdict = None
@@ -60,8 +67,17 @@ class EntryPoint:
             result = function(*args, **kwargs)
         finally:
             _thread.inside = outer
+        if self.family and self.family.declined and self.family.declined(result):
+            return result
         if not (self._delegates and _thread.returned != before):
-            self._count(device, kind, self._finish_check(verdict, result) if callable(verdict) else verdict)
+            if callable(verdict):
+                kind, verdict = self._finish_check(verdict, kind, result)
+            self._count(device, kind, verdict)
+            if waiting := _thread.unjudged.get((self.kernel, self.direction)):
+                point, its_device = waiting.pop(0)
+                point._count(its_device, f"through {self.kernel}", verdict, returned=False)
+            if self._callers and self.direction == "forward":
+                self._note_caller(self._callers, device, args, kwargs)
             if self._record and not (_MODULE_LOCKS and _is_importing()):
                 self._record_call(args, kwargs)
         _thread.returned += 1
@@ -83,26 +99,38 @@ class EntryPoint:
 
         return witnessed
 
-    def _begin_check(self, args: Arguments, kwargs: Keywords) -> Any:
+    def _begin_check(self, args: Arguments, kwargs: Keywords, device: int) -> Any:
         """The call's kind, and its verdict or what gives one from its result."""
         outer, _thread.inside = _thread.inside, _VERIFYING
         try:
+            if judge := self.family and self.family.judged_by and self.family.judged_by(kwargs):
+                _thread.unjudged.setdefault((judge, self.direction), []).append((self, device))
+                return f"through {judge}", None
             if self._check is None:
                 from . import checking
 
-                self._check = checking.watch(self.family, self.name, self.function)
+                self._check = checking.watch(self.family, self._reader, self.name, self.function)
             return self._check(args, kwargs)
         except Exception as error:
             return "", _failed_check(error)
         finally:
             _thread.inside = outer
 
-    def _finish_check(self, finish: Callable[[Any], Any], result: Any) -> Any:
+    def _finish_check(self, finish: Callable[[Any], Any], kind: str, result: Any) -> Any:
         outer, _thread.inside = _thread.inside, _VERIFYING
         try:
             return finish(result)
         except Exception as error:
-            return _failed_check(error)
+            return kind, _failed_check(error)
+        finally:
+            _thread.inside = outer
+
+    def _note_caller(self, callers: Callers, device: int, args: Arguments, kwargs: Keywords) -> None:
+        outer, _thread.inside = _thread.inside, _VERIFYING
+        try:
+            callers.note(device, args, kwargs)
+        except Exception as error:
+            report_fault(self.name, error)
         finally:
             _thread.inside = outer
 
@@ -140,7 +168,7 @@ class EntryPoint:
                 outer_world=ranks.outer_world(),
                 kind=kind,
                 verdict=verdict,
-                origin=self._origin(),
+                origin=self.origin(),
                 **tensors.describe(device),
             )
             page[place] += 1
@@ -155,7 +183,7 @@ class Unwatchable(EntryPoint):
         before = _thread.returned
         result = function(*args, **kwargs)
         if _thread.returned == before and _thread.inside is None:
-            _report_unseen(self.kernel, "ran, and cannot be watched")
+            report_unseen(self.kernel, "ran, and cannot be watched")
         return result
 
     def wrap(self, function: Any, *, traceable: bool = False) -> Any:
@@ -175,14 +203,14 @@ def _failed_check(error: Exception) -> tuple[str, str]:
 _unseen: set[str] = set()
 
 
-def _report_unseen(kernel: str, how: str) -> None:
+def report_unseen(kernel: str, how: str) -> None:
     if kernel not in _unseen and not (_MODULE_LOCKS and _is_importing()):
         _unseen.add(kernel)
         events.write("unseen", kernel=kernel, how=how)
 
 
 def report_compiled(kernel: str) -> bool:
-    _report_unseen(kernel, "ran inside torch.compile, where it cannot be watched")
+    report_unseen(kernel, "ran inside torch.compile, where it cannot be watched")
     return True
 
 

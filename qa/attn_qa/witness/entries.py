@@ -14,6 +14,8 @@ class Entry(NamedTuple):
     built_in: bool
     family: str | None  # The file that reads its calls.
     distributions: list[str]
+    reader: str | None = None  # The user's function that does.
+    loaded_by: str | None = None
 
 
 def watched() -> list[Entry]:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from types import FunctionType
 from typing import Any
 
 from . import origins
@@ -9,14 +10,13 @@ from .calls import EntryPoint, entry_point, report_fault
 from .entries import Entry
 
 
-def watch(module: Any, entries: list[Entry]) -> None:
-    for entry in entries:
-        try:
-            _wrap(module, entry)
-        except Exception as error:
-            # A built-in family lists the names of all its releases, and no release has them all.
-            if not (isinstance(error, AttributeError) and entry.built_in):
-                report_fault(f"{entry.owner}:{entry.attribute}", error)
+def watch(module: Any, entry: Entry) -> None:
+    try:
+        _wrap(module, entry)
+    except Exception as error:
+        # A built-in family lists the names of all its releases, and no release has them all.
+        if not (isinstance(error, AttributeError) and entry.built_in):
+            report_fault(f"{entry.owner}:{entry.attribute}", error)
 
 
 def _wrap(module: Any, entry: Entry) -> None:
@@ -24,14 +24,16 @@ def _wrap(module: Any, entry: Entry) -> None:
     holder = functools.reduce(getattr, path, module)
     function = getattr(holder, name)
     origin = functools.partial(origins.of_module, module, entry.distributions)
-    point = entry_point(entry, f"{entry.owner}:{entry.attribute}", function, origin)
+    point = entry_point(entry, f"{module.__name__}:{entry.attribute}", function, origin)
     if point.family and point.family.wrap:
         point.family.wrap(holder, name, point)
     elif hasattr(function, "run") and hasattr(function, "__getitem__"):
         _wrap_triton(function, point)
     else:
         wrapped = point.wrap(function, traceable=not entry.built_in and inspect.isfunction(function))
-        takes_self = inspect.isfunction(inspect.getattr_static(holder, name, None))
+        takes_self = isinstance(
+            inspect.getattr_static(holder, name, None), (FunctionType, functools.partialmethod)
+        )
         setattr(
             holder, name, staticmethod(wrapped) if inspect.isclass(holder) and not takes_self else wrapped
         )

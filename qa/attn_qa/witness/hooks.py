@@ -1,5 +1,6 @@
 """Act on torch, pytest and each kernel's module as soon as it has been imported."""
 
+import fnmatch
 import functools
 import sys
 from collections import defaultdict
@@ -33,35 +34,47 @@ class _NotifyingLoader:
 
 
 class _Finder:
-    def __init__(self, actions: dict[str, list[Action]]) -> None:
-        self._actions = actions
+    """A name with a `*` is a pattern."""
+
+    def __init__(self) -> None:
+        self.actions: dict[str, list[Action]] = defaultdict(list)
+        self.patterns: dict[str, list[Action]] = defaultdict(list)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in self._actions:
+        actions = self.actions.get(name, [])
+        for pattern, its_actions in self.patterns.items():
+            if fnmatch.fnmatchcase(name, pattern):
+                actions = actions + its_actions
+        if not actions:
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
                 if spec.has_location:
-                    spec.loader = _NotifyingLoader(spec.loader, self._actions[name])  # type: ignore[assignment]
+                    spec.loader = _NotifyingLoader(spec.loader, actions)  # type: ignore[assignment]
                 return spec
         return None
 
 
+_finder = _Finder()
+
+
 def install() -> None:
     watched = entries.watched()
-    actions: dict[str, list[Action]] = defaultdict(list)
-    actions["torch"].append(functools.partial(_watch_torch, [each for each in watched if each.is_operator]))
-    for name in {each.owner for each in watched if not each.is_operator}:
-        own = [each for each in watched if each.owner == name and not each.is_operator]
-        actions[name].append(functools.partial(_watch_module, own))
+    sys.meta_path.insert(0, _finder)
+    after_import("torch", functools.partial(_watch_torch, [each for each in watched if each.is_operator]))
+    for entry in watched:
+        if not entry.is_operator:
+            after_import(entry.loaded_by or entry.owner, functools.partial(_watch_entry, entry))
     if SETTINGS.get("command"):
-        actions["_pytest.config"].append(_join_pytest)
+        after_import("_pytest.config", _join_pytest)
     if "python_path" in SETTINGS:
-        actions["subprocess"].append(children.follow)
-    sys.meta_path.insert(0, _Finder(dict(actions)))
-    for name in actions.keys() & sys.modules.keys():  # Another .pth file came first.
-        for action in actions[name]:
-            action(sys.modules[name])
+        after_import("subprocess", children.follow)
+
+
+def after_import(name: str, action: Action) -> None:
+    (_finder.patterns if "*" in name else _finder.actions)[name].append(action)
+    if name in sys.modules:  # Another .pth file came first.
+        action(sys.modules[name])
 
 
 def stay_first() -> None:
@@ -96,10 +109,10 @@ def _watch_process_groups(c10d: Any) -> None:
     c10d._update_default_pg = set_and_report
 
 
-def _watch_module(watched: list[entries.Entry], module: Any) -> None:
+def _watch_entry(entry: entries.Entry, module: Any) -> None:
     from . import functions
 
-    functions.watch(module, watched)
+    functions.watch(sys.modules[entry.owner] if entry.loaded_by else module, entry)
 
 
 def _join_pytest(config: Any) -> None:

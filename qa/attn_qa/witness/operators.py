@@ -42,9 +42,11 @@ def watch_pytorch(torch: Any, entries: list[Entry]) -> None:
     """C++ calls these, so only the dispatcher can show them."""
     _libraries.append(torch.library.Library("aten", "IMPL"))
     for entry in entries:
-        if packet := getattr(torch.ops.aten, entry.attribute, None):  # Older releases lack some.
+        name, _, overload = entry.attribute.partition(".")
+        packet = getattr(torch.ops.aten, name, None)
+        if operator := getattr(packet, overload or "default", None):  # Older releases lack some.
             try:
-                _register(torch, packet.default, entry)
+                _register(torch, operator, entry)
             except Exception as error:
                 report_fault(f"aten::{entry.attribute}", error)
 

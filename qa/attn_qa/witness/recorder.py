@@ -14,14 +14,14 @@ from torch import Tensor
 
 from . import events
 from .families.family import Family
-from .reading.arguments import Arguments
+from .reading.arguments import Arguments, identity
 from .reading.errors import Misuse, Unverifiable
 from .reading.problem import Problem
 from .reading.reader import Reader
 from .verify.isolation import is_capturing, isolated
 
 _MOST_REMEMBERED = 1024
-_SCALARS = frozenset((type(None), bool, int, float))
+_LENGTHS = (torch.int32, torch.int64)
 
 
 class Recorder:
@@ -29,8 +29,7 @@ class Recorder:
 
     def __init__(self, kernel: str, direction: str, family: Family | None, entry: str, function: Any) -> None:
         self._kernel, self._direction = kernel, direction
-        self._reader = Reader(family, entry, function)
-        self._recorded_with = family.recorded_with if family else None
+        self._reader = Reader(family, entry, function) if family else None
         self._remembered: dict[object, tuple[bytes, dict[str, Any]]] = {}
 
     def count(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -48,12 +47,14 @@ class Recorder:
         page[place] += 1
 
     def _look_up(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[bytes, dict[str, Any]]:
+        if self._reader is None:
+            raise Unverifiable("a kernel with unknown arguments")
         args, kwargs = self._reader.gather(args, kwargs)
         values = (*args, *kwargs.values())
         tensors = [x for x in values if isinstance(x, Tensor)]
         if any(x.is_nested for x in tensors):
             raise Unverifiable("nested tensors")
-        facts = self._recorded_with(self._reader.name, values) if self._recorded_with else {}
+        facts = self._reader.family.recorded_with(self._reader.name, values)
         trains, deterministic = facts.get("with_backward", False), facts.get("deterministic", False)
         with isolated():
             seen = (trains, deterministic, *kwargs, *map(_identity, values))
@@ -76,17 +77,19 @@ def _digest(fields: dict[str, Any]) -> bytes:
 
 def _identity(x: Any) -> object:
     """All of an argument that its description can depend on."""
-    if not isinstance(x, Tensor):
-        return x if type(x) in _SCALARS else type(x)
-    if x.dim() != 1 or x.dtype != torch.int32:
-        return x.shape, x.stride(), x.dtype, x.is_cuda
+    if not isinstance(x, Tensor) or x.dtype not in _LENGTHS or not x.dim() or x.numel() != len(x):
+        return identity(x)
     if is_capturing():
         raise Unverifiable("lengths under graph capture")
-    return tuple(x.tolist())
+    return tuple(x.flatten().tolist())
 
 
 def _describe(problem: Problem, call: Arguments) -> dict[str, Any]:
+    if problem.mask_mod or problem.score_mod:
+        raise Unverifiable("a mask or score function")
     q, k, v = problem.q, problem.k, problem.v
+    if v.element_size() == 1:
+        raise Unverifiable("FP8")
     queries, keys = problem.queries.lengths.tolist(), problem.keys.lengths.tolist()
     if not (any(queries) and any(keys)):
         raise Unverifiable("no queries or no keys")

@@ -27,6 +27,14 @@ def device_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
     return device
 
 
+def dtype_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Of the first tensor that holds no integers."""
+    for tensor in _tensors(args, kwargs) if torch else ():
+        if tensor.dtype.is_floating_point:
+            return tensor.dtype
+    return None
+
+
 def _tensors(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Any]:
     tensor = torch.Tensor
     for value in (*args, *kwargs.values()) if kwargs else args:

@@ -92,7 +92,8 @@ Suite:
    canary: false, verify: false, command: ["true"], suites.plain.launches_nothing: true,
    allowed_unverified: [dropout], min_calling_forward: 4, min_calling_backward: 4}
 Step: {tests: [tests/b/few], variables: {A: "1"}, args: [--fast], environment: env, command: ["true"]}
-KernelFamily: {forward: ["pkg:fwd", "os:getcwd"], backward: ["os:getcwd"], distributions: [a], arguments: fa2}
+KernelFamily: {forward: ["pkg:fwd", "os:getcwd"], backward: ["os:getcwd"], distributions: [a], arguments: fa2,
+  reader: "tests.readers:mine"}
 """)
 HARMLESS = yaml.safe_load("""
 Ci: {nightly: "0 5 * * *", checks: [types, lint], push_branches: [main, master, next]}

@@ -56,6 +56,7 @@ WHEELS = {
         {"flash_attn/cute/__init__.py": "", "flash_attn/cute/interface.py": FA4_INTERFACE},
     ),
     "nvidia-cudnn-frontend": ("1.28.0", {"cudnn/__init__.py": CUDNN}),
+    "vllm": ("0.21.0", {"vllm/vllm_flash_attn/cute/interface.py": FA4_INTERFACE}),
     "quack-kernels": ("0.6.5", None),
     "nvidia-cuda-runtime": ("13.0.96", None),
     "kernels": ("0.19.3", None),
@@ -69,7 +70,7 @@ ENVIRONMENTS = {
     "fa2": ("fa2", "flash-attn nvidia-cudnn-frontend pytest-xdist"),
     "fa2_for_another_torch": ("fa2", "flash-attn==2.8.0.post2"),
     "fa3": ("fa3", "flash-attn-3 nvidia-cudnn-frontend"),
-    "fa4": ("fa4", "flash-attn-4 quack-kernels"),
+    "fa4": ("fa4", "flash-attn-4 quack-kernels vllm"),
 }
 
 

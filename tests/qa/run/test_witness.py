@@ -86,6 +86,12 @@ def test_a_stand_in_does_not_count_even_with_metadata(project):
     project.nox().ended("failed", "no FA2 test ran", "not the installed distribution's")
 
 
+def test_another_librarys_copy_does_not_stand_for_the_suites_own_generation(project):
+    project.tests("import vllm.vllm_flash_attn.cute.interface as copy\ndef test_it(): copy.flash_attn_func()")
+    project.suite(environment="fa4")
+    project.nox().ended("failed", "no FA4 test ran", "it was the copy in vllm")
+
+
 def test_fa4_keeps_its_attributes_and_gets_a_cache_keyed_on_quack(project):
     project.tests("""
         import inspect

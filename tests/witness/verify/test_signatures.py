@@ -88,7 +88,7 @@ def test_an_operator_by_its_schema_with_defaults_left_out():
         "int attention_chunk=16, Tensor? s_aux=None, int cp_world_size=1) -> (Tensor, Tensor)"
     )
 
-    def kernel(q, k, v, scale=None, causal=False, chunk=16, sinks=None, cp_world_size=1):
+    def kernel(q, k, v, scale=None, causal=False, chunk=16, sinks=None, cp_world_size=1, is_causal=False):
         out, lse = flash_like.forward(
             q[0], k[0], v[0], scale, None, 0 if causal else None, chunk=chunk, sinks=sinks
         )
@@ -98,11 +98,11 @@ def test_an_operator_by_its_schema_with_defaults_left_out():
     watched = Watched("fa3", "_flash_attn3_0000000::fwd", torch.ops._flash_attn3_0000000.fwd.default)
     watched(Q, K, V)
     watched(Q, K, V, 0.3, True, 0, torch.ones(2), 1)
-    watched(Q, K, V, cp_world_size=2)
+    watched(Q, K, V, is_causal=True, cp_world_size=2)
     assert watched.verdicts == [
         ("verified", ""),
         ("verified", ""),
-        ("unverified", "the argument cp_world_size"),
+        ("unverified", "keys that ranks share, with a window or no total length"),
     ]
 
 
@@ -126,5 +126,4 @@ def test_what_cannot_be_checked_says_why():
     assert verdict("fa2", entry, [Q, LSE], Q, K, V, Q, 0.0, *MASK, False, None).detail == (
         "an output that overwrites an input"
     )
-    assert verdict("cudnn", "cudnn:pygraph.execute", None, {}) == ("unverified", "a cuDNN frontend graph")
     assert verdict("", "mine._C:fwd", None, Q) == ("unverified", "a kernel with unknown arguments")

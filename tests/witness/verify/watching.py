@@ -11,8 +11,8 @@ class Watched:
     """Calls `function`, and keeps each verdict. `spoil` may change the result in place first."""
 
     def __init__(self, family, entry, function, spoil=None, save_to=None):
-        self.function, self._spoil, self.verdicts = function, spoil, []
-        self._begin = verify.Verifier(save_to).watch(FAMILIES.get(family), entry, function)
+        self.function, self.spoil, self.verdicts = function, spoil, []
+        self._begin = verify.watch(FAMILIES.get(family, family or None), entry, function, save_to)
 
     def __call__(self, *args, **kwargs):
         self.kind, step = self._begin(args, kwargs)
@@ -20,9 +20,11 @@ class Watched:
             self.verdicts.append(step)
             return None
         result = self.function(*args, **kwargs)
-        if self._spoil:
-            self._spoil(result)
-        self.verdicts.append(step if isinstance(step, verify.Verdict) else step(result))
+        if self.spoil:
+            self.spoil(result)
+        if not isinstance(step, verify.Verdict):
+            self.kind, step = step(result)
+        self.verdicts.append(step)
         return result
 
     @property

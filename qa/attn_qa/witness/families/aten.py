@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from ..lazy import torch
-from ..reading import flash_attention, matmul
+from ..reading import fallback, flash_attention, matmul, multi_head
 from ..reading.arguments import LEAVE_THE_ANSWER_ALONE, Arguments
 from ..reading.errors import Misuse, Unverifiable
 from ..reading.layout import read_layout, require_at_most
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _SDPA = "aten::_scaled_dot_product_"
+_MULTI_HEAD = "_native_multi_head_attention"  # `nn.TransformerEncoderLayer`'s fused path calls it too.
 _READ = """
     q k v out lse dout bias scale causal dropout_p enable_gqa custom_mask_type window_size cu_seqlens_q
     cu_seqlens_k seqused_k max_seqlen_q max_seqlen_k
@@ -28,8 +29,18 @@ _CAUSAL_BOTTOM_RIGHT = 2  # of the efficient kernel's custom_mask_type
 
 
 def _read(operator: str, call: Arguments) -> Problem:
+    if operator == _MULTI_HEAD:
+        return multi_head.read(call)
     if operator.startswith("_flash_attention"):
-        return flash_attention.read_as_fa2(call)
+        is_quantized = call["q"].element_size() == 1
+        problem = flash_attention.read_as_fa3(call) if is_quantized else flash_attention.read_as_fa2(call)
+        return _into_its_buffer(problem, call) if operator.endswith("_inplace") else problem
+    if operator.startswith("_cudnn_attention") and call["q"].dim() == 3:
+        return _packed_cudnn(operator, call)
+    if operator == "_scaled_dot_product_flash_attention" and call["q"].element_size() == 1:
+        call.require_known(_KNOWN.union(flash_attention.DESCALES), takes_fp8=True)
+        problem = replace(_dense(call, lambda x: x.transpose(1, 2)), bottom_right=True)
+        return flash_attention.with_descales(problem, [call[name] for name in flash_attention.DESCALES])
     if call["bias"] is not None and not call["bias"].is_floating_point():
         raise Misuse(
             f"the mask is {call['bias'].dtype}, but this operator adds it to the scores, so it hides no key; "
@@ -47,6 +58,32 @@ def _read(operator: str, call: Arguments) -> Problem:
         return with_sums_in_dtype(problem)
     # Only the GPU's flash kernel lines its causal mask up with the last key.
     return replace(problem, bottom_right="flash" in operator, dkv_roundings=min(problem.group, 2))
+
+
+def _into_its_buffer(problem: Problem, call: Arguments) -> Problem:
+    """The operator returns only the LSE."""
+    return replace(problem, unpack=lambda lse: problem.unpack((call["out"], lse)))
+
+
+def _packed_cudnn(operator: str, call: Arguments) -> Problem:
+    """Under `varlen_attn`. Its causal mask lines up with the last key only in a cache."""
+
+    def head_major(lse: Tensor) -> Tensor:
+        """Some releases have it as (tokens, heads, 1)."""
+        return lse[..., 0].T if lse.dim() == 3 else lse
+
+    if call["dout"] is not None:
+        problem = flash_attention.read(Arguments(call.given() | {"lse": head_major(call["lse"])}, {}))
+        return replace(problem, bottom_right=False, dkv_roundings=min(problem.group, 2))
+    problem = flash_attention.read(call)
+
+    def unpack(result: Any) -> dict[str, Tensor]:
+        out, lse = (call["out"], result) if operator.endswith("_inplace") else result[:2]
+        return problem.unpack((out, None if call["compute_log_sumexp"] is False else head_major(lse)))
+
+    return replace(
+        problem, unpack=unpack, bottom_right=call["seqused_k"] is not None, empty_lse_is_infinite=False
+    )
 
 
 def _dense(call: Arguments, as_rows: Callable[[Tensor], Tensor], has_lse: bool = True) -> Problem:
@@ -134,21 +171,26 @@ FAMILY = Family(
             "PyTorch's flash attention",
             "flash",
             forward=(
-                *entries(_SDPA, "flash_attention flash_attention_for_cpu"),
-                "aten::_flash_attention_forward",
+                *entries(_SDPA, "flash_attention flash_attention.quantized flash_attention_for_cpu"),
+                *entries("aten::_flash_attention_", "forward forward.quantized forward_no_dropout_inplace"),
             ),
             backward=(
                 *entries(_SDPA, "flash_attention_backward flash_attention_for_cpu_backward"),
                 "aten::_flash_attention_backward",
             ),
             distributions=("torch",),
+            verified="Dense, packed and paged, on a GPU or a CPU, and FP8 forward.",
         ),
         Library(
             "PyTorch's cuDNN attention",
             "cudnn",
-            forward=(f"{_SDPA}cudnn_attention", "aten::_cudnn_attention_forward"),
+            forward=(
+                f"{_SDPA}cudnn_attention",
+                *entries("aten::_cudnn_attention_", "forward forward_no_dropout_inplace"),
+            ),
             backward=(f"{_SDPA}cudnn_attention_backward", "aten::_cudnn_attention_backward"),
             distributions=("torch",),
+            verified="Dense, and packed under `varlen_attn`.",
         ),
         Library(
             "PyTorch's memory-efficient attention",
@@ -156,13 +198,21 @@ FAMILY = Family(
             forward=(f"{_SDPA}efficient_attention", "aten::_efficient_attention_forward"),
             backward=(f"{_SDPA}efficient_attention_backward", "aten::_efficient_attention_backward"),
             distributions=("torch",),
+            verified="Dense and packed.",
         ),
-        # Its backward is autograd's own, and has no entry point.
         Library(
-            "PyTorch's math attention", "math", forward=(f"{_SDPA}attention_math",), distributions=("torch",)
+            "PyTorch's math attention, and the fused paths of `nn.MultiheadAttention` and "
+            "`nn.TransformerEncoderLayer`",
+            "math",
+            forward=(f"{_SDPA}attention_math", f"aten::{_MULTI_HEAD}"),
+            distributions=("torch",),
+            verified="Its output. Its backward is autograd's own, and has no entry point.",
         ),
     ],
     read=_read,
+    words=dict.fromkeys((*multi_head.PARAMETERS, "need_weights", "average_attn_weights"), "projections")
+    | {"mask_type": "mask"},
+    why_chosen=lambda entry, args, kwargs: fallback.reasons(args, kwargs) if entry.endswith("_math") else [],
     recorded_with=_recorded_with,
     generation="none",
     make=lambda library, inputs: public.bind(inputs),

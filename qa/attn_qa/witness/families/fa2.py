@@ -52,11 +52,19 @@ def _make(library: Any, inputs: Inputs) -> Kernel:
 FAMILY = Family(
     libraries=[
         Library(
-            "FA2",
+            "FA2, and its builds on the Hub",
             "fa2",
             forward=entries(_OWNERS, "fwd varlen_fwd fwd_kvcache"),
             backward=entries(_OWNERS, "bwd varlen_bwd"),
             distributions=("flash-attn",),
+            verified="From 2.3 on: dense, packed and cached, with every option but dropout.",
+        ),
+        Library(
+            "vLLM's FA2",
+            "fa2",
+            forward=entries("_vllm_fa2_C::", "varlen_fwd fwd_kvcache"),
+            distributions=("vllm",),
+            verified="As FA2.",
         ),
     ],
     read=lambda function, call: flash_attention.read_as_fa2(call),

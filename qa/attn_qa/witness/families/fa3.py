@@ -4,9 +4,15 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from ..reading import flash_attention
+from ..reading.arguments import Arguments
+from ..reading.errors import Unverifiable
+from ..reading.layout import integers
+from ..reading.problem import Problem
+from ..reading.scalar_function import ScalarFunction
 from ..replay import flash_attention as public
 from .family import Family, Library, entries
 
@@ -15,6 +21,7 @@ if TYPE_CHECKING:
     from ..replay.kernel import Kernel
 
 _OWNERS = "flash_attn_3_cuda: flash_attn_3:: _flash_attn3_*:: _vllm_flash_attn3_*::"
+_SHARDING = ("cp_world_size", "cp_rank", "cp_tot_seqused_k")
 _POSITIONS = {
     "fwd": [
         "q k v k_new v_new q_v out cu_seqlens_q cu_seqlens_k cu_seqlens_k_new seqused_q seqused_k "
@@ -40,6 +47,27 @@ _POSITIONS = {
 }
 
 
+def _read(function: str, call: Arguments) -> Problem:
+    problem = flash_attention.read_as_fa3(call.without(*_SHARDING))
+    return (
+        problem
+        if call["cp_world_size"] == 1 or problem.right is problem.left is None
+        else _sharded(problem, call)
+    )
+
+
+def _sharded(problem: Problem, call: Arguments) -> Problem:
+    """vLLM deals a sequence's keys to its ranks in turn. The causal mask is that of the whole sequence."""
+    if problem.left is not None or problem.right or call["cp_tot_seqused_k"] is None:
+        raise Unverifiable("keys that ranks share, with a window or no total length")
+    shifts = integers(call["cp_tot_seqused_k"]) - problem.queries.lengths
+
+    def sees(sequence: Any, head: Any, query: Any, key: Any) -> Any:
+        return key * call["cp_world_size"] + call["cp_rank"] <= query + shifts[sequence]
+
+    return replace(problem, right=None, mask_mod=ScalarFunction(sees, "cpu"))
+
+
 def _load() -> Any:
     module = "flash_attn_interface"
     return importlib.import_module(module if importlib.util.find_spec(module) else f"flash_attn_3.{module}")
@@ -53,14 +81,31 @@ def _make(library: Any, inputs: Inputs) -> Kernel:
 FAMILY = Family(
     libraries=[
         Library(
-            "FA3",
+            "FA3, and its builds on the Hub",
             "fa3",
             forward=entries(_OWNERS, "fwd"),
             backward=entries(_OWNERS, "bwd"),
             distributions=("flash-attn-3", "flashattn-hopper"),
+            verified="Dense, packed and cached, and FP8 forward with its scales. Not `qv`.",
+        ),
+        Library(
+            "vLLM's FA3",
+            "fa3",
+            forward=("_vllm_fa3_C::fwd",),
+            distributions=("vllm",),
+            verified="As FA3, with sinks, and with keys that ranks share under context parallelism.",
+        ),
+        Library(
+            "SGLang's FA3",
+            "fa3",
+            forward=("sgl_kernel::fwd",),
+            distributions=("sglang-kernel", "sgl-kernel"),
+            verified="As FA3, with sinks. Not `sparse_mask_fine`.",
         ),
     ],
-    read=lambda function, call: flash_attention.read(call),
+    read=_read,
+    defaults={"cp_world_size": 1, "cp_rank": 0, "only_qv": False},
+    words=dict.fromkeys(_SHARDING, "shared keys"),
     positions=_POSITIONS,
     generation="fa3",
     load=_load,

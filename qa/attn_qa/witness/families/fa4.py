@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..reading import flash_attention
 from ..replay import flash_attention as public
-from .family import Family, Library
+from .family import Family, Library, entries
 
 if TYPE_CHECKING:
     from ..reading.arguments import Arguments
@@ -18,11 +18,19 @@ if TYPE_CHECKING:
     from ..replay.kernel import Kernel
 
 _MODULE = "flash_attn.cute.interface"
+# The `kernels` package imports a build under a name that holds its hash.
+_HUB_MODULES = "*flash_attn4*.interface: *flash_attn_cute*.interface:"
 _FIRST_BETA_WITH_OPEN_NEGATIVE_SIDES = 43
 
 
 def _read(function: str, call: Arguments) -> Problem:
     return flash_attention.read(call, negative_sides_are_bounds=_takes_negative_bounds())
+
+
+def _judged_by(keywords: dict[str, Any]) -> str | None:
+    """Inductor writes these functions from FlexAttention's own, which the reference can run."""
+    modules = (getattr(keywords.get(name), "__module__", "") for name in ("mask_mod", "score_mod"))
+    return "flex" if any(module.startswith("torch._inductor.") for module in modules) else None
 
 
 @functools.cache
@@ -50,9 +58,26 @@ FAMILY = Family(
             forward=(f"{_MODULE}:_flash_attn_fwd",),
             backward=(f"{_MODULE}:_flash_attn_bwd",),
             distributions=("flash-attn-4", "flash-attn-cute"),
+            verified="Dense, packed and cached, with sinks. `mask_mod` and `score_mod` where they come from "
+            "FlexAttention. Not FP8 or `qv`.",
+        ),
+        Library(
+            "FA4 from the Hub",
+            "fa4",
+            forward=entries(_HUB_MODULES, "_flash_attn_fwd"),
+            backward=entries(_HUB_MODULES, "_flash_attn_bwd"),
+            verified="As FA4.",
+        ),
+        Library(
+            "vLLM's FA4",
+            "fa4",
+            forward=("vllm.vllm_flash_attn.cute.interface:_flash_attn_fwd",),
+            distributions=("vllm",),
+            verified="As FA4.",
         ),
     ],
     read=_read,
+    judged_by=_judged_by,
     generation="fa4",
     load=lambda: importlib.import_module(_MODULE),
     make=_make,

@@ -22,6 +22,10 @@ class Library(NamedTuple):
     forward: tuple[str, ...]
     backward: tuple[str, ...] = ()
     distributions: tuple[str, ...] = ()
+    loaded_by: str | None = None  # A module that loads the entry points' own, bypassing `import`.
+    only_if_named: bool = False  # It calls other kernels, which are watched anyway.
+    verified: str = ""  # For docs/libraries.md, as is the next.
+    tried: str = "Nothing yet"
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,12 @@ class Family:
     positions: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """The parameters of each function that does not name them. `Signature` has the notation."""
 
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    """Values at which an argument changes nothing, where the function declares none."""
+
+    words: Mapping[str, str] = field(default_factory=dict)
+    """What the name of a call's kind says for an argument, if not the argument's name."""
+
     gather: Callable[[str, Any, tuple[Any, ...], dict[str, Any]], dict[str, Any]] | None = None
     """Names a call's arguments, where some are kept elsewhere. It runs for every call, and reads no tensor.
 
@@ -48,7 +58,16 @@ class Family:
     wrap: Callable[[Any, str, EntryPoint], None] | None = None
     """Watches an attribute of a module or class, where replacing it with a wrapper would not do."""
 
-    recorded_with: Callable[[str, Sequence[Any]], dict[str, bool]] | None = None
+    declined: Callable[[Any], bool] | None = None
+    """Whether a result says that no kernel ran."""
+
+    judged_by: Callable[[dict[str, Any]], str | None] | None = None
+    """From a call's keywords, the kernel whose next call has the same answer and can be read."""
+
+    why_chosen: Callable[[str, tuple[Any, ...], dict[str, Any]], list[str]] | None = None
+    """The library's own reasons for having fallen back to this function."""
+
+    recorded_with: Callable[[str, Sequence[Any]], dict[str, bool]] = lambda name, values: {}
     """What a recording must know that is in no argument."""
 
     generation: str | None = None

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import enum
+import functools
 import inspect
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from ..lazy import torch
@@ -14,6 +16,7 @@ _SPELLINGS = {
     "k": "key kcache k_cache",
     "v": "value vcache v_cache",
     "dout": "grad_out",
+    "dlse": "grad_logsumexp",
     "lse": "softmax_lse logsumexp",
     "scale": "softmax_scale",
     "causal": "is_causal",
@@ -39,15 +42,20 @@ _PLUMBING = """
     seqlen_k_per_split config _arch tile_mn mma_pv_is_rs intra_wg_overlap num_threads m_block_size
     n_block_size num_stages_Q num_stages_dO SdP_swapAB dKV_swapAB dQ_swapAB AtomLayoutMSdP AtomLayoutNdKV
     AtomLayoutMdQ V_in_regs compute_log_sumexp grad_input_mask bias_requires_grad num_splits_key
-    shared_storage_dqdkdv
+    shared_storage_dqdkdv qkv_format lse_layout
 """
-LEAVE_THE_ANSWER_ALONE = frozenset(_PLUMBING.split())
+# What a family has gathered for its own reading, and what tells one such configuration from another.
+PLAN, IDENTITY = "plan", "identity"
+LEAVE_THE_ANSWER_ALONE = frozenset((*_PLUMBING.split(), PLAN, IDENTITY))
+_SCALARS = frozenset((type(None), bool, int, float, str))
 
 
 class Arguments:
     """Values by name, defaults included. A name that the function lacks reads as None."""
 
     def __init__(self, values: dict[str, Any], defaults: dict[str, Any]) -> None:
+        if not all(isinstance(values.get(name), torch.Tensor) for name in "qkv"):
+            raise Unverifiable("a call without q, k and v")
         self._values, self._defaults = values, defaults
 
     def __getitem__(self, name: str) -> Any:
@@ -62,47 +70,47 @@ class Arguments:
             if value is not None and (isinstance(value, torch.Tensor) or value != self._defaults.get(name))
         }
 
-    def without(self, name: str) -> Arguments:
-        return Arguments({key: value for key, value in self._values.items() if key != name}, self._defaults)
+    def without(self, *names: str) -> Arguments:
+        return Arguments({key: x for key, x in self._values.items() if key not in names}, self._defaults)
 
-    def require_known(self, known: Collection[str]) -> None:
+    def require_no_dropout_or_fp8(self, *, takes_fp8: bool = False) -> None:
         if self["dropout_p"]:
             raise Unverifiable("dropout")
-        if isinstance(self["v"], torch.Tensor) and self["v"].element_size() == 1:
+        if self["v"].element_size() == 1 and not (takes_fp8 and self["v"].is_floating_point()):
             raise Unverifiable("FP8")
+
+    def require_known(self, known: Collection[str], *, takes_fp8: bool = False) -> None:
+        self.require_no_dropout_or_fp8(takes_fp8=takes_fp8)
         for name in self.given():
             if name not in known:
                 raise Unverifiable(f"the argument {name}")
 
     def __str__(self) -> str:
-        return ", ".join(f"{name}={_describe(value)}" for name, value in self.given().items())
+        shown = self.without(PLAN, IDENTITY).given()
+        return ", ".join(f"{name}={_describe(value)}" for name, value in shown.items())
 
 
 class Signature:
-    def __init__(self, function: Any, positions: Sequence[str]) -> None:
+    def __init__(self, function: Any, positions: Sequence[str], defaults: Mapping[str, Any]) -> None:
         """Compiled extensions do not name their parameters, so a release is known by their number.
 
         Each of `positions` lists them in order. `name@N` is present in the releases that have at least N.
         """
         self._by_position = () if hasattr(function, "_schema") else positions
         self._declared = _declared(function)
+        self._defaults = {self._rename(name): value for name, value in self._declared.items()} | {**defaults}
 
     def names(self, count: int, keywords: Collection[str]) -> list[str]:
         """Of `count` positional arguments, and then of the keywords."""
-        for template in () if keywords else self._by_position:
-            parts = [word.partition("@") for word in template.split()]
-            names = [name for name, _, since in parts if count >= int(since or 0)]
-            if len(names) == count:
-                return names
+        if not keywords and (names := names_by_count(self._by_position, count)):
+            return names
         if count > len(self._declared):
             raise Unverifiable("an unknown signature")
         return [self._rename(name) for name in (*list(self._declared)[:count], *keywords)]
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-        values = dict(zip(self.names(len(args), kwargs), (*args, *kwargs.values()), strict=True))
-        if not all(isinstance(values.get(name), torch.Tensor) for name in "qkv"):
-            raise Unverifiable("a call without q, k and v")
-        return Arguments(values, {self._rename(name): value for name, value in self._declared.items()})
+        names = self.names(len(args), kwargs)
+        return Arguments(dict(zip(names, (*args, *kwargs.values()), strict=True)), self._defaults)
 
     def _rename(self, name: str) -> str:
         name = name.rstrip("_")
@@ -111,23 +119,69 @@ class Signature:
         return _NAMES.get(name, name)
 
 
+def names_by_count(templates: Sequence[str], count: int) -> list[str] | None:
+    for template in templates:
+        parts = [word.partition("@") for word in template.split()]
+        names = [name for name, _, since in parts if count >= int(since or 0)]
+        if len(names) == count:
+            return names
+    return None
+
+
+def by_name(
+    function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], *, with_defaults: bool = False
+) -> dict[Any, Any]:
+    """Under the function's own names. A positional argument that has none is under its index."""
+    declared = _declared(function)
+    names = [*_positional(function)[: len(args)], *range(len(_positional(function)), len(args))]
+    return (declared if with_defaults else {}) | dict(zip(names, args, strict=True)) | kwargs
+
+
+def identity(x: Any) -> object:
+    """What tells one configuration's argument from another's. No tensor is read."""
+    if type(x) in _SCALARS:
+        return x
+    if isinstance(x, torch.Tensor):
+        return x.shape, x.stride(), x.dtype, x.is_cuda
+    if isinstance(x, (tuple, list)):
+        return tuple(map(identity, x))
+    if isinstance(x, (enum.Enum, torch.dtype)):
+        return x
+    if isinstance(x, torch.nn.Module):  # Two layers may differ in their options.
+        return id(x)
+    return getattr(x, "__code__", type(x))
+
+
+@functools.cache
+def _positional(function: Any) -> list[str]:
+    if hasattr(function, "_schema"):
+        return list(_declared(function))
+    return [each.name for each in _parameters(function) if each.kind <= each.POSITIONAL_OR_KEYWORD]
+
+
+@functools.cache
 def _declared(function: Any) -> dict[str, Any]:
     """Each parameter's default, or None if it has none."""
     if hasattr(function, "_schema"):
         return {argument.name: argument.default_value for argument in function._schema.arguments}
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except (TypeError, ValueError):
-        return {}
     return {
         each.name: None if each.default is each.empty else each.default
-        for each in parameters
+        for each in _parameters(function)
         if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
     }
+
+
+def _parameters(function: Any) -> list[inspect.Parameter]:
+    while hasattr(function, "arg_names"):  # A Triton kernel, perhaps inside an autotuner.
+        function = function.fn
+    try:
+        return list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        return []
 
 
 def _describe(value: Any) -> str:
     if isinstance(value, torch.Tensor):
         strides = "" if value.is_contiguous() else f" strides {value.stride()}"
         return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}{strides}"
-    return repr(value) if isinstance(value, int | float) else type(value).__name__
+    return repr(value) if isinstance(value, int | float | str) else type(value).__name__

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from ..lazy import torch
 from .arguments import LEAVE_THE_ANSWER_ALONE, Arguments
 from .errors import Misuse, Unverifiable
 from .layout import arange, integers, read_layout, require_at_most
@@ -20,24 +22,41 @@ _READ = """
     rotary_interleaved
 """
 _KNOWN = LEAVE_THE_ANSWER_ALONE.union(_READ.split())
+DESCALES = ("q_descale", "k_descale", "v_descale")
 
 
-def read(call: Arguments, *, negative_sides_are_bounds: bool = False) -> Problem:
+def read(call: Arguments, *, takes_fp8: bool = False, negative_sides_are_bounds: bool = False) -> Problem:
     """The call's one meaning. It follows from the arguments and the release, and never from the answer."""
-    call.require_known(_KNOWN)
+    call.require_known(_KNOWN, takes_fp8=takes_fp8)
     problem = _problem(call, _window(call, negative_sides_are_bounds))
     if problem.rotary is not None and _window_may_be_dropped(problem, call):
         raise Unverifiable("rotary embedding under a window that hides nothing")
     return problem
 
 
+def read_as_fa3(call: Arguments) -> Problem:
+    """It takes FP8 in forward, with a factor for each sequence and key head. Other input has no factors."""
+    scales = [call[name] for name in DESCALES]
+    problem = read(call.without(*DESCALES), takes_fp8=call["dout"] is None)
+    return with_descales(problem, scales) if problem.q.element_size() == 1 else problem
+
+
+def with_descales(problem: Problem, scales: Sequence[Tensor | float | None]) -> Problem:
+    if problem.rotary is not None:
+        raise Unverifiable("FP8 with rotary embedding")
+    shape = len(problem.queries.lengths), problem.k.shape[2]
+    factors = [torch.as_tensor(1.0 if x is None else x, dtype=torch.float64, device="cpu") for x in scales]
+    q, k, v = (x.expand(shape) for x in factors)
+    return replace(problem, descales=(q, k, v))
+
+
 def read_as_fa2(call: Arguments) -> Problem:
     """FA2 rounds each query head's share of dk and dv before it adds up the group."""
     problem = read(call)
-    if problem.alibi_slopes is not None and problem.right == 0:
-        # Its causal kernel adds slope * key position. It also serves a window that is wider than the keys.
-        is_causal = problem.left is None or problem.left >= _room_for_keys(problem, call)
-        problem = replace(problem, alibi_from_first_key=is_causal)
+    # Its causal kernel adds slope * key position. It also serves a window that is wider than the keys.
+    is_causal = problem.right == 0 and (problem.left is None or problem.left >= _room_for_keys(problem, call))
+    if is_causal:
+        problem = replace(problem, alibi_origin="first key")
     return replace(problem, dkv_roundings=min(problem.group, 2))
 
 

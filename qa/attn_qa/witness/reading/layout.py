@@ -19,8 +19,8 @@ def arange(*bounds: int) -> Tensor:
     return torch.arange(*bounds, device="cpu")
 
 
-def integers(x: Tensor) -> Tensor:
-    return x.cpu().long()
+def integers(x: Tensor | list[int]) -> Tensor:
+    return torch.as_tensor(x, device="cpu").long()
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from .errors import WrongForm
 from .layout import Layout
+from .scalar_function import ScalarFunction
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -42,9 +43,14 @@ class Problem:
     bottom_right: bool = True  # the last query lines up with the last key, or else the first with the first
     chunk: int = 0
     softcap: float = 0.0
-    bias: Tensor | None = None  # (batch, heads, queries, keys)
+    bias: Tensor | None = None  # (batch, heads, queries, keys); if boolean, True sees the key
+    bias_hides_from: float = -math.inf  # this value and any lower one hide the key
     alibi_slopes: Tensor | None = None  # (batch, heads)
-    alibi_from_first_key: bool = False  # the same weights, but another LSE
+    # A key loses by its distance from the diagonal. From another origin it gains by its place after that.
+    alibi_origin: Literal["diagonal", "first key", "query"] = "diagonal"
+    mask_mod: ScalarFunction | None = None  # of a sequence, a head, a query and a key
+    score_mod: ScalarFunction | None = None  # of a score and those four
+    descales: tuple[Tensor, Tensor, Tensor] | None = None  # factors of q, k and v, each (batch, key heads)
     sinks: Tensor | None = None
     empty_lse_is_infinite: bool = True
     operand_error: float = 0.0  # relative, where the kernel rounds q or k again before their product

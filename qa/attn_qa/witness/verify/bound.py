@@ -14,10 +14,18 @@ from torch import Tensor
 _ACCUMULATOR_STEPS = 16  # for the order of summation, and the fast exponential
 _TERMS_PER_ADDITION = 16  # tensor cores truncate their accumulator once for so many terms
 _INDEPENDENT_MARGIN = 1.5  # times the largest rounding errors, so 3.5 standard deviations of typical ones
+_FP8_ROUNDOFF = 2.0**-4
+_FP8_UNDERFLOW = 2.0**-18  # of a row's largest weight, which is scaled to 2**8
+_FP8_ACCUMULATOR_STEP = 2.0**-13
+_FP8_TERMS_PER_ADDITION = 32
+_FP8_MOST_TERMS = 4096  # a kernel that adds up more in that accumulator loses whole keys
 
 
 class Precision:
     def __init__(self, dtype: torch.dtype) -> None:
+        """Of a kernel whose queries have this dtype. For FP8, plain attention and the result are bfloat16."""
+        self.is_fp8 = dtype.itemsize == 1
+        dtype = torch.bfloat16 if self.is_fp8 else dtype
         info = torch.finfo(dtype)
         self.dtype = dtype
         self.largest = info.max
@@ -26,12 +34,27 @@ class Precision:
         self.underflow = info.tiny * (self.roundoff if dtype == torch.float16 else 1)
         self.accumulator_step = torch.finfo(torch.promote_types(dtype, torch.float32)).eps
         self.accumulator_error = _ACCUMULATOR_STEPS * self.accumulator_step
+        self.product_error = (
+            _ACCUMULATOR_STEPS * _FP8_ACCUMULATOR_STEP if self.is_fp8 else self.accumulator_error
+        )
 
     def round(self, x: Tensor) -> Tensor:
         return x.to(self.dtype).double()
 
     def rounding_error(self, magnitude: Tensor, underflow_scale: float = 1.0) -> Tensor:
         return (magnitude * self.roundoff).clamp(min=self.underflow * underflow_scale).minimum(magnitude)
+
+    def weight_error(self, weights: Tensor, largest: Tensor) -> Tensor:
+        """What rounding can do to the weights that multiply the values. `largest` is each row's."""
+        if not self.is_fp8:
+            return self.rounding_error(weights)
+        return (weights * _FP8_ROUNDOFF).maximum(largest[:, None] * _FP8_UNDERFLOW).minimum(weights)
+
+    def summation_error(self, count: int) -> float:
+        """Relative, of a sum of so many terms."""
+        if self.is_fp8:
+            return _FP8_ACCUMULATOR_STEP * min(count, _FP8_MOST_TERMS) / _FP8_TERMS_PER_ADDITION
+        return float(self.accumulator_step * count / _TERMS_PER_ADDITION)
 
 
 class Expected(NamedTuple):
@@ -75,7 +98,7 @@ class WeightedSum:
         plain_error = norm(precision.round(plain) - exact)
         # Equal weights round alike, so their errors need not cancel.
         of_weights = norm(aligned).maximum(_INDEPENDENT_MARGIN * abs(scale) * self._variance.sqrt())
-        relative = precision.roundoff + precision.accumulator_step * self._count / _TERMS_PER_ADDITION
+        relative = precision.roundoff + precision.summation_error(self._count)
         floor = of_weights + relative * norm(exact) + precision.underflow * exact.shape[1] ** 0.5
         if roundings > 1:  # of the running sum: these add up like a random walk
             floor *= (2 + roundings / 4) ** 0.5

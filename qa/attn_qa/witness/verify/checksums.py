@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,6 +24,26 @@ class Checksums:
 
     def changed(self) -> list[str]:
         return [name for name, each in self._inputs.items() if not _sums(*each).equal(self._before[name])]
+
+
+class ArgumentSums:
+    """Of every tensor among a call's arguments, where it is not yet known which are its inputs."""
+
+    def __init__(self, values: Iterable[Any]) -> None:
+        tensors = [x for x in values if isinstance(x, Tensor) and x.is_floating_point() and x.numel()]
+        self._before = [(x, _row_sums(x)) for x in tensors]
+
+    def has_changed(self, view: Tensor) -> bool:
+        """Whether an argument that starts where `view` does has other bits now."""
+        return any(
+            x.data_ptr() == view.data_ptr() and not _row_sums(x).equal(sums) for x, sums in self._before
+        )
+
+
+def _row_sums(x: Tensor) -> Tensor:
+    """They wrap around, so that no wider copy is made."""
+    bits = x.detach().view(_SAME_WIDTH[x.element_size()])
+    return bits.sum(-1, dtype=bits.dtype)
 
 
 def _inputs(problem: Problem) -> dict[str, tuple[Tensor, Tensor]]:

@@ -127,8 +127,9 @@ class _Comparison:
         actual = layout.take(x, sequence, positions, heads)
         if name == "lse":
             # Libraries mark a row that sees no key with -inf, +inf or 0.
-            empty = expected.exact < _MASKED_BY_BIAS
+            empty = expected.exact <= _MASKED_BY_BIAS
             marked = actual.isinf() if self._problem.empty_lse_is_infinite else ~actual.isnan()
+            marked |= expected.exact.isfinite() & (actual < _MASKED_BY_BIAS / 2)  # or they add the bias
             errors = torch.where(empty, torch.where(marked, 0.0, math.inf), actual - expected.exact)
             expected = expected._replace(exact=expected.exact.clamp(min=_MASKED_BY_BIAS))
         else:
@@ -165,6 +166,9 @@ def _not_finite(problem: Problem, name: str, x: Tensor) -> tuple[int, int, int] 
     """The slot, row and head of the first used row that is not finite. It makes no copy of `x`."""
     if name == "dsinks" or not x.numel():
         return None
+
+    if x.element_size() == 1:  # FP8 has no reductions.
+        x = x.bfloat16()
 
     def is_bad(*dim: int) -> Tensor:
         low, high = x.amin(dim).cpu(), x.amax(dim).cpu()

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 
 from ..reading.arguments import LEAVE_THE_ANSWER_ALONE, Arguments
 
-_IN_EVERY_CALL = "q k v out lse dout dq dk dv scale max_seqlen_q max_seqlen_k"
+_IN_EVERY_CALL = "q k v out lse dout dq dk dv dsinks scale max_seqlen_q max_seqlen_k"
 # They qualify another argument, and some libraries set them whether or not that one is given.
 _QUALIFIERS = "rotary_sin rotary_interleaved v_new"
 _NO_OPTIONS = LEAVE_THE_ANSWER_ALONE.union(_IN_EVERY_CALL.split(), _QUALIFIERS.split())
@@ -21,22 +22,28 @@ _WORDS = {
     "cu_seqlens_q": "packed",
     "custom_mask_type": "causal",
     "dropout_p": "dropout",
+    "k_descale": "scales",
     "k_new": "appending",
     "page_table": "pages",
+    "q_descale": "scales",
     "rotary_cos": "rotary",
     "seqused_k": "lengths",
     "seqused_q": "lengths",
+    "starts_k": "padding between sequences",
+    "starts_q": "padding between sequences",
+    "v_descale": "scales",
     "window_size": "window",
     "window_size_left": "window",
     "window_size_right": "window",
 }
 
 
-def kind_of(call: Arguments) -> str:
+def kind_of(call: Arguments, own_words: Mapping[str, str]) -> str:
+    words = _WORDS | {**own_words}
     given = call.given()
     if given.get("causal"):  # It is a right side of 0, and some callers say both.
         given.pop("window_size_right", None)
-    options = {_WORDS.get(name, name) for name, value in given.items() if _is_in_use(name, value)}
+    options = {words.get(name, name) for name, value in given.items() if _is_in_use(name, value)}
     return ", ".join([str(given["q"].dtype).removeprefix("torch."), *sorted(options)])
 
 

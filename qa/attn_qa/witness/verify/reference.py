@@ -39,11 +39,14 @@ class Reference:
         lse = plain_lse = queries.q.new_full((len(heads),), -math.inf)
         if problem.sinks is not None:
             lse = plain_lse = problem.sinks.cpu().double()[heads]
+        peak = torch.full_like(lse, -math.inf)
         for _, scores in map(block, starts):
+            peak = peak.maximum(scores.exact.amax(1))
             lse = lse.logaddexp(scores.exact.logsumexp(1))
             plain_lse = plain_lse.logaddexp(scores.plain.logsumexp(1))
         shift = self._lse_shift(queries)
         lse_error = self._lse_error(lse, shift)
+        largest = (peak - lse).exp().nan_to_num(0)
         out = WeightedSum(precision, len(heads), problem.v.shape[-1])
         sum_error, plain_error = torch.zeros_like(lse), (plain_lse - lse).abs().nan_to_num(0, 0)
         for keys, scores in map(block, reversed(starts)):
@@ -51,7 +54,7 @@ class Reference:
             sum_error += weights.error.sum(1)
             plain_error = plain_error.maximum(weights.plain_error.amax(1))
             # A score's error enters twice: in its weight, and in the sum that divides all weights.
-            error = 2 * weights.error + precision.rounding_error(weights.exact)
+            error = 2 * weights.error + precision.weight_error(weights.exact, largest)
             out.add(weights._replace(error=error), keys.v)
         # A kernel may add up its weights after rounding them.
         lse_bound = 2 * plain_error + sum_error + lse_error + precision.roundoff
@@ -111,11 +114,16 @@ class Reference:
         plain = precision.round(weights.plain * (precision.round(dweights) - delta[:, None]))
         terms = torch.outer(norm(dout) / dout.shape[1] ** 0.5, norm(keys.v)) + dweights.abs()
         error = (weights.error + weights.exact.clamp(max=precision.underflow)) * centred.abs()
-        error += weights.exact * (terms * precision.accumulator_error + delta_error[:, None])
+        error += weights.exact * (
+            terms * (precision.accumulator_error + 2 * self._problem.operand_error) + delta_error[:, None]
+        )
         if scores.tanh is not None:
             square = scores.tanh.square()
             error += 2 * TANH_ERROR * square * exact.abs()
             exact, plain = exact * (1 - square), precision.round(plain * (1 - square))
+        if (slope := scores.derivative) is not None:
+            error = error * slope.abs() + precision.accumulator_error * exact.abs()
+            exact, plain, centred = exact * slope, precision.round(plain * slope), centred * slope
         # Some kernels apply the scale before they round, and underflow that much sooner.
         error += precision.rounding_error(exact.abs(), max(1.0, 1 / (abs(self._problem.scale) or 1.0)))
         rounded = weights._replace(error=weights.error + precision.rounding_error(weights.exact))
@@ -157,14 +165,18 @@ class Reference:
         q = problem.queries.take(problem.q, self._sequence, positions, heads)
         if problem.rotary is not None:
             q = self._rotated(q, positions * problem.rotary.queries_advance)
-        return Queries(positions, heads, q)
+        return Queries(positions, heads, self._descaled(q, 0))
 
     def _keys(self, positions: Tensor) -> Keys:
         problem = self._problem
         k, v = (
             problem.keys.take(x, self._sequence, positions, self._key_head) for x in (problem.k, problem.v)
         )
-        return Keys(positions, k, v)
+        return Keys(positions, self._descaled(k, 1), self._descaled(v, 2))
+
+    def _descaled(self, x: Tensor, index: int) -> Tensor:
+        descales = self._problem.descales
+        return x if descales is None else x * descales[index][self._sequence, self._key_head]
 
     def _scores(self, queries: Queries, keys: Keys) -> Scores:
         return Scores(self._problem, self._precision, self._sequence, queries, keys)
@@ -174,10 +186,11 @@ class Reference:
 
     def _lse_shift(self, queries: Queries) -> Tensor:
         problem = self._problem
-        if problem.alibi_slopes is None or not problem.alibi_from_first_key:
+        if problem.alibi_slopes is None or problem.alibi_origin == "diagonal":
             return queries.q.new_zeros(len(queries.q))
         slopes = problem.alibi_slopes[self._sequence].cpu().double()[queries.heads]
-        return slopes * aligned_positions(problem, self._sequence, queries.positions)
+        origin = queries.positions if problem.alibi_origin == "query" else 0
+        return slopes * (aligned_positions(problem, self._sequence, queries.positions) - origin)
 
     def _rotated(self, x: Tensor, positions: Tensor) -> Tensor:
         rotary = self._problem.rotary

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..reading.arguments import Arguments
+from ..reading.arguments import Arguments, identity
 from .sample import Depth
 from .verdict import REPEAT, Verdict
 
@@ -22,7 +22,6 @@ FIRST_CHECKS, FURTHER_CHECKS = 8, 2
 # Beyond those, each entry point is checked as long as that has taken little time:
 _FREE_SECONDS, _SHARE_OF_TIME = 0.2, 0.005
 _MOST_REMEMBERED = 4096
-_SCALARS = frozenset((type(None), bool, int, float))
 OVER_BUDGET = Verdict("unverified", "too many different configurations")
 
 
@@ -68,17 +67,7 @@ class Schedule:
         # Each test brings values of its own.
         if (test := os.environ.get("PYTEST_CURRENT_TEST")) != self._test:
             self._test, self._configurations, self._granted = test, {}, Counter()
-        key = (
-            *kwargs,
-            *[
-                x
-                if type(x) in _SCALARS
-                else (x.shape, x.stride(), x.dtype, x.is_cuda)
-                if isinstance(x, Tensor)
-                else type(x)
-                for x in (*args, *kwargs.values())
-            ],
-        )
+        key = (*kwargs, *map(identity, args), *map(identity, kwargs.values()))
         configuration = self._configurations.get(key)
         if configuration is None:
             if len(self._configurations) >= _MOST_REMEMBERED:
@@ -115,4 +104,6 @@ class Schedule:
 def _without_lengths(x: Any) -> object:
     if isinstance(x, Tensor):
         return x.dtype, x.dim()
+    if isinstance(x, str):
+        return x
     return (x > 0) - (x < 0) if isinstance(x, int | float) else type(x)

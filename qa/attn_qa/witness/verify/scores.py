@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..reading.problem import Problem
+from ..reading.scalar_function import ScalarFunction
 from .bound import Precision, Weights, norm
 
 TANH_ERROR = 2.0**-10  # twice the stated relative error of the GPU's fast tanh
@@ -40,7 +41,7 @@ class Scores:
         terms = torch.outer(norm(queries.q) * (abs(problem.scale) / keys.k.shape[1] ** 0.5), norm(keys.k))
         operand_error = precision.roundoff if problem.rotary else problem.operand_error
         relative = precision.accumulator_error + 2 * operand_error
-        error = (terms + exact.abs() + 1) * relative
+        error = (terms + exact.abs() + 1) * (precision.product_error + 2 * operand_error)
         self.tanh = None
         if problem.softcap:
             self.tanh = torch.tanh(exact / problem.softcap)
@@ -51,9 +52,26 @@ class Scores:
         if (bias := _bias(problem, sequence, queries, keys, diagonal)) is not None:
             exact, plain = exact + bias, precision.round(plain + bias)
             error += bias.nan_to_num(0, 0, 0).abs() * relative
+        hidden = _hidden(problem, diagonal, keys.positions)
+        self.derivative: Tensor | None = None  # of the score_mod
+        if problem.mask_mod:
+            hidden = _hidden_by(problem.mask_mod, _indexes(sequence, queries, keys), hidden)
+        if problem.score_mod:
+            # It is not asked about a hidden key, where its tables may have no entry.
+            seen = torch.ones_like(exact, dtype=torch.bool) if hidden is None else ~hidden
+            indexes = _indexes(sequence, queries, keys)[:, seen]
+            if problem.dout is not None:
+                self.derivative = torch.zeros_like(exact)
+                self.derivative[seen] = problem.score_mod.derivative(exact[seen], *indexes)
+            before = torch.cat((exact[seen], plain[seen], (exact + error)[seen]))
+            after, plain_after, moved = (
+                problem.score_mod(before, *indexes.repeat(1, 3)).double().tensor_split(3)
+            )
+            exact[seen], plain[seen] = after, precision.round(plain_after)
+            error[seen] = ((moved - after).abs() + (after.abs() + 1) * relative).nan_to_num(0, 0, 0)
         # Where plain attention overflows it sets no standard, and only the floor is left.
         plain = torch.where(plain.isfinite(), plain, exact)
-        if (hidden := _hidden(problem, diagonal, keys.positions)) is not None:
+        if hidden is not None:
             exact, plain = exact.masked_fill(hidden, -math.inf), plain.masked_fill(hidden, -math.inf)
         self.exact, self.plain, self._error = exact, plain, error
 
@@ -79,14 +97,30 @@ def _minus(scores: Tensor, lse: Tensor) -> Tensor:
     return (scores - lse[:, None]).masked_fill_(scores == -math.inf, -math.inf)
 
 
+def _indexes(sequence: int, queries: Queries, keys: Keys) -> Tensor:
+    """(4, queries, keys): each pair's sequence, head, query and key."""
+    columns = (
+        keys.positions.new_tensor(sequence),
+        queries.heads[:, None],
+        queries.positions[:, None],
+        keys.positions,
+    )
+    return torch.stack(torch.broadcast_tensors(*columns))
+
+
 def _bias(problem: Problem, sequence: int, queries: Queries, keys: Keys, diagonal: Tensor) -> Tensor | None:
+    bias = None
     if problem.bias is not None:
         index = queries.heads[:, None], queries.positions[:, None], keys.positions
-        return problem.bias[sequence][index].cpu().double()
+        bias = problem.bias[sequence][index].cpu().double()
+        is_boolean = problem.bias.dtype == torch.bool
+        bias = bias.log() if is_boolean else bias.masked_fill(bias <= problem.bias_hides_from, -math.inf)
     if problem.alibi_slopes is not None:
         slopes = problem.alibi_slopes[sequence].cpu().double()[queries.heads]
-        return -slopes[:, None] * (diagonal - keys.positions).abs()
-    return None
+        behind = diagonal - keys.positions
+        alibi = -slopes[:, None] * (behind.abs() if problem.alibi_origin == "diagonal" else behind)
+        bias = alibi if bias is None else bias + alibi
+    return bias
 
 
 def _hidden(problem: Problem, diagonal: Tensor, positions: Tensor) -> Tensor | None:
@@ -98,6 +132,11 @@ def _hidden(problem: Problem, diagonal: Tensor, positions: Tensor) -> Tensor | N
     if problem.chunk:
         hidden = _either(hidden, positions // problem.chunk != diagonal // problem.chunk)
     return hidden
+
+
+def _hidden_by(mask_mod: ScalarFunction, indexes: Tensor, hidden: Tensor | None) -> Tensor:
+    seen = mask_mod(*indexes.flatten(1)).bool().view(indexes.shape[1:])
+    return _either(hidden, ~seen)
 
 
 def _either(first: Tensor | None, second: Tensor) -> Tensor:

@@ -11,7 +11,8 @@ class Verdict(NamedTuple):
     detail: str = ""
 
 
-Finish = Callable[[Any], Verdict]
+Finish = Callable[[Any], tuple[str, Verdict]]
+"""From the kernel's result, the call's kind and its verdict."""
 
 VERIFIED = Verdict("verified")
 REPEAT = Verdict("repeat")

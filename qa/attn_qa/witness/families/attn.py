@@ -1,0 +1,96 @@
+"""attn's public call as a whole, and its own decoding kernel."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from ..lazy import torch
+from ..reading import options
+from ..reading.arguments import IDENTITY, PLAN, Arguments, by_name
+from ..reading.layout import read_layout
+from ..reading.problem import Problem, lse_as_rows
+from .family import Family, Library
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from ..calls import EntryPoint
+
+_STRIDE_UNIT = 8  # A launch counts its strides in vectors of so many elements.
+
+
+def _wrap(holder: Any, name: str, point: EntryPoint) -> None:
+    """torch.compile must still trace the public call."""
+    setattr(holder, name, point.wrap(getattr(holder, name), traceable=True))
+
+
+def _gather(name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    given = by_name(function, args, kwargs)
+    if name == "attention":
+        device = given["q"].device.type
+        casts = torch.is_autocast_enabled(device) and given["q"].dtype != torch.float64
+        return options.gather(given) | {"autocast": torch.get_autocast_dtype(device) if casts else None}
+    launch = given.pop("self")
+    call, (lengths, table, mask, *_) = launch._call, launch._tensors
+    optional = {"seqused_k": lengths, "page_table": table, "bias": mask}
+    numbers = {"scale": call.scale, "softcap": call.softcap, "window_size_left": call.left}
+    return given | optional | numbers | {PLAN: launch, IDENTITY: (call.extent.max_kv, call.needs_lse)}
+
+
+def _read(name: str, call: Arguments) -> Problem:
+    return _read_public(call) if name == "attention" else _read_launch(call)
+
+
+def _read_public(call: Arguments) -> Problem:
+    def answers(result: Any) -> dict[str, Tensor]:
+        return {"out": result} if isinstance(result, torch.Tensor) else {"out": result[0], "lse": result[1]}
+
+    if dtype := call["autocast"]:
+        call = Arguments(call.given() | {name: call[name].to(dtype) for name in "qkv"}, {})
+    return options.read(call, answers)
+
+
+def _read_launch(call: Arguments) -> Problem:
+    """The kernel takes its tensors' memory, and the strides that the launch was prepared with."""
+    planned, (*strides, pages) = call[PLAN]._call, call[PLAN]._numbers[:13]
+    q_row, q_head, *of_keys = (stride * _STRIDE_UNIT for stride in strides[:8])
+    batch, longest = planned.extent.batch, planned.extent.max_kv
+    rows = (pages, planned.page_size) if planned.page_size else (batch, longest)
+    q = call["q"].as_strided((batch, 1, planned.heads_q, planned.dim_qk), (q_row, 0, q_head, 1))
+    k = call["k"].as_strided((*rows, planned.heads_kv, planned.dim_qk), (*of_keys[:3], 1))
+    v = call["v"].as_strided((*rows, planned.heads_kv, planned.dim_v), (*of_keys[3:], 1))
+
+    def unpack(result: Any) -> dict[str, Tensor]:
+        return {"out": result[0]} | ({"lse": lse_as_rows(result[1])} if planned.needs_lse else {})
+
+    lengths = [longest] * batch if call["seqused_k"] is None else call["seqused_k"]
+    keys = read_layout("k", k, used=torch.as_tensor(lengths, device="cpu"), pages=call["page_table"])
+    problem = Problem(q, k, v, read_layout("q", q), keys, unpack, scale=planned.scale)
+    problem = replace(problem, left=planned.left, softcap=planned.softcap)
+    return problem if call["bias"] is None else options.with_mask(problem, call["bias"])
+
+
+FAMILY = Family(
+    libraries=[
+        Library(
+            "attn's decoding kernel",
+            "decoding",
+            forward=("attn.backends.decoding.launch:Launch.run",),
+            distributions=("attn",),
+            verified="All that it takes.",
+        ),
+        Library(
+            "`attn.attention` as a whole, only when it is named",
+            "attn",
+            forward=("attn.api:attention",),
+            distributions=("attn",),
+            only_if_named=True,
+            verified="Its output and LSE, in eager calls without context parallelism.",
+        ),
+    ],
+    wrap=_wrap,
+    gather=_gather,
+    read=_read,
+    declined=lambda result: result is None,
+)

@@ -1,0 +1,52 @@
+"""A mask_mod or score_mod: a function of single numbers, as FlexAttention takes them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from ..lazy import torch
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class ScalarFunction:
+    """Its methods take and give vectors on the host, with an element for each pair of a query and a key."""
+
+    function: Callable[..., Any]
+    device: Any  # of the tensors that it captures
+
+    def __call__(self, *arguments: Tensor) -> Tensor:
+        return _in_a_new_thread(lambda: self._apply(*arguments).detach().cpu())
+
+    def derivative(self, scores: Tensor, *indexes: Tensor) -> Tensor:
+        def differentiate() -> Tensor:
+            leaf = scores.clone().requires_grad_()
+            # Autograd's own thread may be the one that waits for this check.
+            with torch.autograd.set_multithreading_enabled(False):
+                total = self._apply(leaf, *indexes).sum()
+                if not total.requires_grad:
+                    return torch.zeros_like(scores)
+                return torch.autograd.grad(total, leaf, materialize_grads=True)[0]
+
+        return _in_a_new_thread(differentiate)
+
+    def _apply(self, *arguments: Tensor) -> Tensor:
+        from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+
+        if not len(arguments[0]):
+            return arguments[0]
+        with TransformGetItemToIndex():  # It lets `table[head]` take a batch of heads.
+            result: Tensor = torch.vmap(self.function)(*(x.to(self.device) for x in arguments))
+        return result
+
+
+def _in_a_new_thread(work: Callable[[], Tensor]) -> Tensor:
+    """It has none of the modes and switches of the dispatcher that the watched call is under."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(work).result()
