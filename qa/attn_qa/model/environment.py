@@ -63,7 +63,7 @@ class Environment(Named):
     hold: f.Distinct[f.Package] = Field(default=(), description="Packages whose pins the canary keeps.")
     overrides: f.Distinct[f.PackageRequirement] = Field(
         default=(),
-        description="Pins that win over what packages require, for an install that is broken on purpose.",
+        description="Pins that win over what packages require, such as a newer cuDNN than torch asks for.",
     )
     alongside: f.Distinct[f.Generation] = Field(
         default=(), description="Other generations that may be installed, if they share no file."

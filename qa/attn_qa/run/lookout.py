@@ -108,6 +108,8 @@ class Lookout:
         if self._mark in mapped:
             self._watched[pid] = start
             self._unwatched.pop(pid, None)  # A .pth file imported torch before the witness started.
+        elif self._watched.get(pid) == start:  # Python lets go of the file as it ends, and keeps torch.
+            return
         elif _TORCH in mapped and _TORCH in (again := _mapped_files(pid)) and self._mark not in again:
             # Read twice, since a process that is ending may have its list cut short.
             self._unwatched[pid] = _name(words)

@@ -1,5 +1,6 @@
 """A suite on a GPU architecture must show that it used that GPU."""
 
+import subprocess
 import sys
 
 import pytest
@@ -7,6 +8,7 @@ from ci_project import commit_all
 
 from attn_qa import process
 from attn_qa.run.lookout import Lookout
+from attn_qa.witness.events import ALARM_FILE
 
 UNUSED = "the GPU was not used"
 
@@ -76,3 +78,17 @@ def test_a_context_of_a_program_with_no_witness_is_seen_from_outside(tmp_path, n
     with lookout.looking(for_cuda=True):
         process.run([sys.executable, "-I", "-c", script], title="program", cwd=tmp_path)
     assert lookout.saw_cuda_context == seen
+
+
+def test_a_watched_process_that_is_ending_is_not_taken_for_an_unwatched_one(tmp_path):
+    for name in ("libtorch_python.so", ALARM_FILE):
+        (tmp_path / name).write_text("x")
+    code = "import mmap, sys, time\nfiles = [open(name, 'r+') for name in sys.argv[1:]]\n"
+    code += "torch, alarm = (mmap.mmap(x.fileno(), 0) for x in files)\ntime.sleep(.5); alarm.close()\n"
+    code += "time.sleep(.3)"
+    lookout = Lookout(tmp_path)
+    with lookout.looking(for_cuda=True):
+        subprocess.run(
+            [sys.executable, "-c", code, tmp_path / "libtorch_python.so", tmp_path / ALARM_FILE], check=True
+        )
+    assert lookout.unwatched == set()
