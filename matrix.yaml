@@ -103,7 +103,7 @@ suites:
     environment: cpu
     architectures: [cpu]
     tests: [tests/attention/logic, tests/attention/kernels, tests/bench, tests/witness]
-    min_passed: 1100
+    min_passed: 1440
     args: [-n, 2, --dist, loadfile]
     allowed_skips: [expected refusal]
     variables: {ATTN_TEST_BACKENDS: "sdpa,math", CUDA_VISIBLE_DEVICES: "", OMP_NUM_THREADS: 1}
@@ -112,27 +112,37 @@ suites:
     environment: cpu
     architectures: [cpu]
     tests: [tests/integrations]
-    min_passed: 135
+    min_passed: 148
     variables: {CUDA_VISIBLE_DEVICES: ""}
   l0_decoding_interpreted: # attn's own kernel, in Triton's interpreter.
     level: L0
     environment: cpu
     architectures: [cpu]
     tests: [tests/decoding/kernels]
-    min_passed: 82
+    min_passed: 94
     args: [-n, 2]
     variables: {TRITON_INTERPRET: 1, CUDA_VISIBLE_DEVICES: "", OMP_NUM_THREADS: 1}
   l0_decoding:
     level: L0
     environment: cpu
     architectures: [sm80, b200]
-    tests: [tests/decoding]
+    tests: [tests/decoding/kernels, tests/decoding/gpu/test_on_gpu.py]
     args: [-n, 8]
     witness: [decoding]
     verify: true
     variables: {ATTN_TEST_DEVICE: cuda}
-    min_passed: 139
-    min_calling: 125
+    min_passed: 122
+    min_calling: 118
+  l0_decoding_assertions: # They give the kernel lengths that do not fit, which the verifier calls wrong.
+    level: L0
+    environment: cpu
+    architectures: [sm80, b200]
+    tests: [tests/decoding/gpu/test_assertions.py]
+    args: [-n, 8]
+    witness: [decoding]
+    variables: {ATTN_TEST_DEVICE: cuda}
+    min_passed: 17
+    min_calling: 7
   l0_flex: # The verifier against real compiled kernels.
     level: L0
     environment: cpu
@@ -142,15 +152,25 @@ suites:
     witness: [flex]
     directions: [forward, backward]
     verify: true
-    min_passed: 24
-    min_calling: 24
+    min_passed: 30
+    min_calling: 30
     when: [label, nightly, manual]
   l0_qa:
     level: L0
     environment: qa
     architectures: [cpu]
-    tests: [tests/qa]
-    min_passed: 940
+    tests:
+      - tests/qa/adoption
+      - tests/qa/compare
+      - tests/qa/envs
+      - tests/qa/gate
+      - tests/qa/matrix
+      - tests/qa/released
+      - tests/qa/report
+      - tests/qa/run
+      - tests/qa/safety
+      - tests/qa/watch
+    min_passed: 1170
     args: [-n, 2, --confcutdir=tests/qa]
     allowed_skips: [cannot mount a small disk] # The full-disk test needs user namespaces.
   l0_fa2:
@@ -168,7 +188,7 @@ suites:
     environment: cpu
     architectures: [cpu]
     tests: [tests/context_parallel]
-    min_passed: 520
+    min_passed: 536
     context_parallel: true
     variables: {ATTN_TEST_BACKENDS: "sdpa,math", CUDA_VISIBLE_DEVICES: ""}
   l1_transformers_sweep: # A tiny model of every type against eager: docs/transformers-models.md.
@@ -201,6 +221,14 @@ suites:
     architectures: [cpu]
     tests: [tests/witness_compiled]
     variables: {CUDA_VISIBLE_DEVICES: ""}
+    when: [nightly, manual]
+  l1_qa_slow: # The canary's searches, and the generated workflow under act.
+    level: L1
+    environment: qa
+    architectures: [cpu]
+    tests: [tests/qa/canary, tests/qa/workflow]
+    min_passed: 17
+    args: [-n, 2, --confcutdir=tests/qa]
     when: [nightly, manual]
   l1_tutorial: # It installs PyTorch twice, as a new user would.
     level: L1
@@ -296,20 +324,30 @@ suites:
           - tests/guards/test_rules.py
           - tests/guards/test_compatibility.py
           - tests/guards/stacks/test_fa4_valid.py
-          - tests/guards/doctor
+          - tests/guards/doctor/test_installing.py
+          - tests/guards/doctor/test_staged_damage.py
         args: [-n, 2, --dist, loadfile]
       - {environment: fa4_old_dsl, tests: [tests/guards/stacks/test_fa4_old_dsl.py]}
       - {environment: fa4_new_dsl, tests: [tests/guards/stacks/test_fa4_new_dsl.py]}
       - {environment: fa4_no_dsl_libs, tests: [tests/guards/stacks/test_fa4_no_dsl_libs.py]}
-    min_passed: 80
+    min_passed: 83
     variables: {CUDA_VISIBLE_DEVICES: ""}
     launches_nothing: true
+  l3_fa4_damage: # The doctor on real installs that overwrote each other.
+    level: L3
+    environment: fa4_valid
+    architectures: [cpu]
+    tests: [tests/guards/doctor/test_real_damage.py]
+    min_passed: 5
+    variables: {CUDA_VISIBLE_DEVICES: ""}
+    launches_nothing: true
+    when: [nightly, manual]
   l3_fa4_compile:
     level: L3
     environment: fa4
     architectures: [cpu]
     tests: [tests/compile]
-    min_passed: 14
+    min_passed: 15
     args: [-n, 2]
     variables: {CUDA_VISIBLE_DEVICES: ""}
     launches_nothing: true

@@ -27,6 +27,7 @@ def scores(dtype):
         "none": None,
         "softcap": lambda score, b, h, q, k: 2 * torch.tanh(score / 2),
         "alibi": lambda score, b, h, q, k: score - slopes[h] * (q - k).abs(),
+        "damped": lambda score, b, h, q, k: score / (1 + (q - k).abs() / (64 + 64 * b)),
         "learned bias": lambda score, b, h, q, k: torch.where(
             k < 4, score * 2, score + table[h, q - k + LENGTH]
         ),
@@ -34,7 +35,7 @@ def scores(dtype):
 
 
 MASKS = ["none", "causal", "a window for each head", "documents", "prefix", "rows that see no key"]
-SCORES = ["none", "softcap", "alibi", "learned bias"]
+SCORES = ["none", "softcap", "alibi", "damped", "learned bias"]
 
 
 @pytest.mark.calls("flex:forward", "flex:backward")
@@ -53,6 +54,8 @@ def test_compiled_agrees_with_eager(mask, score):
     function = masks()[mask]
     blocks = function and create_block_mask(function, BATCH, HEADS, LENGTH, LENGTH)
     options = {"score_mod": scores(dtype)[score], "block_mask": blocks, "enable_gqa": True}
+    if score == "learned bias":  # With more stages, its tiles do not fit a GPU's shared memory.
+        options["kernel_options"] = {"num_stages": 1}
     results = []
     for attend in (torch.compile(flex_attention, fullgraph=True), flex_attention):
         out, extra = attend(q, k, v, **options, return_aux=AuxRequest(lse=True))

@@ -33,7 +33,7 @@ class Job(NamedTuple):
 def jobs(suite):
     if suite.tests == ("tests/attention/large",):  # Their tensors do not fit a CI machine's memory.
         return []
-    if suite.tests == ("tests/decoding",):  # l0_decoding_interpreted runs the kernel itself.
+    if "decoding" in suite.witness:  # l0_decoding_interpreted runs the kernel itself.
         return []
     if suite.tests == ("tests/flex",):  # They do not call attn.
         return []

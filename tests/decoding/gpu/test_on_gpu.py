@@ -46,10 +46,12 @@ def test_pages_are_read_in_place_and_a_graph_follows_their_table():
     k, v, pages = problem.pages(16)
     table, lengths = pages.flip(0), problem.arguments["seqlens_kv"].flip(0).int()
     arguments = {"block_table": table, "seqlens_kv": lengths, "backend": "triton"}
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
+    with torch.profiler.profile():  # The verifier allocates nothing under it.
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        attn.attention(problem.q, k, v, **arguments)
+        assert torch.cuda.max_memory_allocated() - before < k.nbytes / 4
     attn.attention(problem.q, k, v, **arguments)
-    assert torch.cuda.max_memory_allocated() - before < k.nbytes / 4
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         out = attn.attention(problem.q, k, v, **arguments)
     table.copy_(pages)

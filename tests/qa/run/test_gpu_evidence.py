@@ -81,14 +81,13 @@ def test_a_context_of_a_program_with_no_witness_is_seen_from_outside(tmp_path, n
 
 
 def test_a_watched_process_that_is_ending_is_not_taken_for_an_unwatched_one(tmp_path):
-    for name in ("libtorch_python.so", ALARM_FILE):
-        (tmp_path / name).write_text("x")
+    files = [tmp_path / "libtorch_python.so", tmp_path / ALARM_FILE]
+    for file in files:
+        file.write_text("x")
     code = "import mmap, sys, time\nfiles = [open(name, 'r+') for name in sys.argv[1:]]\n"
     code += "torch, alarm = (mmap.mmap(x.fileno(), 0) for x in files)\ntime.sleep(.5); alarm.close()\n"
     code += "time.sleep(.3)"
     lookout = Lookout(tmp_path)
     with lookout.looking(for_cuda=True):
-        subprocess.run(
-            [sys.executable, "-c", code, tmp_path / "libtorch_python.so", tmp_path / ALARM_FILE], check=True
-        )
+        subprocess.run([sys.executable, "-c", code, *files], check=True)
     assert lookout.unwatched == set()

@@ -75,3 +75,12 @@ def test_pytorch_says_why_it_fell_back_to_math(monkeypatch):
     (reason,) = fallback.reasons((q, k, v), {})
     assert "same last dimension" in reason
     assert torch.backends.cuda.math_sdp_enabled()
+
+
+def test_the_reasons_for_a_gpu_do_not_reach_the_users_call_as_warnings(monkeypatch, recwarn):
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    found = []
+    torch.zeros(1).apply_(
+        lambda x: found.extend(fallback.reasons(tuple(random(*[(1, 1, 4, 16)] * 3)), {})) or x
+    )
+    assert ("cuda" in " ".join(found).lower(), len(recwarn)) == (True, 0)

@@ -22,14 +22,23 @@ def reasons(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
     with warnings.catch_warnings(record=True) as caught, torch._C._DisableTorchDispatch():
         warnings.simplefilter("always")
         if call["query"].is_cuda:
-            backend: Any = torch.backends.cuda
-            parameters = backend.SDPAParams(*values, call["enable_gqa"])
-            for kernel in _KERNELS:
-                getattr(backend, f"can_use_{kernel}_attention")(parameters, True)
+            _ask_each_gpu_kernel(values, call["enable_gqa"])
         elif threading.active_count() == 1:
             _choose_without_math(values, call["enable_gqa"])
     texts = (str(each.message).partition(" (Triggered internally")[0].strip() for each in caught)
     return list(dict.fromkeys(text for text in texts if not text.endswith("because:")))
+
+
+def _ask_each_gpu_kernel(values: list[Any], enable_gqa: bool) -> None:
+    backend: Any = torch.backends.cuda
+
+    def ask(unused: float) -> float:
+        for kernel in _KERNELS:
+            getattr(backend, f"can_use_{kernel}_attention")(backend.SDPAParams(*values, enable_gqa), True)
+        return unused
+
+    # Those functions leave their warnings to the torch call around them, which would be the user's.
+    torch.zeros(1, device="cpu").apply_(ask)
 
 
 def _choose_without_math(values: list[Any], enable_gqa: bool) -> None:
