@@ -79,8 +79,7 @@ def test_pytorch_says_why_it_fell_back_to_math(monkeypatch):
 
 def test_the_reasons_for_a_gpu_do_not_reach_the_users_call_as_warnings(monkeypatch, recwarn):
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
-    found = []
-    torch.zeros(1).apply_(
-        lambda x: found.extend(fallback.reasons(tuple(random(*[(1, 1, 4, 16)] * 3)), {})) or x
-    )
+    monkeypatch.setattr(fallback, "_KERNELS", ["flash"])  # The others ask the driver.
+    found, inputs = [], tuple(random(*[(1, 1, 4, 16)] * 3))
+    torch.zeros(1).apply_(lambda x: found.extend(fallback.reasons(inputs, {})) or x)
     assert ("cuda" in " ".join(found).lower(), len(recwarn)) == (True, 0)

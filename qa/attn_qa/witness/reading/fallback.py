@@ -19,7 +19,11 @@ def reasons(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
         torch.ops.aten._scaled_dot_product_attention_math.default, args, kwargs, with_defaults=True
     )
     values = [call[name] for name in ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")]
-    with warnings.catch_warnings(record=True) as caught, torch._C._DisableTorchDispatch():
+    with (
+        warnings.catch_warnings(record=True) as caught,
+        torch._C._DisableTorchDispatch(),
+        contextlib.suppress(RuntimeError),  # As when no kernel is left. The warnings have come by then.
+    ):
         warnings.simplefilter("always")
         if call["query"].is_cuda:
             _ask_each_gpu_kernel(values, call["enable_gqa"])
@@ -46,7 +50,6 @@ def _choose_without_math(values: list[Any], enable_gqa: bool) -> None:
     enabled = torch._C._get_math_sdp_enabled()
     torch._C._set_sdp_use_math(False)
     try:
-        with contextlib.suppress(RuntimeError):
-            torch._fused_sdp_choice(*values, enable_gqa=enable_gqa)
+        torch._fused_sdp_choice(*values, enable_gqa=enable_gqa)
     finally:
         torch._C._set_sdp_use_math(enabled)
