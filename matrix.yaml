@@ -215,11 +215,12 @@ suites:
     allowed_skips: [expected refusal]
     variables: {ATTN_TEST_BACKENDS: "sdpa,math", CUDA_VISIBLE_DEVICES: ""}
     when: [nightly, manual]
-  l1_witness_compiled: # Inductor compiles C++ for it, three times.
+  l1_witness_compiled: # Inductor compiles C++ for these.
     level: L1
     environment: cpu
     architectures: [cpu]
     tests: [tests/witness_compiled]
+    min_passed: 3
     variables: {CUDA_VISIBLE_DEVICES: ""}
     when: [nightly, manual]
   l1_qa_slow: # The canary's searches, and the generated workflow under act.

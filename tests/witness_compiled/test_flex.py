@@ -59,3 +59,35 @@ def test_the_job_keeps_its_graphs_bits_pass_and_cache_and_stale_blocks_are_found
     done, report = witnessed({}, "--verify")
     assert done.returncode == 1
     assert {wrong["kernel"] for wrong in report["wrong_answers"]} == {"flex"}
+
+
+SAVING = """
+import os, torch
+from torch.nn.attention.flex_attention import flex_attention
+inputs = [torch.randn(1, 2, 128, 16) for _ in "qkv"]
+if os.path.exists("program"):
+    torch._inductor.CompiledArtifact.load(path="program", format="binary")(*inputs)
+else:
+    def save(graph, examples):
+        program = torch._inductor.standalone_compile(graph, examples, dynamic_shapes="from_tracing_context")
+        program.save(path="program", format="binary")
+        return program
+    torch.compile(lambda *qkv: (flex_attention(*qkv),), backend=save, fullgraph=True)(*inputs)
+"""
+
+
+def test_a_program_can_still_be_saved_and_is_noticed_when_it_is_loaded(witnessed):
+    for _ in ("saves", "loads"):
+        _, report = witnessed({"script.py": SAVING}, "--forbid", "flex")
+        assert report["problems"] == [
+            "flex is forbidden, and it ran inside torch.compile, where it cannot be watched"
+        ]
+
+
+def test_it_is_seen_without_inductors_passes(witnessed):
+    job = (
+        SAVING.partition("if os")[0]
+        + "torch.compile(flex_attention, options={'use_post_grad_passes': False})(*inputs)"
+    )
+    done, _ = witnessed({"script.py": job}, "--verify", "--expect", "flex")
+    assert done.returncode == 0, done.stderr

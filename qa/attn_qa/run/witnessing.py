@@ -14,7 +14,12 @@ from attn_qa.witness.events import ALARM_FILE, RUN_VARIABLE, SETTINGS_FILE
 PACKAGE = "attn_qa_plugin"
 _PTH = f"import os; {RUN_VARIABLE!r} in os.environ and __import__({PACKAGE!r}).start()\n"
 _BUILT_IN_ENTRIES = {
-    entry: {"family": family, "distributions": library.distributions, "loaded_by": library.loaded_by}
+    entry: {
+        "family": family,
+        "distributions": library.distributions,
+        "loaded_by": library.loaded_by,
+        "calls_others": library.only_if_named,
+    }
     for family, library in LIBRARIES
     for entry in library.forward + library.backward
 }

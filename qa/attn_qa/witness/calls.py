@@ -43,7 +43,7 @@ class EntryPoint:
         # PyTorch can hand its own operator over to FA3 or FA4. The call is then theirs alone.
         self._delegates = name.startswith("aten::")
         self._verify = bool(events.SETTINGS.get("verify"))
-        self._record = bool(events.SETTINGS.get("record"))
+        self._record = bool(events.SETTINGS.get("record")) and not entry.calls_others
         self._check: Any = None
         self._recorder: Any = None
 
@@ -109,7 +109,9 @@ class EntryPoint:
             if self._check is None:
                 from . import checking
 
-                self._check = checking.watch(self.family, self._reader, self.name, self.function)
+                self._check = checking.watch(
+                    self.family, self._reader, self.name, self.function, self.direction
+                )
             return self._check(args, kwargs)
         except Exception as error:
             return "", _failed_check(error)

@@ -11,12 +11,12 @@ _REPORTED = 20  # In one process. The rest are only counted.
 _reports = iter(range(_REPORTED))
 
 
-def watch(family: Family | None, reader: str | None, entry: str, function: Any) -> Any:
+def watch(family: Family | None, reader: str | None, entry: str, function: Any, direction: str) -> Any:
     if tensors.torch is None:
         return lambda args, kwargs: ("", ("unverified", "torch was not imported"))
     from . import verify
 
-    way = UserReader(reader, events.SETTINGS["root"], function) if reader else family
+    way = UserReader(reader, events.SETTINGS["root"], function, direction) if reader else family
     return verify.watch(way, entry, function, events.SETTINGS.get("save_faults"))
 
 

@@ -16,6 +16,7 @@ class Entry(NamedTuple):
     distributions: list[str]
     reader: str | None = None  # The user's function that does.
     loaded_by: str | None = None
+    calls_others: bool = False  # The kernels beneath it are recorded in its place.
 
 
 def watched() -> list[Entry]:

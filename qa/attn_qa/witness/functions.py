@@ -30,13 +30,18 @@ def _wrap(module: Any, entry: Entry) -> None:
     elif hasattr(function, "run") and hasattr(function, "__getitem__"):
         _wrap_triton(function, point)
     else:
-        wrapped = point.wrap(function, traceable=not entry.built_in and inspect.isfunction(function))
-        takes_self = isinstance(
-            inspect.getattr_static(holder, name, None), (FunctionType, functools.partialmethod)
-        )
-        setattr(
-            holder, name, staticmethod(wrapped) if inspect.isclass(holder) and not takes_self else wrapped
-        )
+        setattr(holder, name, _wrapped(holder, name, point, traceable=not entry.built_in))
+
+
+def _wrapped(holder: Any, name: str, point: EntryPoint, *, traceable: bool) -> Any:
+    """A method is bound as it was before."""
+    function, declared = getattr(holder, name), inspect.getattr_static(holder, name, None)
+    if isinstance(declared, classmethod):
+        point.function = declared.__func__
+        return classmethod(point.wrap(declared.__func__, traceable=traceable))
+    wrapped = point.wrap(function, traceable=traceable and inspect.isfunction(function))
+    takes_self = isinstance(declared, (FunctionType, functools.partialmethod))
+    return staticmethod(wrapped) if inspect.isclass(holder) and not takes_self else wrapped
 
 
 def _wrap_triton(kernel: Any, point: EntryPoint) -> None:

@@ -64,3 +64,20 @@ def test_a_bad_reader_is_refused_before_the_job_runs(capsys, monkeypatch, tmp_pa
     monkeypatch.chdir(tmp_path)
     output = attn_qa(capsys, "run", "--reader", reader, "--", "touch", "ran")
     assert (output.code, message in output.text, (tmp_path / "ran").exists()) == (1, True, False)
+
+
+def test_a_watched_classmethod_still_gets_its_subclass(tmp_path):
+    classes = "class Base:\n    @classmethod\n    def attend(cls): return cls\nclass Sub(Base): pass"
+    write_files(tmp_path, {"mine.py": classes, "job.py": "from mine import Sub\nassert Sub.attend() is Sub"})
+    command = [
+        sys.executable,
+        "-m",
+        "attn_qa",
+        "run",
+        "--expect",
+        "mine:Base.attend",
+        "--",
+        sys.executable,
+        "job.py",
+    ]
+    assert subprocess.run(command, cwd=tmp_path).returncode == 0

@@ -46,6 +46,12 @@ def test_a_row_under_a_huge_bias_may_have_that_for_its_lse():
     assert watched.verdict == ("verified", "")
 
 
+def test_the_lse_of_float64_input_is_float32():
+    watched = Watched("attn", "attn.api:attention", attn.attention)
+    watched(Q.double(), K.double(), V.double(), return_lse=True)
+    assert watched.verdict == ("verified", "")
+
+
 def test_under_autocast_the_call_is_that_of_the_cast_tensors():
     watched = Watched("attn", "attn.api:attention", attn.attention)
     with torch.autocast("cpu"):

@@ -62,3 +62,26 @@ def test_a_block_mask_with_no_function_is_the_mask_of_a_compiled_call():
         kernel = Watched("flex", "torch:flex_attention", lambda *args, out=out, **kwargs: (out,))
         kernel(q, k, v, identity, blocks.as_tuple(), 0.25, {}, (), (), **{compiled.IS_COMPILED: True})
         assert kernel.verdict.status == status
+
+
+def test_each_layers_mask_has_first_calls_of_its_own(watch):
+    kernel, inputs = watch(forward), random(*[(1, 1, 48, 16)] * 3)
+
+    def blocks(documents):
+        return create_block_mask(
+            lambda b, h, query, key: documents[query] == documents[key], 1, 1, 48, 48, "cpu"
+        )
+
+    first, second = blocks(DOCUMENTS), blocks(DOCUMENTS % 2)
+    for mask in [first] * 4 + [second]:
+        flex_attention(*inputs, block_mask=mask)
+    assert kernel.statuses[-2:] == ["repeat", "verified"]
+
+
+def test_a_compiled_function_rounds_to_float32_as_its_kernel_does():
+    def edge(query):
+        return (torch.ops.prims.convert_element_type.default(query, torch.bfloat16) * 0.7).floor()
+
+    traced = torch.fx.experimental.proxy_tensor.make_fx(edge)(torch.tensor(0))
+    queries = torch.arange(400)
+    assert torch.vmap(compiled.as_inductor_runs(traced))(queries).equal((queries.float() * 0.7).floor())

@@ -8,7 +8,7 @@ import torch
 
 from attn_qa.witness.reading.user_reader import UserReader
 from witness.verify import flash_like
-from witness.verify.watching import Watched, random
+from witness.verify.watching import Watched, int32, random
 
 
 def into_its_arguments(Q, K, V, Out, window=9):
@@ -22,9 +22,9 @@ def forward_reader(arguments, result):
 
 @pytest.fixture
 def watch(monkeypatch):
-    def watched(kernel, reader):
+    def watched(kernel, reader, direction="forward"):
         monkeypatch.setitem(sys.modules, "readers", SimpleNamespace(mine=reader))
-        return Watched(UserReader("readers:mine", ".", kernel), "mine:attend", kernel)
+        return Watched(UserReader("readers:mine", ".", kernel, direction), "mine:attend", kernel)
 
     return watched
 
@@ -52,6 +52,60 @@ def test_a_fault_is_found(watch, fault, found):
     kernel = watch(fault, forward_reader)
     kernel(*tensors())
     assert (kernel.verdict.status, kernel.verdict.detail[: len(found)]) == ("wrong", found)
+
+
+def test_an_option_inside_an_object_makes_a_kind_of_its_own(watch):
+    def never_causal(q, k, v, config):
+        return flash_like.fa4_forward(q, k, v)[0]
+
+    def reader(arguments, result):
+        return {name: arguments[name] for name in "qkv"} | {
+            "out": result,
+            "causal": arguments["config"].causal,
+        }
+
+    kernel = watch(never_causal, reader)
+    for causal in [False] * 4 + [True]:
+        kernel(*tensors()[:3], SimpleNamespace(causal=causal))
+    assert (kernel.statuses[-2:], kernel.kind) == (["repeat", "wrong"], "bfloat16, causal")
+
+
+def test_a_call_under_a_profiler_has_the_kind_of_its_like(watch):
+    kernel = watch(into_its_arguments, forward_reader)
+    kernel(*tensors())
+    with torch.profiler.profile(acc_events=True):
+        kernel(*(x[:, :20] for x in tensors()))
+    assert (kernel.kind, kernel.verdict.detail) == ("bfloat16, causal, window", "a profiler is recording")
+
+
+def test_a_reader_that_copies_hides_no_write_and_blames_none(watch):
+    def copying(arguments, result):
+        return forward_reader(
+            {name: x if name == "window" else x.clone() for name, x in arguments.items()}, result
+        )
+
+    for function in (into_its_arguments, lambda Q, K, V, Out, window=9: (V.zero_(), Out.zero_())):
+        kernel = watch(function, copying)
+        kernel(*tensors())
+        assert kernel.verdict.status == ("verified" if function is into_its_arguments else "wrong")
+
+
+def test_offsets_need_not_start_at_zero(watch):
+    options = {"cu_seqlens_q": int32(8, 20, 30), "cu_seqlens_k": int32(8, 20, 30)}
+
+    def reader(arguments, result):
+        given = {name: arguments[name] for name in ("q", "k", "v", "cu_seqlens_q")}
+        return given | {"out": result[0], "qkv_format": "thd"}
+
+    kernel = watch(flash_like.fa4_forward, reader)
+    kernel(*(x[0] for x in tensors()[:3]), **options)
+    assert kernel.verdict == ("verified", "")
+
+
+def test_a_backward_entry_point_is_not_verified_by_its_forward_answer(watch):
+    kernel = watch(into_its_arguments, forward_reader, "backward")
+    kernel(*tensors())
+    assert kernel.verdict == ("unverified", "the reader readers:mine gave no tensor for dout")
 
 
 @pytest.mark.parametrize("left", [9, 8])

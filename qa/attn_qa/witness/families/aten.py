@@ -206,7 +206,8 @@ FAMILY = Family(
             "math",
             forward=(f"{_SDPA}attention_math", f"aten::{_MULTI_HEAD}"),
             distributions=("torch",),
-            verified="Its output. Its backward is autograd's own, and has no entry point.",
+            verified="Its output; its backward is autograd's own. Not the nested tensors that "
+            "`nn.TransformerEncoder` makes of padded input, unless `enable_nested_tensor=False`.",
         ),
     ],
     read=_read,

@@ -71,8 +71,14 @@ def _gather(name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, A
         # A block mask with no function is the mask itself, to a compiled kernel.
         "blocks": is_compiled and not is_masked and given["block_mask"][-2] < _WITHOUT_BLOCKS,
         PLAN: given,
-        IDENTITY: f"{_source(score_mod)} {_source(mask_mod)} {given['options']}",
+        IDENTITY: (_source(score_mod), _source(mask_mod), str(given["options"]), _captured(given)),
     }
+
+
+def _captured(given: dict[str, Any]) -> tuple[Any, ...]:
+    """Two layers may run the same functions on other tensors, or under other blocks."""
+    values = *given["score_buffers"], *given["mask_buffers"], *given["block_mask"][2:4]
+    return tuple(x.data_ptr() if isinstance(x, torch.Tensor) else x for x in values)
 
 
 def _operations(function: Any) -> list[str]:
@@ -142,7 +148,7 @@ def _read(name: str, call: Arguments) -> Problem:
 def _bound(call: Arguments, function: Any, buffers: tuple[Any, ...]) -> ScalarFunction:
     """With the tensors that it captured."""
     captured = [x.detach() if isinstance(x, torch.Tensor) else x for x in buffers]
-    run = compiled.in_float64(function) if call["compiled"] else function
+    run = compiled.as_inductor_runs(function) if call["compiled"] else function
     return ScalarFunction(lambda *arguments: run(*arguments, *captured), call["q"].device)
 
 

@@ -20,7 +20,7 @@ _ENTRY_POINTS = {
     "vLLM's Triton attention": entries("vllm.attention.ops. vllm.v1.attention.ops.", _VLLM_KERNELS),
     "vLLM's sparse attention": entries("_vllm_fa2_C::", "fwd_sparse varlen_fwd_sparse"),
     "SGLang's Triton attention": entries("sglang.srt.layers.attention.triton_ops.", _SGLANG_KERNELS),
-    "FlashInfer's MLA, TensorRT-LLM and sparse attention": (
+    "FlashInfer's MLA, TensorRT-LLM, sparse and custom attention": (
         *entries(
             "flashinfer.prefill:", "trtllm_batch_context_with_kv_cache trtllm_ragged_attention_deepseek"
         ),
@@ -36,6 +36,8 @@ _ENTRY_POINTS = {
             "flashinfer.sparse:", "BlockSparseAttentionWrapper.run VariableBlockSparseAttentionWrapper.run"
         ),
         *entries("flashinfer.pod:", "PODWithPagedKVCacheWrapper.run BatchPODWithPagedKVCacheWrapper.run"),
+        "flashinfer.prefill:single_prefill_with_kv_cache_with_jit_module",
+        "flashinfer.decode:single_decode_with_kv_cache_with_jit_module",
         "flashinfer.attention:BatchAttention.run",
     ),
     "PyTorch's attention for other accelerators": entries(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import inspect
+import types
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -149,7 +150,18 @@ def identity(x: Any) -> object:
         return x
     if isinstance(x, torch.nn.Module):  # Two layers may differ in their options.
         return id(x)
-    return getattr(x, "__code__", type(x))
+    if isinstance(x, types.FunctionType):
+        captured = (cell.cell_contents for cell in x.__closure__ or () if _is_filled(cell))
+        return x.__code__, *(value for value in captured if type(value) in _SCALARS)
+    return type(x)
+
+
+def _is_filled(cell: types.CellType) -> bool:
+    try:
+        cell.cell_contents  # noqa: B018
+    except ValueError:  # Its variable has not been assigned yet.
+        return False
+    return True
 
 
 @functools.cache

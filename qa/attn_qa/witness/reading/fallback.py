@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 from ..lazy import torch
@@ -20,17 +21,31 @@ def reasons(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
     )
     values = [call[name] for name in ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")]
     with (
-        warnings.catch_warnings(record=True) as caught,
+        _warnings_caught() as caught,
         torch._C._DisableTorchDispatch(),
         contextlib.suppress(RuntimeError),  # As when no kernel is left. The warnings have come by then.
     ):
-        warnings.simplefilter("always")
         if call["query"].is_cuda:
             _ask_each_gpu_kernel(values, call["enable_gqa"])
         elif threading.active_count() == 1:
             _choose_without_math(values, call["enable_gqa"])
-    texts = (str(each.message).partition(" (Triggered internally")[0].strip() for each in caught)
+    texts = (each.partition(" (Triggered internally")[0].strip() for each in caught)
     return list(dict.fromkeys(text for text in texts if not text.endswith("because:")))
+
+
+@contextlib.contextmanager
+def _warnings_caught() -> Iterator[list[str]]:
+    """Not by `catch_warnings`, after which the job's once-only warnings would all be shown again."""
+    module: Any = warnings
+    caught: list[str] = []
+    always, show = ("always", None, Warning, None, 0), module.showwarning
+    module.filters.insert(0, always)
+    module.showwarning = lambda message, *args, **kwargs: caught.append(str(message))
+    try:
+        yield caught
+    finally:
+        module.showwarning = show
+        module.filters.remove(always)
 
 
 def _ask_each_gpu_kernel(values: list[Any], enable_gqa: bool) -> None:

@@ -131,12 +131,14 @@ def _layout(call: Arguments, name: str, x: Tensor) -> Layout:
     if is_packed and call[f"cu_seqlens_{name}"] is None and call[f"seqused_{name}"] is None:
         side = "k" if name == "q" else "q"  # A side that is left out is laid out like the other.
     offsets, lengths = call[f"cu_seqlens_{side}"], call[f"seqused_{side}"]
-    if offsets is not None:
+    if lengths is None and offsets is not None:
         lengths = integers(offsets).diff()
     if not is_packed:
         return read_layout(name, x, used=lengths, pages=pages)
     if lengths is None:
         raise Misuse("packed input has no lengths; expected cu_seqlens_q or seqlens_q")
     lengths, starts = integers(lengths), call[f"starts_{side}"]
-    starts = lengths.cumsum(0) - lengths if starts is None else integers(starts)
+    if starts is None:
+        starts = lengths.cumsum(0) - lengths if offsets is None else offsets[:-1]
+    starts = integers(starts)
     return read_layout(name, x, torch.cat((starts, starts[-1:])), lengths)

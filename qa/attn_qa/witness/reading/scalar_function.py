@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -46,7 +47,17 @@ class ScalarFunction:
 
 def _in_a_new_thread(work: Callable[[], Tensor]) -> Tensor:
     """It has none of the modes and switches of the dispatcher that the watched call is under."""
-    from concurrent.futures import ThreadPoolExecutor
+    from concurrent.futures import (
+        Future,  # Not an executor, which refuses work once the main thread has ended.
+    )
 
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(work).result()
+    done: Future[Tensor] = Future()
+
+    def run() -> None:
+        try:
+            done.set_result(work())
+        except BaseException as error:
+            done.set_exception(error)
+
+    threading.Thread(target=run).start()
+    return done.result()

@@ -19,9 +19,10 @@ _GRADIENTS = ("dq", "dk", "dv")
 
 
 class UserReader:
-    def __init__(self, reader: str, folder: str, function: Any) -> None:
+    def __init__(self, reader: str, folder: str, function: Any, direction: str) -> None:
         """`reader` is module:function, and is looked for in `folder` first."""
         self._name, self._folder, self._function = reader, folder, function
+        self._direction = direction
         self._reader: Callable[[dict[Any, Any], Any], Any] | None = None
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Arguments:
@@ -41,7 +42,7 @@ class UserReader:
                     f"gave the unknown key {key}" + "".join(f"; did you mean {x}?" for x in near)
                 )
         given = {key for key, value in said.items() if isinstance(value, torch.Tensor)}
-        is_backward = bool(given & {"dout", *_GRADIENTS})
+        is_backward = self._direction == "backward" or bool(given & {"dout", *_GRADIENTS})
         for key in ("q", "k", "v", "out", *(("dout", "lse") if is_backward else ())):
             if key not in given:
                 raise self._fault(f"gave no tensor for {key}")

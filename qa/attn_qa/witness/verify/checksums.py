@@ -33,11 +33,8 @@ class ArgumentSums:
         tensors = [x for x in values if isinstance(x, Tensor) and x.is_floating_point() and x.numel()]
         self._before = [(x, _row_sums(x)) for x in tensors]
 
-    def has_changed(self, view: Tensor) -> bool:
-        """Whether an argument that starts where `view` does has other bits now."""
-        return any(
-            x.data_ptr() == view.data_ptr() and not _row_sums(x).equal(sums) for x, sums in self._before
-        )
+    def changed(self) -> list[Tensor]:
+        return [x for x, sums in self._before if not _row_sums(x).equal(sums)]
 
 
 def _row_sums(x: Tensor) -> Tensor:

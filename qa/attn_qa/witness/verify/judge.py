@@ -132,6 +132,9 @@ class _Comparison:
             marked |= expected.exact.isfinite() & (actual < _MASKED_BY_BIAS / 2)  # or they add the bias
             errors = torch.where(empty, torch.where(marked, 0.0, math.inf), actual - expected.exact)
             expected = expected._replace(exact=expected.exact.clamp(min=_MASKED_BY_BIAS))
+            if x.dtype == torch.float32:  # Also for input in float64.
+                rounding = torch.finfo(x.dtype).eps * norm(expected.exact) * ~empty[:, 0]
+                expected = expected._replace(bound=expected.bound.maximum(rounding))
         else:
             errors = actual - expected.exact
         places = torch.stack((positions, heads, *layout.locate(sequence, positions)), 1).tolist()

@@ -78,7 +78,7 @@ class Schedule:
     def depth(self, configuration: Configuration, call: Arguments) -> Depth | None:
         """How closely to check a call that is due, if at all."""
         q, k = call["q"], call["k"]
-        alike = (q.shape[-1], q.is_cuda, *[(name, _without_lengths(x)) for name, x in call.given().items()])
+        alike = (q.shape[-1], q.is_cuda, *[(name, without_lengths(x)) for name, x in call.given().items()])
         if self._grant((alike, max(q.numel(), k.numel()).bit_length()), 1):
             return Depth.THOROUGH
         allowance = ("further", FURTHER_CHECKS) if configuration.checks else ("first", FIRST_CHECKS)
@@ -101,9 +101,11 @@ class Schedule:
         return self._granted[key] <= allowed
 
 
-def _without_lengths(x: Any) -> object:
+def without_lengths(x: Any) -> object:
     if isinstance(x, Tensor):
         return x.dtype, x.dim()
     if isinstance(x, str):
         return x
+    if type(x) is tuple:
+        return tuple(map(without_lengths, x))
     return (x > 0) - (x < 0) if isinstance(x, int | float) else type(x)
