@@ -210,7 +210,7 @@ suites:
       - tests/context_parallel/kernels
       - tests/witness/families/test_aten.py
       - tests/witness/families/test_flex.py
-    min_passed: 1040
+    min_passed: 1260
     context_parallel: true
     allowed_skips: [expected refusal]
     variables: {ATTN_TEST_BACKENDS: "sdpa,math", CUDA_VISIBLE_DEVICES: ""}

@@ -180,6 +180,7 @@ FAMILY = Family(
             ),
             distributions=("torch",),
             verified="Dense, packed and paged, on a GPU or a CPU, and FP8 forward.",
+            tried="torch 2.11 on a GPU, without pages or FP8, and on a CPU",
         ),
         Library(
             "PyTorch's cuDNN attention",
@@ -191,6 +192,7 @@ FAMILY = Family(
             backward=(f"{_SDPA}cudnn_attention_backward", "aten::_cudnn_attention_backward"),
             distributions=("torch",),
             verified="Dense, and packed under `varlen_attn`.",
+            tried="torch 2.11. Its packed backward was found wrong, so a right one has not been seen.",
         ),
         Library(
             "PyTorch's memory-efficient attention",
@@ -199,6 +201,7 @@ FAMILY = Family(
             backward=(f"{_SDPA}efficient_attention_backward", "aten::_efficient_attention_backward"),
             distributions=("torch",),
             verified="Dense and packed.",
+            tried="torch 2.11",
         ),
         Library(
             "PyTorch's math attention, and the fused paths of `nn.MultiheadAttention` and "
@@ -208,6 +211,7 @@ FAMILY = Family(
             distributions=("torch",),
             verified="Its output; its backward is autograd's own. Not the nested tensors that "
             "`nn.TransformerEncoder` makes of padded input, unless `enable_nested_tensor=False`.",
+            tried="torch 2.11 on a GPU, and 2.9 to 2.16 on a CPU",
         ),
     ],
     read=_read,

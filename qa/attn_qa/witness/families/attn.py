@@ -79,6 +79,7 @@ FAMILY = Family(
             forward=("attn.backends.decoding.launch:Launch.run",),
             distributions=("attn",),
             verified="All that it takes.",
+            tried="Itself",
         ),
         Library(
             "`attn.attention` as a whole, only when it is named",
@@ -87,6 +88,7 @@ FAMILY = Family(
             distributions=("attn",),
             only_if_named=True,
             verified="Its output and LSE, in eager calls without context parallelism.",
+            tried="Itself, on a CPU",
         ),
     ],
     wrap=_wrap,

@@ -253,6 +253,7 @@ FAMILY = Family(
             distributions=("nvidia-cudnn-frontend",),
             verified="A graph of one attention node on torch tensors: dense, ragged or paged, with its "
             "masks, a bias, ALiBi and sinks. Not FP8 or `score_mod`.",
+            tried="Frontend 1.28 on cuDNN 9.19: dense and ragged, a bias and ALiBi; not pages or sinks",
         ),
     ],
     wrap=_wrap,

@@ -58,6 +58,7 @@ FAMILY = Family(
             backward=entries(_OWNERS, "bwd varlen_bwd"),
             distributions=("flash-attn",),
             verified="From 2.3 on: dense, packed and cached, with every option but dropout.",
+            tried="2.8.3, cut down; the Hub's only as a stand-in",
         ),
         Library(
             "vLLM's FA2",
@@ -65,6 +66,7 @@ FAMILY = Family(
             forward=entries("_vllm_fa2_C::", "varlen_fwd fwd_kvcache"),
             distributions=("vllm",),
             verified="As FA2.",
+            tried="Only the schema of vLLM 0.21",
         ),
     ],
     read=lambda function, call: flash_attention.read_as_fa2(call),

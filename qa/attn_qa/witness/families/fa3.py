@@ -87,6 +87,7 @@ FAMILY = Family(
             backward=entries(_OWNERS, "bwd"),
             distributions=("flash-attn-3", "flashattn-hopper"),
             verified="Dense, packed and cached, and FP8 forward with its scales. Not `qv`.",
+            tried="3.0.0, cut down, without FP8; the Hub's only as a stand-in",
         ),
         Library(
             "vLLM's FA3",
@@ -94,6 +95,7 @@ FAMILY = Family(
             forward=("_vllm_fa3_C::fwd",),
             distributions=("vllm",),
             verified="As FA3, with sinks, and with keys that ranks share under context parallelism.",
+            tried="The wheel of vLLM 0.21, FP8 included",
         ),
         Library(
             "SGLang's FA3",
@@ -101,6 +103,7 @@ FAMILY = Family(
             forward=("sgl_kernel::fwd",),
             distributions=("sglang-kernel", "sgl-kernel"),
             verified="As FA3, with sinks. Not `sparse_mask_fine`.",
+            tried="Only the schema of sglang-kernel 0.4.10",
         ),
     ],
     read=_read,

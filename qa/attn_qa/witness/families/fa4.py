@@ -60,6 +60,7 @@ FAMILY = Family(
             distributions=("flash-attn-4", "flash-attn-cute"),
             verified="Dense, packed and cached, with sinks. `mask_mod` and `score_mod` where they come from "
             "FlexAttention. Not FP8 or `qv`.",
+            tried="4.0.0b43",
         ),
         Library(
             "FA4 from the Hub",
@@ -67,6 +68,7 @@ FAMILY = Family(
             forward=entries(_HUB_MODULES, "_flash_attn_fwd"),
             backward=entries(_HUB_MODULES, "_flash_attn_bwd"),
             verified="As FA4.",
+            tried="Only a stand-in",
         ),
         Library(
             "vLLM's FA4",
@@ -74,6 +76,7 @@ FAMILY = Family(
             forward=("vllm.vllm_flash_attn.cute.interface:_flash_attn_fwd",),
             distributions=("vllm",),
             verified="As FA4.",
+            tried="Only a stand-in",
         ),
     ],
     read=_read,

@@ -188,6 +188,7 @@ FAMILY = Family(
             distributions=("flashinfer-python",),
             verified="Its `fa2` and `fa3` backends: paged, ragged and single requests, masks, windows, "
             "softcap, ALiBi, and an FP8 cache. Not rotary embedding, sinks or FP8 queries.",
+            tried="0.6.13, in float16 with heads of 128",
         ),
     ],
     gather=_gather,

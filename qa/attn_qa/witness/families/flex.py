@@ -183,6 +183,7 @@ FAMILY = Family(
             distributions=("torch",),
             verified="Eager and compiled, under your own `mask_mod` and `score_mod` with the tensors that "
             "they capture. Not those tensors' gradients, or FP8.",
+            tried="torch 2.11 on a GPU; eager calls of 2.9 to 2.16 on a CPU",
         ),
     ],
     wrap=_wrap,

@@ -181,6 +181,7 @@ FAMILY = Family(
             loaded_by="transformer_engine.pytorch.cpp_extensions.fused_attn",
             verified="All layouts and masks, padding between sequences, pages, windows, a bias, "
             "ALiBi and sinks. Not FP8.",
+            tried="2.17, without pages",
         ),
     ],
     gather=_gather,

@@ -1,0 +1,3 @@
+from adoption.conftest import user
+
+__all__ = ["user"]
