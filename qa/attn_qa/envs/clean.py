@@ -61,22 +61,22 @@ class Cleaner:
         # A copy of one of ours is the user's, and has no such file beside it.
         if not (folders.is_ours(folder, recognising.venv) and usage.beside(folder, "preparing").exists()):
             return _not_ours(folder)
-        verdict = self._locked(folder, ("preparing", "in-use"), self._judge_venv)
-        if not verdict.freed and (stamp := read_stamp(folder)):
+        decision = self._locked(folder, ("preparing", "in-use"), self._judge_venv)
+        if not decision.freed and (stamp := read_stamp(folder)):
             self._kept_wheels.update(manifest.sha256[:16] for manifest in stamp.manifests)
             versions = {name: identity.split()[0] for name, identity in stamp.identities.items()}
             self._kept_caches.add(self._kernel_cache(versions))
-        return verdict
+        return decision
 
     def _canary_runs(self, folder: Path) -> Decision | None:
         if not folders.is_ours(folder, recognising.canary_runs):
             return _not_ours(folder)
         if not self._is_idle(folder):
             return None
-        verdict = self._free(folder, self._idle)
+        decision = self._free(folder, self._idle)
         if not any(folder.parent.iterdir()):
             folder.parent.rmdir()
-        return verdict
+        return decision
 
     @property
     def _idle(self) -> str:
@@ -90,11 +90,11 @@ class Cleaner:
             with contextlib.ExitStack() as stack:
                 for purpose in locks:
                     stack.enter_context(if_free(usage.beside(folder, purpose)))
-                if (verdict := judge(folder)).freed and not self._dry_run:
+                if (decision := judge(folder)).freed and not self._dry_run:
                     files.delete(usage.beside(folder, "users"), usage.USERS)
                     for purpose in reversed(locks):
                         files.delete(usage.beside(folder, purpose), LOCK_FILE)
-                return verdict
+                return decision
         except BlockingIOError:
             return Decision(folder, False, "a run is using it")
         except PermissionError:

@@ -12,6 +12,7 @@ from attn_qa.run.outcomes import Outcomes, Sessions
 
 # As numbered in witness/attempts.py.
 _PHASES = (None, "made in a fixture that all tests share", "made in a test's teardown")
+_KNOWN_FAULT = "wrong in a test that is expected to fail"
 _HUB_SNAPSHOT = re.compile(r"/(?:models|kernels)--([^/]+)/snapshots/([0-9a-f]+)/")
 _Kind = tuple[str, Direction, str]
 
@@ -135,10 +136,8 @@ def credit(
             why_not = refusal(call)
             if event["verdict"] and not expected_to_fail:
                 calls.verdicts[call, event["verdict"][0], event["verdict"][1]] += event["count"]
-            elif event["verdict"] and event["verdict"][0] == "wrong":  # A known fault, which can be accepted.
-                calls.verdicts[call, "unverified", "wrong in a test that is expected to fail"] += event[
-                    "count"
-                ]
+            elif event["verdict"] and event["verdict"][0] == "wrong":  # It can be accepted.
+                calls.verdicts[call, "unverified", _KNOWN_FAULT] += event["count"]
             if not event["returned"]:
                 continue
             if not why_not:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import site
 import sys
@@ -53,8 +54,7 @@ class Callers:
 
 def calling_line() -> str | None:
     """The innermost line outside every library. Autograd's own threads have no such line."""
-    libraries = (*site.getsitepackages(), sysconfig.get_path("stdlib"), os.path.dirname(__file__))
-    libraries += ("<frozen", "<eval_with_key")
+    libraries = _library_paths()
     if tensors.torch is not None:
         libraries += (os.path.dirname(tensors.torch.__file__),)
     for start in (sys._getframe(), sys._current_frames().get(threading.main_thread().ident or 0)):
@@ -63,3 +63,9 @@ def calling_line() -> str | None:
             if not (is_generated or frame.f_code.co_filename.startswith(libraries)):
                 return f"{frame.f_code.co_filename}:{line}"
     return None
+
+
+@functools.cache
+def _library_paths() -> tuple[str, ...]:
+    folders = (*site.getsitepackages(), sysconfig.get_path("stdlib"), os.path.dirname(__file__))
+    return (*folders, "<frozen", "<eval_with_key")

@@ -45,8 +45,7 @@ def forward(result, inputs, layout, mask, sums=FULL, window=(-1, 0), starts=(Non
             *inputs,
             torch.bfloat16,
             *starts,
-            None,
-            None,
+            *more.get("pages", (None, None)),
             None,
             None,
             more.get("bias"),
@@ -108,6 +107,14 @@ def test_a_bias_and_alibi_from_the_first_query_and_key(bias_type):
     call = [out, scores.logsumexp(-1, True)], (Q, K, V), "BSHD_BSHD_BSHD", "CAUSAL_MASK"
     assert forward(*call, bias_type=bias_type, bias=bias) == ("verified", "")
     assert forward(*call).status == "wrong"
+
+
+def test_values_must_be_in_the_pages_of_their_keys():
+    call = answer(**LENGTHS), (Q, K, V), "BSHD_BSHD_BSHD", "PADDING_MASK", SHORT, (-1, -1)
+    pages = int32(0, 1).view(2, 1)
+    assert forward(*call, pages=(pages, pages.clone())) == ("verified", "")
+    swapped = forward(*call, pages=(pages, pages.flip(0)))
+    assert swapped == ("unverified", "values in other pages than their keys")
 
 
 def test_dropout_and_quantized_tensors_are_named():

@@ -143,8 +143,7 @@ def _gather(name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, A
 
 def _read(function: str, call: Arguments) -> Problem:
     call.require_known(_KNOWN)
-    if call["page_table_v"] is not None and not call["page_table_v"].equal(call["page_table"]):
-        raise Unverifiable("values in other pages than their keys")
+    call.require_one_page_table()
     plan: _Plan = call[PLAN]
     queries, keys = _sequences(call, "q"), _sequences(call, "k")
     names = (name for name in ("q", "k", "v", "out", "lse", "dout", *_GRADIENTS) if name in plan.tensors)

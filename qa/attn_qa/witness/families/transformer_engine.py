@@ -48,9 +48,8 @@ def _gather(function: str, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     if kwargs or not (names := names_by_count(_POSITIONS[function], len(args))):
         raise Unverifiable("an unknown signature")
     given = dict(zip(names, args, strict=True))
-    if type(given["q"]).__module__.startswith(
-        "transformer_engine"
-    ):  # Its quantized tensors pass for 16-bit ones.
+    # Its quantized tensors pass for 16-bit ones.
+    if type(given["q"]).__module__.startswith("transformer_engine"):
         raise Unverifiable("FP8")
     call = {name: given.get(name) for name in _AS_GIVEN.split()}
     call["dropout_p"] = given["dropout_p"] if given.get("is_training", True) else 0.0
@@ -107,8 +106,7 @@ def _scores(given: dict[str, Any]) -> dict[str, Any]:
 
 def _read(function: str, call: Arguments) -> Problem:
     call.require_no_dropout_or_fp8()
-    if call["page_table_v"] is not None and not call["page_table_v"].equal(call["page_table"]):
-        raise Unverifiable("values in other pages than their keys")
+    call.require_one_page_table()
     plan: _Plan = call[PLAN]
 
     def rows(name: str, x: Tensor) -> Tensor:

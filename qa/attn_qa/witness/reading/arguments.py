@@ -74,6 +74,10 @@ class Arguments:
     def without(self, *names: str) -> Arguments:
         return Arguments({key: x for key, x in self._values.items() if key not in names}, self._defaults)
 
+    def require_one_page_table(self) -> None:
+        if self["page_table_v"] is not None and not self["page_table_v"].equal(self["page_table"]):
+            raise Unverifiable("values in other pages than their keys")
+
     def require_no_dropout_or_fp8(self, *, takes_fp8: bool = False) -> None:
         if self["dropout_p"]:
             raise Unverifiable("dropout")
