@@ -24,8 +24,8 @@ from functools import partial
 from pathlib import Path
 
 from attn_qa import envs, files, matrix
-from attn_qa.envs.spec import spec_for
-from attn_qa.envs.venvs import prepare_spec
+from attn_qa.envs.build.spec import spec_for
+from attn_qa.envs.build.venvs import prepare_spec
 from attn_qa.process import say
 
 REPOSITORY = Path(__file__).parents[1]

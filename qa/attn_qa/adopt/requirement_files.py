@@ -13,7 +13,7 @@ from packaging.version import Version
 
 from attn_qa.adopt.tree import Tree
 from attn_qa.envs.files import read_text
-from attn_qa.envs.inputs import LONG_OPTIONS
+from attn_qa.envs.lock.inputs import LONG_OPTIONS
 from attn_qa.errors import QaError
 
 

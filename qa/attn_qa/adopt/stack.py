@@ -18,7 +18,7 @@ from packaging.version import Version
 from attn_qa.adopt.declared import Declared, Requirements
 from attn_qa.adopt.installs import Installs
 from attn_qa.adopt.tree import Tree, reading
-from attn_qa.envs.lockfile import GIT_URL
+from attn_qa.envs.lock.lockfile import GIT_URL
 from attn_qa.envs.pyproject import read_toml
 from attn_qa.errors import QaError
 

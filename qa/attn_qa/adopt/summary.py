@@ -13,7 +13,7 @@ from attn_qa.adopt.project import Project
 from attn_qa.adopt.stack import INSTALLED
 from attn_qa.adopt.suites import KINDS, suite_name
 from attn_qa.adopt.testfile import TestFile
-from attn_qa.envs.locks import lock_path
+from attn_qa.envs.lock.locks import lock_path
 from attn_qa.masking import mask
 from attn_qa.matrix import Matrix
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from attn_qa.canary.search import smallest_failing
 from attn_qa.canary.trials import Trials
-from attn_qa.envs.lockfile import Lock
-from attn_qa.envs.upgrades import Upgrades, versions_in
+from attn_qa.envs.build.upgrades import Upgrades, versions_in
+from attn_qa.envs.lock.lockfile import Lock
 from attn_qa.model.result import Result
 
 Unit = tuple[str, ...]

@@ -4,8 +4,8 @@ from contextlib import AbstractContextManager
 
 from attn_qa import envs
 from attn_qa.canary.speed import SpeedCheck
-from attn_qa.envs.lockfile import Lock
-from attn_qa.envs.upgrades import Upgrades, versions_in
+from attn_qa.envs.build.upgrades import Upgrades, versions_in
+from attn_qa.envs.lock.lockfile import Lock
 from attn_qa.errors import QaError
 from attn_qa.matrix import Matrix, Suite
 from attn_qa.model.result import Result

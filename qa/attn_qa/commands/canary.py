@@ -13,8 +13,8 @@ from attn_qa.canary.trials import Trials
 from attn_qa.ci.github.annotations import commands_stopped
 from attn_qa.compare import options
 from attn_qa.compare.targets import Host
-from attn_qa.envs import recognising
-from attn_qa.envs.upgrades import Upgrades, versions_in
+from attn_qa.envs.build import recognising
+from attn_qa.envs.build.upgrades import Upgrades, versions_in
 from attn_qa.envs.variants import chosen_variant
 from attn_qa.errors import QaError
 from attn_qa.files import folders

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from attn_qa import envs
-from attn_qa.envs.clean import Cleaner
+from attn_qa.envs.build.clean import Cleaner
 from attn_qa.matrix import load
 from attn_qa.report.text import printable
 from attn_qa.run.variables import fa4_kernel_cache

@@ -21,10 +21,10 @@ from attn_qa.adopt.supply import PACKAGES, supply
 from attn_qa.ci.github import workflow
 from attn_qa.commands.workflow import WORKFLOW
 from attn_qa.envs import BrokenEnvironment, current_lock
-from attn_qa.envs.locks import adds_to_uv_lock, own_lock_path
-from attn_qa.envs.manifest import WHEEL
-from attn_qa.envs.resolve import write_lock
+from attn_qa.envs.lock.locks import adds_to_uv_lock, own_lock_path
+from attn_qa.envs.lock.resolve import write_lock
 from attn_qa.envs.variants import each_variant
+from attn_qa.envs.wheelhouse.manifest import WHEEL
 from attn_qa.errors import QaError
 from attn_qa.matrix import Environment, Generation, Matrix, load, loads
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from packaging.utils import canonicalize_name
 
 from attn_qa.envs import BrokenEnvironment, current_lock
-from attn_qa.envs.locks import adds_to_uv_lock, gaps
-from attn_qa.envs.resolve import write_lock
+from attn_qa.envs.lock.locks import adds_to_uv_lock, gaps
+from attn_qa.envs.lock.resolve import write_lock
 from attn_qa.envs.variants import each_variant
 from attn_qa.errors import QaError
 from attn_qa.matrix import Matrix, choices, load

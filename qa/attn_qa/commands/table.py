@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from attn_qa.envs.locks import lock_path, pinned_versions
+from attn_qa.envs.lock.locks import lock_path, pinned_versions
 from attn_qa.envs.variants import each_variant
 from attn_qa.matrix import load
 from attn_qa.report import generated, page

@@ -9,7 +9,7 @@ from pathlib import Path
 from packaging.specifiers import SpecifierSet
 
 from attn_qa.envs.variants import chosen_variant, each_variant
-from attn_qa.envs.wheelhouse import Wheelhouse
+from attn_qa.envs.wheelhouse.gathering import Wheelhouse
 from attn_qa.errors import QaError
 from attn_qa.matrix import load
 

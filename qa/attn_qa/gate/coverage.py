@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from attn_qa import repository
-from attn_qa.envs.locks import adds_to_uv_lock, lock_path, own_lock_path
+from attn_qa.envs.lock.locks import adds_to_uv_lock, lock_path, own_lock_path
 from attn_qa.errors import QaError
 from attn_qa.gate import kernel_pins
 from attn_qa.gate.losses import kept_environments, losses, successors

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from packaging.utils import canonicalize_name
 
-from attn_qa.envs.lockfile import parse_lock
+from attn_qa.envs.lock.lockfile import parse_lock
 from attn_qa.errors import QaError
 from attn_qa.gate.changes import is_upgrade
 from attn_qa.matrix import Matrix

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from init_project import checked
 
-from attn_qa.envs.inputs import read_inputs
+from attn_qa.envs.lock.inputs import read_inputs
 from attn_qa.matrix import load
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "transformer_engine"

@@ -4,7 +4,7 @@ import pytest
 from tiny_project import commit_all, evaluate
 from tiny_wheels import write_package
 
-from attn_qa.envs.checkout import Checkout
+from attn_qa.envs.build.checkout import Checkout
 
 SETUP = "from tools.flags import FLAGS\nversion = open('../VERSION').read() + open('README.md').read()"
 FILES = {  # Whether a change can reach a wheel's build, and an editable one's.

@@ -6,7 +6,7 @@ import pytest
 from tiny_wheels import build_wheel
 
 from attn_qa import envs
-from attn_qa.envs import usage
+from attn_qa.envs.build import usage
 from attn_qa.files import folders
 
 

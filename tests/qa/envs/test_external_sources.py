@@ -7,8 +7,8 @@ import tiny_wheels
 from tiny_project import commit_all, evaluate
 from tiny_wheels import build_wheel, write_package
 
-from attn_qa.envs import manifest
-from attn_qa.envs.external import copy_into
+from attn_qa.envs.build.external import copy_into
+from attn_qa.envs.wheelhouse import manifest
 
 FA2 = {"name": "flash-attn", "version": "2.8.3"}
 FA3 = {"name": "flash-attn-3", "version": "3.0.0"}
@@ -141,8 +141,10 @@ def test_a_wheelhouse_lacks_a_wheel_for_another_torch_python_or_set_of_features(
     path, added = build_wheel(project.folder, *FA2.values(), **wheel), []
     about = {"origin": "built from its published sdist", "torch": "==1.0", "cut_down": False} | about
     copy_into(project.root / "wheelhouse", manifest.Wheel(path, manifest.describe(path, **about)))
-    monkeypatch.setattr("attn_qa.envs.wheelhouse.Wheelhouse._download", lambda *_: None)
-    monkeypatch.setattr("attn_qa.envs.wheelhouse.Wheelhouse._add_external", lambda *_: added.append(True))
+    monkeypatch.setattr("attn_qa.envs.wheelhouse.gathering.Wheelhouse._download", lambda *_: None)
+    monkeypatch.setattr(
+        "attn_qa.envs.wheelhouse.gathering.Wheelhouse._add_external", lambda *_: added.append(True)
+    )
     project.succeeds("wheelhouse")
     assert bool(added) != held
 

@@ -7,8 +7,8 @@ import pytest
 import tiny_wheels
 from tiny_project import evaluate
 
-from attn_qa.envs import integrity
-from attn_qa.envs.integrity import LARGE_FILE
+from attn_qa.envs.audit import integrity
+from attn_qa.envs.audit.integrity import LARGE_FILE
 
 FA4 = {"flash_attn/cute/__init__.py": "", "flash_attn/cute/interface.py": "GENERATION = 4"}
 FA2 = {**FA4, "flash_attn/__init__.py": "", "flash_attn/cute/interface.py": "GENERATION = 2"}

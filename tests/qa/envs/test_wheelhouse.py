@@ -65,4 +65,4 @@ def test_the_tools_install_with_pip_alone(project, index):
     subprocess.run([*pip, "-f", "out", "--target", "tools", "attn-qa"], check=True)
     assert {"attn_qa", "nox", "uv"} <= {path.name for path in (project.root / "tools").iterdir()}
     assert (project.root / "tools/bin/attn-qa").exists()
-    assert (project.root / "tools/attn_qa/envs/wheelhouse.py").exists()
+    assert (project.root / "tools/attn_qa/envs/wheelhouse/gathering.py").exists()

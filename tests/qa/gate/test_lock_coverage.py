@@ -1,7 +1,7 @@
 import pytest
 from ci_project import PINS, commit_all, git, write_files
 
-from attn_qa.envs.locks import lock_path
+from attn_qa.envs.lock.locks import lock_path
 from attn_qa.gate import coverage
 from attn_qa.matrix import load
 

@@ -12,7 +12,7 @@ from ci_project import attn_qa
 from released_files import holds
 
 from attn_qa import envs, matrix
-from attn_qa.envs.manifest import read_manifest
+from attn_qa.envs.wheelhouse.manifest import read_manifest
 from attn_qa.results import read_result
 
 ROOT = Path(__file__).parents[3]

@@ -8,7 +8,7 @@ import pytest
 from ci_project import MATRIX, write_files
 
 from attn_qa import files, results
-from attn_qa.envs.inputs import read_inputs
+from attn_qa.envs.lock.inputs import read_inputs
 from attn_qa.model.job import JobKey
 
 CALL = {"device": "cpu", "dtype": "float32", "layout": "dense", "heads": 1, "kv_heads": 1, "dim": 8}

@@ -14,7 +14,7 @@ CALLS = re.compile(
 ALLOWED = {
     "qa/attn_qa/files/": "the one writer",
     "qa/attn_qa/witness/": "runs in the user's Python, and writes only into new folders",
-    "qa/attn_qa/envs/external.py: made.rename": "moves a finished folder to a new name",
+    "qa/attn_qa/envs/build/external.py: made.rename": "moves a finished folder to a new name",
     "qa/attn_qa/envs/file_locks.py: path.open": "locks a file, and writes nothing",
     "qa/attn_qa/process/terminal.py: open": "/dev/null",
     "qa/attn_qa/process/tree.py: open": "a pipe",

@@ -7,7 +7,8 @@ import re
 from pathlib import Path
 
 from attn_qa import files
-from attn_qa.envs import manifest, stamp
+from attn_qa.envs.build import stamp
+from attn_qa.envs.wheelhouse import manifest
 
 _HASH = "[0-9a-f]{16}"
 _VERSION = r"(absent|\d+\.[0-9a-z.+]+)"

@@ -8,12 +8,12 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
 from attn_qa import files
-from attn_qa.envs import external_pins, locks
 from attn_qa.envs.errors import BrokenEnvironment
-from attn_qa.envs.inputs import Inputs
 from attn_qa.envs.installer import Installer
-from attn_qa.envs.lockfile import GIT_URL, LOCK, Lock, Pin
-from attn_qa.envs.pip_compile import resolve
+from attn_qa.envs.lock import external_pins, locks
+from attn_qa.envs.lock.inputs import Inputs
+from attn_qa.envs.lock.lockfile import GIT_URL, LOCK, Lock, Pin
+from attn_qa.envs.lock.pip_compile import resolve
 from attn_qa.envs.pyproject import read_pyproject
 from attn_qa.envs.variants import each_variant, environment_of
 from attn_qa.matrix import Environment, External, Matrix, choices

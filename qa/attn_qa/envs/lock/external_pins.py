@@ -12,14 +12,14 @@ from packaging.requirements import Requirement
 from packaging.utils import parse_wheel_filename
 
 from attn_qa import files, masking, process
-from attn_qa.envs import manifest
 from attn_qa.envs.errors import BrokenEnvironment
 from attn_qa.envs.files import file_hash
-from attn_qa.envs.inputs import Inputs
 from attn_qa.envs.installer import Installer
-from attn_qa.envs.lockfile import GIT_URL, Lock, file_name
-from attn_qa.envs.pip_compile import resolve
+from attn_qa.envs.lock.inputs import Inputs
+from attn_qa.envs.lock.lockfile import GIT_URL, Lock, file_name
+from attn_qa.envs.lock.pip_compile import resolve
 from attn_qa.envs.uv_settings import UvSettings
+from attn_qa.envs.wheelhouse import manifest
 from attn_qa.matrix import External
 
 SOURCE_LINE = "external-source "

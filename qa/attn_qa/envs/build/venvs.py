@@ -9,14 +9,15 @@ from pathlib import Path
 from typing import Literal
 
 from attn_qa import files
-from attn_qa.envs import audit, build, external, integrity, project, usage
+from attn_qa.envs.audit import integrity, packages
+from attn_qa.envs.audit.installed import distributions
+from attn_qa.envs.build import external, fresh, project, usage
+from attn_qa.envs.build.spec import Spec, spec_for
+from attn_qa.envs.build.stamp import Stamp, discard_stamp, read_stamp
 from attn_qa.envs.errors import BrokenEnvironment
 from attn_qa.envs.file_locks import exclusively, shared
 from attn_qa.envs.files import text_hash
-from attn_qa.envs.installed import distributions
-from attn_qa.envs.manifest import Manifest
-from attn_qa.envs.spec import Spec, spec_for
-from attn_qa.envs.stamp import Stamp, discard_stamp, read_stamp
+from attn_qa.envs.wheelhouse.manifest import Manifest
 from attn_qa.matrix import Matrix
 from attn_qa.model.kernel import GENERATIONS
 from attn_qa.process import say
@@ -79,7 +80,7 @@ def _as_broken(name: str) -> Iterator[None]:
 
 def _ready(spec: Spec) -> Venv:
     name, started = spec.environment.label, time.monotonic()
-    if foreign := audit.foreign_to_externals(spec):
+    if foreign := packages.foreign_to_externals(spec):
         raise _failed_audit(spec, foreign)
     inputs, stamp = _inputs(spec), read_stamp(spec.folder)
     if stamp:
@@ -96,12 +97,12 @@ def _ready(spec: Spec) -> Venv:
             if stamp and reused:
                 say(f"Installing the project into {name} again: it has changed.")
                 discard_stamp(spec.folder)
-                build.install_local_packages(spec, stamp)
+                fresh.install_local_packages(spec, stamp)
             else:
                 say(f"Rebuilding {name}: {'; '.join(reasons[:5])}." if reasons else f"Building {name}.")
                 if damaged:
                     spec.installer.evict(damaged)
-                stamp = build.build(spec, inputs)
+                stamp = fresh.build(spec, inputs)
             stamp = _seal(spec, stamp)
             timings["build"] = time.monotonic() - started
     return _describe(spec, stamp, timings, reused)
@@ -138,8 +139,8 @@ def _reasons_to_rebuild(spec: Spec, stamp: Stamp, inputs: dict[str, str]) -> tup
     installed = distributions(spec.site_packages)
     changed = [what for what in inputs | stamp.inputs if stamp.inputs.get(what) != inputs.get(what)]
     reasons = [f"{what} has changed" for what in changed]
-    kernels = audit.kernel_packages(spec, installed)
-    if not reasons and (foreign := audit.foreign_generations(spec, installed)):
+    kernels = packages.kernel_packages(spec, installed)
+    if not reasons and (foreign := packages.foreign_generations(spec, installed)):
         # Something installs generations into this venv behind our back. A quiet repair would hide that.
         discard_stamp(spec.folder)
         problems = [*foreign, *integrity.collisions(installed, kernels)]
@@ -151,7 +152,7 @@ def _reasons_to_rebuild(spec: Spec, stamp: Stamp, inputs: dict[str, str]) -> tup
     checked = integrity.check_files(
         spec.site_packages, installed, kernels, stamp.verified, stamp.as_published
     )
-    reasons += [*audit.against_lock(spec, stamp, installed), *checked.problems]
+    reasons += [*packages.against_lock(spec, stamp, installed), *checked.problems]
     if not reasons and checked.verified != stamp.verified:
         stamp.verified = checked.verified
         stamp.write(spec.folder)
@@ -161,13 +162,13 @@ def _reasons_to_rebuild(spec: Spec, stamp: Stamp, inputs: dict[str, str]) -> tup
 def _seal(spec: Spec, stamp: Stamp, *, before_eviction: Mapping[str, str] | None = None) -> Stamp:
     """Audit a new build in full, and mark it finished."""
     installed = distributions(spec.site_packages)
-    kernels = audit.kernel_packages(spec, installed)
+    kernels = packages.kernel_packages(spec, installed)
     problems = [
-        *audit.foreign_generations(spec, installed),
-        *audit.missing_generation(spec, installed),
+        *packages.foreign_generations(spec, installed),
+        *packages.missing_generation(spec, installed),
         *integrity.collisions(installed, kernels),
-        *audit.against_lock(spec, stamp, installed),
-        *audit.conflicts(spec, stamp, installed),
+        *packages.against_lock(spec, stamp, installed),
+        *packages.conflicts(spec, stamp, installed),
     ]
     if problems:
         raise _failed_audit(spec, problems)
@@ -177,7 +178,7 @@ def _seal(spec: Spec, stamp: Stamp, *, before_eviction: Mapping[str, str] | None
     if checked.faulty and before_eviction is None:
         say(f"uv's cache is damaged ({'; '.join(checked.problems)}). Fetching those packages again.")
         spec.installer.evict(checked.faulty)
-        return _seal(spec, build.build(spec, stamp.inputs), before_eviction=checked.differing)
+        return _seal(spec, fresh.build(spec, stamp.inputs), before_eviction=checked.differing)
     if checked.differing and checked.differing == before_eviction:
         # Two downloads with the lock's hash agree, so the wheel's own RECORD is wrong, as after a repacking.
         stamp.as_published = checked.differing

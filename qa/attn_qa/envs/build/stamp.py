@@ -7,7 +7,7 @@ from typing import Literal
 from pydantic import BaseModel, ValidationError
 
 from attn_qa import files
-from attn_qa.envs.manifest import Manifest
+from attn_qa.envs.wheelhouse.manifest import Manifest
 from attn_qa.files import folders
 
 FILE = "attn-qa.json"

@@ -9,15 +9,16 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from attn_qa import files
-from attn_qa.envs import audit, external, image, project, recognising
-from attn_qa.envs.buildtools import SDIST_BUILD_REQUIRES, build_tools
+from attn_qa.envs.audit import packages
+from attn_qa.envs.audit.installed import Distribution, by_name, distributions
+from attn_qa.envs.build import external, image, project, recognising
+from attn_qa.envs.build.buildtools import SDIST_BUILD_REQUIRES, build_tools
+from attn_qa.envs.build.spec import Spec
+from attn_qa.envs.build.stamp import Stamp, discard_stamp
 from attn_qa.envs.errors import BrokenEnvironment
 from attn_qa.envs.files import text_hash
-from attn_qa.envs.installed import Distribution, by_name, distributions
-from attn_qa.envs.lockfile import Lock, Pin, file_name, local_path
+from attn_qa.envs.lock.lockfile import Lock, Pin, file_name, local_path
 from attn_qa.envs.pyproject import read_pyproject
-from attn_qa.envs.spec import Spec
-from attn_qa.envs.stamp import Stamp, discard_stamp
 from attn_qa.files import folders
 from attn_qa.process import say
 
@@ -34,7 +35,7 @@ def build(spec: Spec, inputs: dict[str, str]) -> Stamp:
     borrowed = spec.image.lend(spec.pins, spec.environment) if spec.image else {}
     if spec.image:
         say(f"Borrowing {len(borrowed)} packages from {spec.image.interpreter.executable}.")
-    _install(spec, audit.wanted_pins(spec, borrowed) - _built_in_venv(spec))
+    _install(spec, packages.wanted_pins(spec, borrowed) - _built_in_venv(spec))
     while too_old := _too_old(spec, borrowed):
         say(
             f"The lock's packages cannot use the image's {', '.join(sorted(too_old))}; installing the lock's."
@@ -42,11 +43,11 @@ def build(spec: Spec, inputs: dict[str, str]) -> Stamp:
         borrowed = {name: distribution for name, distribution in borrowed.items() if name not in too_old}
         _install(
             spec,
-            audit.wanted_pins(spec, borrowed) - _built_in_venv(spec) - by_name(spec.site_packages).keys(),
+            packages.wanted_pins(spec, borrowed) - _built_in_venv(spec) - by_name(spec.site_packages).keys(),
         )
     image.link(borrowed.values(), spec.site_packages, spec.python, spec.interpreter.short_version)
     stamp = Stamp(inputs=inputs, borrowed={name: item.version for name, item in sorted(borrowed.items())})
-    _build_in_venv(spec, audit.wanted_pins(spec, borrowed) & _built_in_venv(spec))
+    _build_in_venv(spec, packages.wanted_pins(spec, borrowed) & _built_in_venv(spec))
     for package in spec.externals:
         wheel = external.obtain(spec, package)
         external.install(spec, wheel)
@@ -173,7 +174,7 @@ def _too_old(spec: Spec, borrowed: dict[str, Distribution]) -> set[str]:
         return set()
     installed = distributions(spec.site_packages)
     markers = spec.interpreter.markers
-    unmet = audit.unmet_requirements(spec, installed, {item.name: item for item in installed} | borrowed)
+    unmet = packages.unmet_requirements(spec, installed, {item.name: item for item in installed} | borrowed)
     names: set[str] = {canonicalize_name(requirement.name) for _, requirement in unmet}
     names = (names & borrowed.keys() & spec.pins.keys()) - {"torch", *spec.environment.borrow}
     for requirement in (item for lender in borrowed.values() for item in lender.requires(markers) if names):

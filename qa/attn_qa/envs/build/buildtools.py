@@ -9,8 +9,8 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from attn_qa import files
-from attn_qa.envs.installed import by_name
-from attn_qa.envs.spec import Spec
+from attn_qa.envs.audit.installed import by_name
+from attn_qa.envs.build.spec import Spec
 
 SDIST_BUILD_REQUIRES = ("setuptools", "wheel", "ninja", "packaging", "psutil")
 

@@ -13,8 +13,8 @@ from operator import attrgetter
 from pathlib import Path
 from stat import S_ISDIR
 
+from attn_qa.envs.audit.installed import Distribution
 from attn_qa.envs.files import file_hash
-from attn_qa.envs.installed import Distribution
 
 # Hashing torch's libraries would add seconds to every build. Outside the kernel packages, a file this
 # large is judged by its size at first, and hashed once any file of its package has been touched.

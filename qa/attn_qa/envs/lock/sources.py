@@ -8,8 +8,8 @@ from packaging.markers import Marker
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from attn_qa.envs.inputs import Inputs
-from attn_qa.envs.lockfile import Lock, Pin, local_name, local_path
+from attn_qa.envs.lock.inputs import Inputs
+from attn_qa.envs.lock.lockfile import Lock, Pin, local_name, local_path
 from attn_qa.envs.uv_settings import Index, Source, UvSettings
 from attn_qa.matrix import Environment
 

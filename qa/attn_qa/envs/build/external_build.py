@@ -7,12 +7,13 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from attn_qa.envs import external_pins, manifest
-from attn_qa.envs.buildtools import SDIST_BUILD_REQUIRES, build_tools, own_build_folder
-from attn_qa.envs.installed import by_name
-from attn_qa.envs.lockfile import Lock
-from attn_qa.envs.manifest import Wheel
-from attn_qa.envs.spec import Spec
+from attn_qa.envs.audit.installed import by_name
+from attn_qa.envs.build.buildtools import SDIST_BUILD_REQUIRES, build_tools, own_build_folder
+from attn_qa.envs.build.spec import Spec
+from attn_qa.envs.lock import external_pins
+from attn_qa.envs.lock.lockfile import Lock
+from attn_qa.envs.wheelhouse import manifest
+from attn_qa.envs.wheelhouse.manifest import Wheel
 from attn_qa.matrix import External
 from attn_qa.process import say
 

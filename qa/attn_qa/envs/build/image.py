@@ -14,11 +14,11 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from attn_qa import files
+from attn_qa.envs.audit.installed import Distribution, by_name, is_kernel_package
 from attn_qa.envs.errors import BrokenEnvironment
 from attn_qa.envs.files import text_hash
-from attn_qa.envs.installed import Distribution, by_name, is_kernel_package
 from attn_qa.envs.interpreter import Interpreter, probe
-from attn_qa.envs.lockfile import Pin, asked_for, dependencies
+from attn_qa.envs.lock.lockfile import Pin, asked_for, dependencies
 from attn_qa.matrix import Environment
 
 # The image's own scripts start the image's Python, and `torchrun` would then test the image's packages.

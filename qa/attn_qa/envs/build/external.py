@@ -8,16 +8,18 @@ from pathlib import Path
 from packaging.specifiers import SpecifierSet
 
 from attn_qa import files
-from attn_qa.envs import external_build, external_pins, manifest, usage
+from attn_qa.envs.audit.installed import by_name
+from attn_qa.envs.build import external_build, usage
+from attn_qa.envs.build.spec import Spec
 from attn_qa.envs.errors import BrokenEnvironment
 from attn_qa.envs.file_locks import exclusively
 from attn_qa.envs.files import file_hash, text_hash
-from attn_qa.envs.installed import by_name
 from attn_qa.envs.installer import Installer
 from attn_qa.envs.interpreter import can_install
-from attn_qa.envs.lockfile import Lock
-from attn_qa.envs.manifest import Manifest, Wheel
-from attn_qa.envs.spec import Spec
+from attn_qa.envs.lock import external_pins
+from attn_qa.envs.lock.lockfile import Lock
+from attn_qa.envs.wheelhouse import manifest
+from attn_qa.envs.wheelhouse.manifest import Manifest, Wheel
 from attn_qa.matrix import External
 
 

@@ -6,10 +6,10 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
-from attn_qa.envs.image import not_borrowed
-from attn_qa.envs.installed import Distribution, is_kernel_package
-from attn_qa.envs.spec import Spec
-from attn_qa.envs.stamp import Stamp
+from attn_qa.envs.audit.installed import Distribution, is_kernel_package
+from attn_qa.envs.build.image import not_borrowed
+from attn_qa.envs.build.spec import Spec
+from attn_qa.envs.build.stamp import Stamp
 from attn_qa.model.kernel import GENERATIONS
 
 HUB_LOADER = "kernels"

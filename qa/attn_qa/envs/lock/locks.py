@@ -10,15 +10,16 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from attn_qa import repository
-from attn_qa.envs import external_pins, settings, sources
+from attn_qa.envs import settings
 from attn_qa.envs.errors import BrokenEnvironment
 from attn_qa.envs.files import file_hash, read_text, text_hash
-from attn_qa.envs.inputs import Inputs, read_inputs
 from attn_qa.envs.installer import Installer
 from attn_qa.envs.interpreter import markers_for
-from attn_qa.envs.lockfile import Lock, local_path, parse_lock
+from attn_qa.envs.lock import external_pins, sources
+from attn_qa.envs.lock.inputs import Inputs, read_inputs
+from attn_qa.envs.lock.lockfile import Lock, local_path, parse_lock
+from attn_qa.envs.lock.uv_lock import UvLock, with_additions
 from attn_qa.envs.pyproject import read_pyproject
-from attn_qa.envs.uv_lock import UvLock, with_additions
 from attn_qa.envs.uv_settings import UvSettings, read_uv_settings
 from attn_qa.envs.variants import environment_of
 from attn_qa.matrix import Environment, Matrix

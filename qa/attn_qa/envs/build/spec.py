@@ -7,13 +7,14 @@ from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
 
-from attn_qa.envs import interpreter, locks, settings
-from attn_qa.envs.checkout import Checkout
+from attn_qa.envs import interpreter, settings
+from attn_qa.envs.build.checkout import Checkout
+from attn_qa.envs.build.image import Image, find_image
 from attn_qa.envs.errors import BrokenEnvironment
-from attn_qa.envs.image import Image, find_image
 from attn_qa.envs.installer import Installer
 from attn_qa.envs.interpreter import Interpreter
-from attn_qa.envs.lockfile import Lock, Pin
+from attn_qa.envs.lock import locks
+from attn_qa.envs.lock.lockfile import Lock, Pin
 from attn_qa.envs.variants import environment_of
 from attn_qa.matrix import Environment, External, Matrix
 

@@ -7,11 +7,11 @@ from urllib.parse import unquote, urlsplit
 
 from packaging.utils import canonicalize_name
 
-from attn_qa.envs.buildtools import build_tools, own_build_folder
+from attn_qa.envs.audit.installed import distributions
+from attn_qa.envs.build.buildtools import build_tools, own_build_folder
+from attn_qa.envs.build.spec import Spec
 from attn_qa.envs.errors import BrokenEnvironment
-from attn_qa.envs.installed import distributions
 from attn_qa.envs.pyproject import read_pyproject
-from attn_qa.envs.spec import Spec
 
 PROJECT = "the project"
 

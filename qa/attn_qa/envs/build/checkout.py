@@ -7,8 +7,8 @@ import subprocess
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
+from attn_qa.envs.audit.integrity import LARGE_FILE
 from attn_qa.envs.files import file_hash, text_hash
-from attn_qa.envs.integrity import LARGE_FILE
 from attn_qa.envs.pyproject import read_toml
 
 BUILD_FILES = (

@@ -13,7 +13,7 @@ from packaging.utils import canonicalize_name
 from attn_qa.envs.errors import BrokenEnvironment
 from attn_qa.envs.files import read_text
 from attn_qa.envs.installer import Installer
-from attn_qa.envs.lockfile import Lock, Pin, parse_lock
+from attn_qa.envs.lock.lockfile import Lock, Pin, parse_lock
 from attn_qa.envs.pyproject import read_pyproject, read_toml
 from attn_qa.envs.uv_settings import Index, Source, UvSettings, relative_place
 from attn_qa.matrix import Environment, choices

@@ -9,9 +9,10 @@ from functools import cache
 from pathlib import Path
 
 from attn_qa import files
-from attn_qa.envs import recognising, settings, usage
+from attn_qa.envs import settings
+from attn_qa.envs.build import recognising, usage
+from attn_qa.envs.build.stamp import discard_stamp, read_stamp
 from attn_qa.envs.file_locks import LOCK_FILE, if_free
-from attn_qa.envs.stamp import discard_stamp, read_stamp
 from attn_qa.envs.variants import each_variant, environment_of
 from attn_qa.files import folders
 from attn_qa.matrix import Environment, Matrix, MatrixError, load

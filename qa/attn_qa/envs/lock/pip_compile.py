@@ -7,12 +7,12 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from attn_qa import files
-from attn_qa.envs import sources
 from attn_qa.envs.errors import BrokenEnvironment
 from attn_qa.envs.files import read_text, write_toml
-from attn_qa.envs.inputs import Inputs
 from attn_qa.envs.installer import Installer
-from attn_qa.envs.lockfile import Lock, Pin, parse_lock
+from attn_qa.envs.lock import sources
+from attn_qa.envs.lock.inputs import Inputs
+from attn_qa.envs.lock.lockfile import Lock, Pin, parse_lock
 from attn_qa.envs.pyproject import read_toml
 
 

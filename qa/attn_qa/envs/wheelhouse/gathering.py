@@ -15,17 +15,19 @@ from packaging.requirements import Requirement
 
 import attn_qa
 from attn_qa import files
-from attn_qa.envs import build, external, external_build, external_pins, image, locks, manifest
+from attn_qa.envs.build import external, external_build, fresh, image
+from attn_qa.envs.build.spec import spec_for
 from attn_qa.envs.errors import BrokenEnvironment
 from attn_qa.envs.files import file_hash
-from attn_qa.envs.inputs import Inputs
 from attn_qa.envs.installer import Installer
 from attn_qa.envs.interpreter import can_install, markers_for
-from attn_qa.envs.lockfile import Lock, Pin
-from attn_qa.envs.pip_compile import resolve
+from attn_qa.envs.lock import external_pins, locks
+from attn_qa.envs.lock.inputs import Inputs
+from attn_qa.envs.lock.lockfile import Lock, Pin
+from attn_qa.envs.lock.pip_compile import resolve
 from attn_qa.envs.pyproject import read_pyproject
-from attn_qa.envs.spec import spec_for
 from attn_qa.envs.variants import each_variant, environment_of
+from attn_qa.envs.wheelhouse import manifest
 from attn_qa.matrix import Environment, External, Matrix
 from attn_qa.process import say
 
@@ -52,13 +54,13 @@ class Wheelhouse:
             elif pin.commit:
                 self._build_commit(installer, pin)
             elif "://" in pin.place and not pin.folder(self.matrix.root):
-                self._download(installer, [pin], python, build.carried_folder(self.folder, pin))
+                self._download(installer, [pin], python, fresh.carried_folder(self.folder, pin))
         for (indexes, hashed), group in groups.items():
             self._download(installer.held_to(indexes, hashed=hashed), group, python, self.folder)
         folders = [folder for pin in wanted if (folder := pin.folder(self.matrix.root))]
         folders += [self.matrix.root / environment.project_path] if environment.project != "none" else []
         tools = [tool for folder in folders for tool in read_pyproject(folder).build_requires]
-        tools += build.tools_in_venv(lock, [pin.name for pin in wanted])
+        tools += fresh.tools_in_venv(lock, [pin.name for pin in wanted])
         if any(self.folder.rglob("*.tar.gz")):
             tools += [Requirement("setuptools"), Requirement("wheel")]
         # What builds with torch builds against the venv's own.
@@ -176,7 +178,7 @@ class Wheelhouse:
             self._download(installer, lock.pins, python, self.folder)
 
     def _build_commit(self, installer: Installer, pin: Pin) -> None:
-        folder = build.carried_folder(self.folder, pin)
+        folder = fresh.carried_folder(self.folder, pin)
         if any(folder.glob("*.whl")):
             return
         with installer.scratch() as scratch:  # No hash would show that pip's own copy was cut short.
@@ -211,7 +213,7 @@ class Wheelhouse:
         bare = spec.environment.model_copy(update={"external": (package,), "project": "none"})
         with installer.scratch() as scratch:
             spec = replace(spec, installer=installer, environment=bare, folder=scratch / name)
-            build.build(spec, {})
+            fresh.build(spec, {})
             for capability in _capabilities(package):
                 external.copy_into(
                     self.folder, external.obtain(replace(spec, capability=capability), package)

@@ -10,15 +10,15 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from attn_qa.envs import locks
+from attn_qa.envs.build.spec import spec_for
+from attn_qa.envs.build.venvs import Venv, prepare_spec
 from attn_qa.envs.errors import BrokenEnvironment
-from attn_qa.envs.inputs import Inputs
-from attn_qa.envs.lockfile import Lock, asked_for
-from attn_qa.envs.pip_compile import resolve
+from attn_qa.envs.lock import locks
+from attn_qa.envs.lock.inputs import Inputs
+from attn_qa.envs.lock.lockfile import Lock, asked_for
+from attn_qa.envs.lock.pip_compile import resolve
 from attn_qa.envs.pyproject import read_pyproject
-from attn_qa.envs.spec import spec_for
 from attn_qa.envs.uv_settings import Source
-from attn_qa.envs.venvs import Venv, prepare_spec
 from attn_qa.matrix import Matrix
 
 

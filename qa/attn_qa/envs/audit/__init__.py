@@ -1,0 +1,1 @@
+"""Checking that a Python holds what it should."""

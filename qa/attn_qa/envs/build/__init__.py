@@ -1,0 +1,1 @@
+"""Building a venv from its lock, reusing it, and freeing it."""

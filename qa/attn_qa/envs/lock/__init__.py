@@ -1,0 +1,1 @@
+"""Making locks, reading them, and telling when one is stale."""

@@ -1,0 +1,1 @@
+"""The folder of wheels that serves a machine with no network."""
