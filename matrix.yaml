@@ -303,6 +303,7 @@ suites:
     <<: *large
     level: L3
     environment: fa4
+    architectures: [h100, b200]
     variables: {ATTN_TEST_BACKENDS: fa4, ATTN_TEST_DEVICE: cuda}
     min_passed: 14
     min_calling: 13
@@ -310,7 +311,7 @@ suites:
     <<: *context_parallel
     level: L3
     environment: fa4
-    architectures: [h100]
+    architectures: [h100, b200]
     variables: {ATTN_TEST_BACKENDS: fa4, ATTN_TEST_DEVICE: cuda}
     min_passed: 82
     min_calling: 61
@@ -347,12 +348,22 @@ suites:
     level: L3
     environment: fa4
     architectures: [cpu]
-    tests: [tests/compile]
+    tests: [tests/compile/test_sm100.py]
     min_passed: 15
     args: [-n, 2]
     variables: {CUDA_VISIBLE_DEVICES: ""}
     launches_nothing: true
     canary: true
+  l3_fa4_compile_all: # Every kernel that the rehearsal shows FA4's suites to need on a B200.
+    level: L3
+    environment: fa4_rehearsal
+    architectures: [cpu]
+    tests: [tests/compile/test_rehearsed.py]
+    min_passed: 178
+    variables: {CUDA_VISIBLE_DEVICES: "", OMP_NUM_THREADS: 1}
+    launches_nothing: true
+    timeout: 7200
+    when: [nightly, manual]
   l3_rehearsal: # Every GPU suite above, as each GPU that it admits: docs/rehearsal.md.
     level: L3
     environment: fa4_rehearsal

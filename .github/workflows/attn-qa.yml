@@ -1352,6 +1352,49 @@ jobs:
           name: result-l3_fa4_compile--cpu-${{ github.run_attempt }}
           path: ${{ runner.temp }}/results
           if-no-files-found: warn
+  l3_fa4_compile_all--cpu:
+    name: l3_fa4_compile_all on cpu
+    if: ${{ github.event_name == 'schedule' || github.event_name == 'workflow_dispatch' }}
+    runs-on:
+      - ubuntu-latest
+    timeout-minutes: 150
+    permissions:
+      contents: read
+    env:
+      ATTN_QA_ARCHITECTURE: cpu
+    steps:
+      - name: Check out
+        uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+        with:
+          persist-credentials: false
+          fetch-depth: 1
+      - name: Keep environments outside the checkout
+        run: |
+          home="${ATTN_QA_HOME:-$RUNNER_TOOL_CACHE/attn-qa}"
+          {
+            echo "ATTN_QA_HOME=$home"
+            echo "UV_CACHE_DIR=${UV_CACHE_DIR:-$home/uv-cache}"
+            echo "UV_PYTHON_INSTALL_DIR=${UV_PYTHON_INSTALL_DIR:-$home/pythons}"
+            echo "ATTN_QA_RESULTS=$RUNNER_TEMP/results"
+          } >> "$GITHUB_ENV"
+      - name: Install uv
+        uses: astral-sh/setup-uv@c771a70e6277c0a99b617c7a806ffedaca235ff9 # v9.0.0
+        with:
+          version: '0.13.15'
+          enable-cache: false
+          tool-dir: ${{ runner.temp }}/tools
+          tool-bin-dir: ${{ runner.temp }}/bin
+      - name: Install attn-qa and nox
+        run: uv tool install --python 3.12 --reinstall-package attn-qa --with-executables-from nox -- ./qa
+      - name: Run the suite
+        run: exec nox -s l3_fa4_compile_all
+      - name: Upload the result
+        if: ${{ always() }}
+        uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
+        with:
+          name: result-l3_fa4_compile_all--cpu-${{ github.run_attempt }}
+          path: ${{ runner.temp }}/results
+          if-no-files-found: warn
   l3_rehearsal--cpu:
     name: l3_rehearsal on cpu
     if: ${{ github.event_name == 'pull_request' || github.event_name == 'merge_group' || github.event_name == 'schedule' || github.event_name == 'workflow_dispatch' }}
@@ -1430,6 +1473,7 @@ jobs:
       - l3_fa4_guards--cpu
       - l3_fa4_damage--cpu
       - l3_fa4_compile--cpu
+      - l3_fa4_compile_all--cpu
       - l3_rehearsal--cpu
     runs-on: ubuntu-latest
     timeout-minutes: 15

@@ -1,8 +1,6 @@
 """The kernels that l3_fa4 needs on a B200 compile, for the arguments that the adapter passes. None runs."""
 
-import importlib
 import itertools
-import os
 
 import pytest
 import torch
@@ -43,24 +41,6 @@ def covering_cases():
         name = max(CALLS, key=lambda name: len(kinds(CALLS[name]) & wanted))
         wanted -= kinds(CALLS[name])
         yield name
-
-
-@pytest.fixture
-def interface(monkeypatch):
-    """FA4, with the two things answered that it asks of the driver while compiling."""
-    assert FA4.status.usable, FA4.status.reason
-    monkeypatch.setattr(FA4, "status", FA4.status)  # one failure must not disable it for the other tests
-    # A persistent kernel's grid is sized by the number of SMs.
-    sms = int(os.environ["FLASH_ATTENTION_NUM_SMS"])
-    monkeypatch.setattr("cutlass.utils.HardwareInfo.__init__", lambda *_: None)
-    monkeypatch.setattr("cutlass.utils.HardwareInfo.get_device_multiprocessor_count", lambda _: sms)
-    # The deterministic backward exports semaphores by DLPack, which would wait on the current stream.
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-    export = torch.Tensor.__dlpack__
-    monkeypatch.setattr(
-        torch.Tensor, "__dlpack__", lambda x, **options: export(x, **options | {"stream": -1})
-    )
-    return importlib.import_module("flash_attn.cute.interface")
 
 
 def watch_compiles(monkeypatch, functions, compiler):

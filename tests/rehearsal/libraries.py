@@ -13,7 +13,10 @@ from flash_attn.cute import interface as fa4
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_map
 
+from rehearsal.calls import Fa4Call, Layout, call_on, describe, fa4_kernels
+
 CALLS = set()  # (kernel, direction)
+FA4_KERNELS = {}  # Each that FA4 would have compiled, with the first call that needs it.
 _PYTORCH_KERNELS = (
     "_flash_attention_forward",
     "_flash_attention_backward",
@@ -48,47 +51,17 @@ def install(gpu, generation, cut_down, folder):
         _stand_in(generation, cut_down, folder)
 
 
-class _Layout:
-    """All that an argument check can see of a tensor."""
-
-    def __init__(self, x):
-        self.key = (x.shape, x.stride(), x.storage_offset() % 16, x.dtype, x.requires_grad)
-
-    def __hash__(self):
-        return hash(self.key)
-
-    def __eq__(self, other):
-        return self.key == other.key
-
-    def on(self, device):
-        shape, strides, offset, dtype, requires_grad = self.key
-        x = torch.empty_strided(shape, strides, dtype=dtype, device=device)
-        if offset:
-            x = x.new_empty(offset + x.untyped_storage().nbytes()).as_strided(shape, strides, offset)
-        return x.requires_grad_(requires_grad)
-
-    def empty(self):
-        shape, strides, _, dtype, _ = self.key
-        return torch.empty_strided(shape, strides, dtype=dtype)
-
-
 def _without_data(function, device):
     """`function` sees meta or fake CUDA tensors, once for each distinct call."""
-
-    def describe(value):
-        return _Layout(value) if isinstance(value, torch.Tensor) else value
-
-    def fake(value):
-        return value.on(device) if isinstance(value, _Layout) else value
 
     @functools.cache
     def results(*arguments, **options):
         with contextlib.nullcontext() if device == "meta" else FakeTensorMode(), torch.no_grad():
-            return tree_map(describe, function(*map(fake, arguments), **tree_map(fake, options)))
+            return tree_map(describe, call_on(device, function, arguments, options))
 
     def run(*arguments, **options):
         layouts = results(*map(describe, arguments), **tree_map(describe, options))
-        return tuple(value.empty() if isinstance(value, _Layout) else value for value in layouts)
+        return tuple(value.empty() if isinstance(value, Layout) else value for value in layouts)
 
     return run
 
@@ -113,7 +86,13 @@ def _fa4(gpu):
     """The real FA4 checks the arguments, picks a configuration and constructs its kernels."""
     os.environ["FLASH_ATTENTION_NUM_SMS"] = str(gpu.multi_processor_count)
     cutlass.base_dsl.BaseDSL._get_dsl().envar.arch = f"sm_{gpu.sm}{'a' * (gpu.sm >= 90)}"
-    cutlass.cute.compile = lambda *_, **__: object()
+    compiled = []
+
+    def compile(kernel, *_, **__):
+        compiled.append(kernel)
+        return object()
+
+    cutlass.cute.compile = compile
     cutlass.utils.HardwareInfo.__init__ = lambda *_: None
     cutlass.utils.HardwareInfo.get_device_multiprocessor_count = lambda _: gpu.multi_processor_count
     # The deterministic backward exports semaphores by DLPack, which would wait on the current stream.
@@ -127,6 +106,13 @@ def _fa4(gpu):
         def run(*arguments, **options):
             result = checked(*arguments, **options)
             CALLS.add(("fa4", direction))
+            if compiled:
+                compiled.clear()
+                call = Fa4Call(
+                    function.__name__, tuple(map(describe, arguments)), tree_map(describe, options)
+                )
+                for kernel in fa4_kernels(fa4):
+                    FA4_KERNELS.setdefault(kernel, call)
             return result
 
         return run

@@ -10,10 +10,12 @@ class Outcome:
     passed: dict = dataclasses.field(default_factory=dict)  # test: each (kernel, direction) that it called
     skipped: dict = dataclasses.field(default_factory=dict)  # test: reason
     failed: dict = dataclasses.field(default_factory=dict)  # test: report
+    fa4_kernels: dict = dataclasses.field(default_factory=dict)  # kernel: a call that needs it
 
     def add(self, step, label):
-        for name, tests in vars(step).items():
-            vars(self)[name].update({test + label: value for test, value in tests.items()})
+        for name in ("passed", "skipped", "failed"):
+            getattr(self, name).update({test + label: value for test, value in getattr(step, name).items()})
+        self.fa4_kernels = step.fa4_kernels | self.fa4_kernels
 
     def calling(self, kernel):
         return {test for test, calls in self.passed.items() if any(name == kernel for name, _ in calls)}

@@ -37,6 +37,7 @@ def play(gpu, generation, cut_down, root, variables, arguments):
         status = pytest.main([*arguments, "-p", "xdist.plugin", "-n", "0", *quiet], [recorder])
     if status and not recorder.outcome.failed:
         recorder.outcome.failed["pytest"] = f"exit status {status}\n{output.getvalue()[-2000:]}"
+    recorder.outcome.fa4_kernels = libraries.FA4_KERNELS
     return recorder.outcome
 
 
