@@ -64,7 +64,7 @@ HARMLESS: dict[type[Record], dict[str, Rule]] = {
         "pass_variables": _reordered,
     },
     Ci: {
-        **_each(_BY_EFFECT, "checks secrets"),
+        **_each(_BY_EFFECT, "checks secrets ignore_paths"),
         "nightly": _same_days,
         "submodules": _turned_on,
         "push_branches": _more,
@@ -80,7 +80,7 @@ HARMLESS: dict[type[Record], dict[str, Rule]] = {
     # Two of a level's fields only say which matrices are valid.
     Level: {"when": _BY_EFFECT, **_each(_anything, "generations fa4_with_cp")},
     Suite: {
-        **_each(_BY_EFFECT, "level environment architectures when gpus context_parallel"),
+        **_each(_BY_EFFECT, "level environment architectures when paths gpus context_parallel"),
         **_each(_BY_EFFECT, "tests steps variables args command"),
         **_each(_BY_EFFECT, " ".join(FLOORS)),
         **_each(_BY_EFFECT, "allowed_skips allowed_unverified concessions witness directions"),

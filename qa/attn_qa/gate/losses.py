@@ -9,9 +9,11 @@ from packaging.specifiers import SpecifierSet
 
 from attn_qa.gate.changes import changes, is_upgrade
 from attn_qa.matrix import Architecture, Environment, Matrix, Step, Suite
+from attn_qa.model import globs
 from attn_qa.model.kernel import GENERATIONS
 from attn_qa.model.skips import is_allowed
 from attn_qa.model.suite import FLOORS
+from attn_qa.report import phrases
 
 # pytest's defaults. It runs a file or folder that they pass over only when that is named.
 _TEST_FILES = ("test_*.py", "*_test.py")
@@ -26,7 +28,7 @@ def losses(base: Matrix, head: Matrix) -> list[str]:
         if (new := head.suites.get(name)) is None:
             found.append(f"{name}: the suite is dropped")
             continue
-        for compare in (_machines, _scope, _strictness):
+        for compare in (_machines, _paths, _scope, _strictness):
             found += (f"{name}: {loss}" for loss in compare(base, old, head, new))
         found += changes(f"{name}: ", old, new)
         found += changes(f"levels.{new.level}.", base.levels[old.level], head.levels[new.level])
@@ -43,6 +45,8 @@ def losses(base: Matrix, head: Matrix) -> list[str]:
         if not within(folder, head.test_folders):
             found.append(f"test_folders: {folder} is dropped, so its files need no suite")
     found += (f"ci.checks: {target} is dropped" for target in base.ci.checks if target not in head.ci.checks)
+    if more := _no_longer_matched(head.ci.ignore_paths, base.ci.ignore_paths):
+        found.append(f"ci.ignore_paths: more changes may go untested: {', '.join(more)}")
     return list(dict.fromkeys(found))
 
 
@@ -111,6 +115,33 @@ def _machines(base: Matrix, old: Suite, head: Matrix, new: Suite) -> Iterator[st
         yield f"its secrets change: {', '.join(sorted(before ^ after))}"
 
 
+def _paths(base: Matrix, old: Suite, head: Matrix, new: Suite) -> Iterator[str]:
+    if "pull_request" in head.when(new) and not new.paths:
+        return
+    if "pull_request" in base.when(old) and not old.paths:
+        if new.paths:
+            yield f"it ran on every pull request, and now only on those that change {', '.join(new.paths)}"
+    elif lost := _no_longer_matched(old.paths, new.paths):
+        yield f"its paths are narrowed: {', '.join(lost)}"
+
+
+def _no_longer_matched(old: tuple[str, ...], new: tuple[str, ...]) -> list[str]:
+    """The globs that could make `new` miss a file of `old`'s: one that is gone, or a `!` that bites more."""
+    kept = [glob for glob in new if not glob.startswith("!")]
+    lost: list[str] = []
+    for place, glob in enumerate(old):
+        if glob.startswith("!"):
+            continue
+        out = [each for each in old[place:] if each.startswith("!")]
+        exceptions = [
+            [later for later in new[new.index(wide) :] if later.startswith("!") and later not in out]
+            for wide in kept
+            if globs.covers(wide, glob)
+        ]
+        lost += sorted(exceptions, key=len)[0] if exceptions else [glob]
+    return list(dict.fromkeys(lost))
+
+
 def _capability(old: Architecture, new: Architecture) -> Iterator[str]:
     if SpecifierSet(old.capability or "") != SpecifierSet(new.capability or ""):
         before, after = (f"capability {old.capability}" if old.capability else "no GPU"), new.capability
@@ -124,8 +155,8 @@ def _architecture(old: Architecture, new: Architecture) -> Iterator[str]:
     one_kind = re.fullmatch(r"==\d+\.\d+", str(SpecifierSet(old.capability or "")))
     if not new.has_runner:
         yield f"the architecture {old.name} no longer has a runner"
-    elif set(old.labels) != set(new.labels) and not one_kind:
-        yield f"{old.name} moves from the runner {', '.join(old.labels)} to {', '.join(new.labels)}"
+    elif (old.group, set(old.labels)) != (new.group, set(new.labels)) and not one_kind:
+        yield f"{old.name} moves from the runner {phrases.runner(old)} to {phrases.runner(new)}"
     yield from changes(f"architectures.{old.name}.", old, new)
 
 

@@ -36,3 +36,6 @@ class Ci(Record):
         default="standalone",
         description="`reusable` for a workflow that your own calls, `none` for another CI system.",
     )
+    ignore_paths: f.Globs = Field(
+        default=(), description="A pull request that changes nothing else makes no suite due."
+    )

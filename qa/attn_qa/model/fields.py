@@ -10,6 +10,8 @@ from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 from pydantic import AfterValidator, BeforeValidator, Field, StrictInt, StrictStr
 
+from attn_qa.model import globs
+
 Generation = Literal["none", "fa2", "fa3", "fa4"]
 Direction = Literal["forward", "backward"]
 Trigger = Literal["pull_request", "label", "merge_queue", "push", "nightly", "manual"]
@@ -45,6 +47,12 @@ def _distinct(items: tuple[T, ...]) -> tuple[T, ...]:
         if item in seen:
             raise ValueError(f"{item!r} is listed twice; expected each entry once")
         seen.add(item)
+    return items
+
+
+def _not_negated_first(items: tuple[str, ...]) -> tuple[str, ...]:
+    if items and items[0].startswith("!"):
+        raise ValueError("expected a glob before the first `!`, which only takes files out again")
     return items
 
 
@@ -120,9 +128,11 @@ Capability = Annotated[StrictStr, AfterValidator(_capability)]
 PackageRequirement = Annotated[Line, AfterValidator(_requirement)]
 PackageVersion = Annotated[Line, AfterValidator(_version)]
 RepositoryPath = Annotated[Line, AfterValidator(_inside_repository)]
+Glob = Annotated[Line, AfterValidator(globs.checked)]
 Command = Annotated[tuple[Text, ...], Field(min_length=1)]
 Positive = Annotated[StrictInt, Field(ge=1)]
 
 Distinct = Annotated[tuple[T, ...], AfterValidator(_distinct)]
 Some = Annotated[tuple[T, ...], Field(min_length=1), AfterValidator(_distinct)]
+Globs = Annotated[tuple[Glob, ...], AfterValidator(_distinct), AfterValidator(_not_negated_first)]
 ONE_OR_MORE = BeforeValidator(_one_as_list, json_schema_input_type=str | list[str])

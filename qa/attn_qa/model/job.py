@@ -75,7 +75,7 @@ class Job:
     def self_hosted(self) -> bool:
         """A GPU runner is the repository's own, even when its label looks like one of GitHub's."""
         hosted = all(label.lower().startswith(_HOSTED_LABELS) for label in self.architecture.labels)
-        return self.covered and (self.architecture.needs_gpu or not hosted)
+        return self.covered and (self.architecture.needs_gpu or bool(self.architecture.group) or not hosted)
 
     def due(self, event: Trigger) -> bool:
         """`label` stands for a pull request that carries the label, so it is a pull request too."""

@@ -99,6 +99,9 @@ class Suite(Named):
         default=1, description="The fewest passing tests that must call its kernel backward."
     )
     shards: f.Positive = Field(default=1, description="The number of jobs that its tests are divided among.")
+    paths: f.Globs = Field(
+        default=(), description="A pull request that changes such a file runs it. Others need the label."
+    )
 
     def steps_in(self, environment: str) -> tuple[Step, ...]:
         """The runs in one environment, each with the suite's own fields folded in."""

@@ -59,6 +59,10 @@ def architecture(record: Architecture) -> Line:
     return f"{record.name} ", Code(record.capability)
 
 
+def runner(record: Architecture) -> str:
+    return ", ".join(filter(None, [record.group and f"group {record.group}", *record.labels]))
+
+
 def hardware(result: Result) -> list[Line]:
     kinds = Counter(f"{gpu.name} ({gpu.capability})" for gpu in result.gpus)
     lines: list[Line] = [f"{count} x {kind}" for kind, count in kinds.items()]

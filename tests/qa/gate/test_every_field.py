@@ -18,6 +18,7 @@ version: 1
 architectures:
   gpu: {capability: ">=8.0"}
   spare: {capability: "==9.0"}
+  pool: {runner: {group: one, labels: [a]}}
 environments:
   env:
     generation: fa3
@@ -49,12 +50,14 @@ suites:
     directions: [forward, backward]
     canary: true
     verify: true
-  plain: {level: L3, environment: own, architectures: [gpu], tests: [tests/c]}
+    paths: [src/kernels]
+  plain: {level: L3, environment: own, architectures: [gpu, pool], tests: [tests/c]}
 """)
 PLACES = {
     "Matrix": (),
     "Ci": ("ci",),
     "Architecture": ("architectures", "gpu"),
+    "RunnerGroup": ("architectures", "pool", "runner"),
     "Environment": ("environments", "env"),
     "External": ("environments", "env", "external", 0),
     "HubKernel": ("environments", "hub", "hub_kernel"),
@@ -68,10 +71,12 @@ LOSES = yaml.safe_load("""
 Matrix: {test_folders: [tests/a], pass_variables: [ATTN_BACKENDS], concessions: [flaky]}
 Ci:
   {run_label: other, coverage_label: other, install: [./other], python: "3.11", checks: [],
-   nightly: "17 3 1 1 *", secrets: {}, submodules: false, push_branches: [main], workflow: reusable}
+   nightly: "17 3 1 1 *", secrets: {}, submodules: false, push_branches: [main], workflow: reusable,
+   ignore_paths: [docs]}
 Architecture:
   {capability: ">=7.0", runner: other, container: image, container_options: --env A=1, setup: [rm a.py],
    variables: {ATTN_BACKENDS: math}, launcher: [env, A=1], architectures.spare.capability: "==1.0"}
+RunnerGroup: {group: other, labels: [b]}
 Environment:
   {python: "3.11", variables: {A: "1"}, external: [], exclude: [triton], borrow: [numpy], project: editable,
    project_path: other, hold: [torch], overrides: [triton==3.0], environments.own.alongside: [fa2],
@@ -90,7 +95,7 @@ Suite:
    context_parallel: false, gpus: 1, variables: {A: "1"}, args: [--fast], min_passed: 4, min_calling: 4,
    allowed_skips: [slow], witness: [], directions: [forward], concessions: [flaky], when: [push],
    canary: false, verify: false, command: ["true"], suites.plain.launches_nothing: true,
-   allowed_unverified: [dropout], min_calling_forward: 4, min_calling_backward: 4}
+   allowed_unverified: [dropout], min_calling_forward: 4, min_calling_backward: 4, paths: [src/kernels/a.py]}
 Step: {tests: [tests/b/few], variables: {A: "1"}, args: [--fast], environment: env, command: ["true"]}
 KernelFamily: {forward: ["pkg:fwd", "os:getcwd"], backward: ["os:getcwd"], distributions: [a], arguments: fa2,
   reader: "tests.readers:mine"}
@@ -100,7 +105,8 @@ Ci: {nightly: "0 5 * * *", checks: [types, lint], push_branches: [main, master, 
 Environment: {groups: [[torch, triton]], alongside: [], vary: {torch: ["2.11.0", "2.10.0", "2.9.0"]}}
 External: {version: "3.1.0", requires: [einops]}
 Level: {generations: [fa3], fa4_with_cp: true, when: [push, pull_request]}
-Suite: {timeout: 60, shards: 3, min_calling: 6, gpus: 4, witness: [mine, cudnn], architectures: [spare, gpu]}
+Suite: {timeout: 60, shards: 3, min_calling: 6, gpus: 4, witness: [mine, cudnn], architectures: [spare, gpu],
+  paths: [src]}
 """)
 # These hold the records above, or have one possible value.
 SECTIONS = {"version", "architectures", "environments", "levels", "suites", "kernels", "ci"}
