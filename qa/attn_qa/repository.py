@@ -14,8 +14,12 @@ _SUBMODULE_MODE = b":160000"
 def locate(matrix: Matrix) -> tuple[Path, PurePosixPath]:
     """The repository's root, and the matrix's folder inside it. Outside git the two are the same."""
     folder = matrix.root.resolve()
-    root = next((parent for parent in (folder, *folder.parents) if (parent / ".git").exists()), folder)
+    root = root_of(folder)
     return root, PurePosixPath(folder.relative_to(root).as_posix())
+
+
+def root_of(folder: Path) -> Path:
+    return next((parent for parent in (folder, *folder.parents) if (parent / ".git").exists()), folder)
 
 
 def commit(matrix: Matrix, revision: str) -> str:

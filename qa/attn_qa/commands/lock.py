@@ -35,10 +35,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    wanted = list(each_variant(load(args.matrix), args.environments))
+    wanted = []
+    for matrix, name in each_variant(load(args.matrix), args.environments):
+        if matrix.environments[name].existing:
+            print(f"{name}: existing, so it has no lock")
+        else:
+            wanted.append((matrix, name))
     if args.check:
         _require_current(wanted)
-        print(f"Locks are current: {', '.join(matrix.environments[name].label for matrix, name in wanted)}.")
+        if wanted:
+            print(f"Locks are current: {', '.join(at.environments[name].label for at, name in wanted)}.")
         for matrix, name in wanted:
             for gap in gaps(matrix, name, current_lock(matrix, name)):
                 say(f"warning: {matrix.environments[name].label}: {gap}. Run `attn-qa lock`.")

@@ -7,12 +7,14 @@ import sys
 from pathlib import Path
 
 from attn_qa import files
+from attn_qa.ci.github import watched
+from attn_qa.ci.github.annotations import commands_stopped
 from attn_qa.errors import QaError
 from attn_qa.matrix import load
 from attn_qa.model.kernel import BUILT_IN, KernelFamily
 from attn_qa.process import say
 from attn_qa.report import page
-from attn_qa.watch import expectations, report
+from attn_qa.watch import expectations, report, summary
 from attn_qa.watch.witness import Request, witness
 
 _NOT_FOUND = 127  # As a shell has it.
@@ -58,7 +60,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="write each distinct call's shapes, options and count there, for `attn-qa compare`",
     )
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the report there")
+    parser.add_argument(
+        "--json", type=Path, metavar="FILE", help="also write the report there, for `attn-qa init --from`"
+    )
     parser.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND")
 
 
@@ -90,10 +94,13 @@ def run(args: argparse.Namespace) -> int:
         allowed_unverified=args.allow_unverified,
         save_faults=args.save_faults,
         record=args.record,
+        observe=bool(args.json),
     )
     found, calls, tests = witness(request)
-    with contextlib.redirect_stdout(sys.stderr):  # stdout is the command's alone.
-        page.show(report.page(found, calls, tests, [named.kernel for named in expected]))
+    blocks = list(report.page(found, calls, tests, [named.kernel for named in expected]))
+    with contextlib.redirect_stdout(sys.stderr), commands_stopped():  # stdout is the command's alone.
+        page.show(blocks)
+    watched.publish(summary.page(found, tests, blocks), list(summary.faults(found, calls, tests)))
     if args.json:
         files.write(args.json, found, files.REPORT)
     return found.exit_status or int(not found.passed)

@@ -67,7 +67,8 @@ def run(args: argparse.Namespace) -> int:
         print(f"Adopted {adopted.name} {adopted.version} into {folder}, {state}.")
         return 0
     for at_variant, name in wanted:
-        replace(wheelhouse, matrix=at_variant).add_environment(name, externals=not args.no_external)
+        if not matrix.environments[name].existing:
+            replace(wheelhouse, matrix=at_variant).add_environment(name, externals=not args.no_external)
     if args.tools:
         wheelhouse.add_tools()
     files = [file for file in folder.rglob("*") if file.is_file()]

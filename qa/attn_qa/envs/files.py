@@ -1,10 +1,11 @@
 """Reading and hashing files, and writing those that only uv reads."""
 
 import hashlib
-import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
+
+import tomlkit
 
 from attn_qa import files
 from attn_qa.envs.errors import BrokenEnvironment
@@ -32,14 +33,4 @@ def text_hash(text: str) -> str:
 
 
 def write_toml(path: Path, table: Mapping[str, object]) -> None:
-    """For uv to read. A key whose value is None is left out."""
-    files.write(path, "".join(f"{_toml(key)} = {_toml(value)}\n" for key, value in table.items()), files.OWN)
-
-
-def _toml(value: object) -> str:
-    if isinstance(value, Mapping):
-        pairs = (f"{_toml(key)} = {_toml(item)}" for key, item in value.items() if item is not None)
-        return f"{{{', '.join(pairs)}}}"
-    if isinstance(value, list | tuple):
-        return f"[{', '.join(map(_toml, value))}]"
-    return json.dumps(value, ensure_ascii=False, default=str)
+    files.write(path, tomlkit.dumps(table), files.OWN)

@@ -170,7 +170,7 @@ class Installer:
         # pip's options expect a later index to serve the versions that an earlier one lacks. uv's do not.
         like_pip = (self.index_options or searched) and all(index.format == "flat" for index in searched)
         return {
-            "index": [index.model_dump(exclude_unset=True) for index in indexes],
+            "index": [index.model_dump(exclude_unset=True, exclude_none=True) for index in indexes],
             "index-strategy": "unsafe-first-match" if like_pip else "first-index",
             **building,
         }

@@ -18,7 +18,9 @@ from attn_qa.envs.errors import BrokenEnvironment
 from attn_qa.envs.installer import Installer
 
 PROBE = """
-import json, os, platform, sys
+import sys
+sys.path = list(filter(None, sys.path))  # Without the working folder.
+import json, os, platform
 print(json.dumps([sys.executable, os.path.realpath(sys.executable), platform.python_version(), sys.version,
                   sys.path]))
 """
@@ -68,11 +70,10 @@ def _tags(version: str) -> frozenset[Tag]:
     return frozenset([*cpython_tags((major, minor), [abi]), *compatible_tags((major, minor), abi)])
 
 
-def probe(python: str | Path) -> Interpreter:
+def probe(python: str | Path, *, user_site: bool = False) -> Interpreter:
+    command = [python, "-E" if user_site else "-I", "-c", PROBE]
     try:
-        output = subprocess.run(
-            [python, "-I", "-c", PROBE], capture_output=True, timeout=60, check=True
-        ).stdout
+        output = subprocess.run(command, capture_output=True, timeout=60, check=True).stdout
         executable, real, version, build, path = json.loads(output.splitlines()[-1])
     except (OSError, subprocess.SubprocessError, ValueError, IndexError) as error:
         cause = error.strerror if isinstance(error, OSError) else "it does not answer as Python does"

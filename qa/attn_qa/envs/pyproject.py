@@ -3,13 +3,16 @@
 import re
 import tomllib
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+import tomlkit
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from tomlkit.exceptions import TOMLKitError
 
 from attn_qa import files
 from attn_qa.envs.errors import BrokenEnvironment
@@ -52,10 +55,15 @@ class _Tables(_Table):
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    """People write TOML 1.1, which uv takes. Tools write locks in 1.0, which tomllib reads far sooner."""
+    text = read_text(path)
     try:
-        return tomllib.loads(read_text(path))
-    except tomllib.TOMLDecodeError as error:
+        return tomllib.loads(text) if path.suffix == ".lock" else _parsed(text).unwrap()
+    except (tomllib.TOMLDecodeError, TOMLKitError) as error:
         raise BrokenEnvironment(f"{path} is not valid TOML: {error}.") from None
+
+
+_parsed = lru_cache(maxsize=32)(tomlkit.parse)
 
 
 def read_pyproject(folder: Path) -> Pyproject:

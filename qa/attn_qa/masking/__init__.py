@@ -24,7 +24,7 @@ _KEPT_FIELDS = {
     *("kernel", "direction", "calling", "environment", "against", "device", "dtype", "layout", "bias"),
     *("ran", "devices", "description"),
 }
-_LISTS_OF_TESTS = {"tests", "flaky", "not_calling", "passed_tests", "flaky_tests"}
+_LISTS_OF_TESTS = {"tests", "flaky", "not_calling", "passed_tests", "flaky_tests", "gpu_tests"}
 _KEPT_ATTRIBUTES = {"tests", "failures", "errors", "skipped", "time", "timestamp"}
 _UNFINISHED = re.compile(r"://\S{0,4096}\Z|\x1b\[?[\d;]{0,32}\Z")  # A URL, or a colour code.
 _CONTEXT = 4096

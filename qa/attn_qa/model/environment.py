@@ -6,7 +6,7 @@ from typing import Literal, Self
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
-from pydantic import Field
+from pydantic import Field, StrictBool
 from pydantic.json_schema import SkipJsonSchema
 
 from attn_qa.model import fields as f
@@ -39,7 +39,7 @@ class HubKernel(Record):
 
 
 class Environment(Named):
-    """One venv, built from envs/NAME.txt, with at most one FlashAttention generation."""
+    """One venv, built from envs/NAME.txt or `existing`, with at most one FlashAttention generation."""
 
     generation: f.Generation
     python: f.PythonVersion | None = Field(default=None, description="Default: the Python that runs nox.")
@@ -85,6 +85,12 @@ class Environment(Named):
     )
     add: f.Distinct[f.PackageRequirement] = Field(
         default=(), description="What its uv.lock lacks, such as pytest. Locked in envs/NAME.txt."
+    )
+    existing: StrictBool = Field(
+        default=False, description="Use the machine's own Python as it is: nothing is locked or installed."
+    )
+    executable: f.Line | None = Field(
+        default=None, description="The path of that Python. Default: `python3` on PATH."
     )
     variant: SkipJsonSchema[str | None] = Field(default=None, exclude=True)
 

@@ -13,11 +13,22 @@ from attn_qa.model.kernel import GENERATIONS
 from attn_qa.model.violation import Violation, choices
 
 _SHARE_FILES = {"fa2", "fa4"}
+_FOR_A_LOCK = ("uv_lock", "external", "exclude", "overrides", "borrow", "vary", "groups", "hold")
 
 
 def violations(environment: Environment) -> Iterator[Violation]:
-    for rules in (_uv_lock, _externals, _generations, _axes, _combinations):
+    for rules in (_existing, _uv_lock, _externals, _generations, _axes, _combinations):
         yield from rules(environment)
+
+
+def _existing(environment: Environment) -> Iterator[Violation]:
+    if not environment.existing:
+        if environment.executable:
+            yield ("executable",), "names an existing Python; add `existing: true`, or remove it"
+        return
+    for field in _FOR_A_LOCK:
+        if getattr(environment, field):
+            yield (field,), "nothing is installed into an `existing` Python; remove one of the two"
 
 
 def _uv_lock(environment: Environment) -> Iterator[Violation]:
@@ -59,7 +70,8 @@ def _generations(environment: Environment) -> Iterator[Violation]:
     own, beside = environment.generation, environment.alongside
     if own in beside or "none" in beside:
         yield ("alongside",), "expected only other generations than its own, among fa2, fa3 and fa4"
-    if {own, *beside} >= _SHARE_FILES:
+    # Images do hold both. Their audit finds out whose files were installed last.
+    if {own, *beside} >= _SHARE_FILES and not environment.existing:
         yield ("alongside",), "FA2 and FA4 both own flash_attn/cute; expected an environment for each"
     if environment.hub_kernel and own == "none":
         yield ("hub_kernel",), "says where its generation comes from; expected a `generation` other than none"

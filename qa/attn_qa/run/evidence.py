@@ -50,6 +50,11 @@ def gather(
     return sessions, calls
 
 
+def is_a_test_itself(tests: Outcomes, calls: Calls) -> bool:
+    """A command is, unless all that it did was run pytest."""
+    return not (tests.testing and all(call.test for call in calls.counted))
+
+
 def read_events(folder: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     """An event `lost` says that some are missing."""
     try:

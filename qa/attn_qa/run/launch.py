@@ -16,7 +16,7 @@ from attn_qa.model.kernel import GENERATIONS
 from attn_qa.model.result import Failure
 from attn_qa.run import variables, witnessing
 from attn_qa.run.calls import Call, Calls
-from attn_qa.run.evidence import Evidence, gather
+from attn_qa.run.evidence import Evidence, gather, is_a_test_itself
 from attn_qa.run.hardware import Placement
 from attn_qa.run.lookout import Lookout
 from attn_qa.run.outcomes import Outcomes, Sessions
@@ -38,12 +38,15 @@ class Launcher:
         with tempfile.TemporaryDirectory(prefix="attn-qa-") as name:
             folder = Path(name)
             settings, lookout = self._settings(step), Lookout(folder)
+            own = self._variables(step)
+            if self.matrix.environments[self.environment].existing:
+                own = witnessing.through_path(folder, settings, own)
             looks = self.suite.verify or needs_gpu
             with lookout.looking(for_cuda=needs_gpu) if looks else contextlib.nullcontext():
                 finished = process.run(
                     [*step.command, *step.args] if step.command else self._pytest(step),
                     title=f"{self.suite.name} {label}".strip(),
-                    env=witnessing.begin(folder, settings, self._variables(step)),
+                    env=witnessing.begin(folder, settings, own),
                     cwd=self.matrix.root,
                     log=self.log,
                     timeout=timeout,
@@ -112,7 +115,11 @@ class Launcher:
         return {
             **variables.inherited(self.matrix),
             **{name: os.environ[name] for name in secrets if os.environ.get(name)},
-            **variables.activated(self.venv.path),
+            **(
+                variables.existing(self.venv.python)
+                if environment.existing
+                else variables.activated(self.venv.path)
+            ),
             **(variables.fa4_kernel_cache(envs.home(self.matrix), self.venv.versions) if caches else {}),
             **self.placement.variables,
             **environment.variables,
@@ -152,8 +159,7 @@ def _junit(sessions: Sessions) -> tuple[bytes, ...]:
 
 
 def _add_the_command(finished: process.Finished, tests: Outcomes, calls: Calls) -> None:
-    """It is a test itself, unless all that it did was run pytest."""
-    if tests.testing and finished.ok and all(call.test for call in calls.counted):
+    if finished.ok and not is_a_test_itself(tests, calls):
         return
     test = shlex.join(finished.command)
     for names in (tests.collected, tests.started, tests.ended, tests.succeeded):

@@ -35,6 +35,9 @@ class Outcomes:
     exit_reason: str | None = None
     test_files: set[str] = field(default_factory=set)
     testing: bool = False  # Whether it got as far as looking for tests.
+    root: str = ""  # The folder that its tests' ids start from.
+    arguments: tuple[str, ...] = ()
+    paths: tuple[str, ...] = ()  # Where it looked for tests.
     status: int | None = None  # pytest's exit status. None if it did not finish.
     rerun: set[str] = field(default_factory=set)
     _subtests: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
@@ -97,6 +100,8 @@ class Outcomes:
                 self.exit_reason = event["reason"]
             case "testing":
                 self.testing = True
+                self.root = event["root"]
+                self.arguments, self.paths = tuple(event["arguments"]), tuple(event["paths"])
             case "finished":
                 self.status = event["status"]
 
@@ -163,6 +168,7 @@ class Sessions:
                 whole.seconds[test] += seconds
             whole.failures |= each.failures
             whole.rerun |= each.flaky
+            whole.root = whole.root or each.root
             whole.shard = whole.shard or each.shard
         passed = {test for each in self for test in each.passed}
         whole.skipped -= passed

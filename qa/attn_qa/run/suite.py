@@ -143,10 +143,12 @@ class _Run:
         numbers = tuple(map(int, capability.split("."))) if capability else None
         with prepare(self.matrix, environment, capability=numbers) as venv:
             self._note(environment, venv)
+            record = self.matrix.environments[environment]
             if "pytest" not in venv.versions and not all(step.command for step in steps):
-                source = self.matrix.environments[environment].uv_lock or f"envs/{environment}.in"
+                source = venv.python if record.existing else record.uv_lock or f"envs/{environment}.in"
                 raise QaError(f"Environment {environment} has no pytest. Add it to {source}.")
-            witnessing.install_in_venv(venv.site_packages)
+            if not record.existing:
+                witnessing.install_in_venv(venv.site_packages)
             self.checkout.tests_begin()
             self.timings["environment"] += time.monotonic() - started
             log = self.path.with_suffix(".log")

@@ -2,7 +2,8 @@
 
 import fnmatch
 import os
-from collections.abc import Mapping
+import shutil
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from attn_qa.matrix import Matrix
@@ -26,9 +27,25 @@ def inherited(matrix: Matrix) -> dict[str, str]:
     return {
         name: value
         for name, value in os.environ.items()
-        if name in matrix.pass_variables
-        or (not name.startswith(_NEVER_BY_PREFIX) and any(fnmatch.fnmatchcase(name, p) for p in patterns))
+        if name in matrix.pass_variables or _matches(name, patterns)
     }
+
+
+def is_always_passed(name: str) -> bool:
+    return _matches(name, _ALLOWED)
+
+
+def _matches(name: str, patterns: Sequence[str]) -> bool:
+    return not name.startswith(_NEVER_BY_PREFIX) and any(fnmatch.fnmatchcase(name, each) for each in patterns)
+
+
+def existing(python: Path) -> dict[str, str]:
+    """The machine's own Python keeps its user site, and what its activation has set."""
+    path = os.environ.get("PATH", os.defpath)
+    if shutil.which(python.name) != str(python):
+        path = os.pathsep.join([str(python.parent), path])
+    activation = {name: os.environ[name] for name in ("VIRTUAL_ENV", "CONDA_PREFIX") if name in os.environ}
+    return {**activation, "PATH": path, "PYTHONUNBUFFERED": "1"}
 
 
 def activated(venv: Path) -> dict[str, str]:

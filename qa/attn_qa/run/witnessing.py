@@ -2,11 +2,13 @@
 
 import json
 import mmap
+import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 from attn_qa import files, witness
+from attn_qa.errors import QaError
 from attn_qa.model.kernel import BUILT_IN, LIBRARIES, ONLY_IF_NAMED, UNWATCHABLE, KernelFamily
 from attn_qa.witness import ranks
 from attn_qa.witness.events import ALARM_FILE, RUN_VARIABLE, SETTINGS_FILE
@@ -32,6 +34,21 @@ def install_in_venv(site_packages: Path) -> None:
 def install_on_path(folder: Path) -> None:
     """For a Python that is not ours to write to. `folder` goes first on its PYTHONPATH."""
     _copy(folder, {"sitecustomize.py": (Path(witness.__path__[0]) / "sitecustomize.py").read_bytes()})
+
+
+def through_path(folder: Path, settings: dict[str, Any], variables: Mapping[str, str]) -> dict[str, str]:
+    """Put the witness in `folder`, and name that in `settings` and in the variables that are returned."""
+    ours = folder / "path"
+    if os.pathsep in str(ours):
+        raise QaError(
+            f"TMPDIR is {folder.parent}, but PYTHONPATH cannot hold a colon; expected another folder"
+        )
+    install_on_path(ours)
+    settings["python_path"] = str(ours)
+    return {
+        **variables,
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(ours), variables.get("PYTHONPATH")])),
+    }
 
 
 def _copy(folder: Path, starter: dict[str, bytes]) -> None:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from attn_qa.model.observed import Observed
 from attn_qa.model.result import CallKind, KernelCalls, Verification
 from attn_qa.model.wording import some
 from attn_qa.report.page import Bad, Block, Cell, Good, Line, Paragraph, Table, Verbatim
@@ -51,6 +52,7 @@ class Report(BaseModel):
     unwatched: list[str]
     recording: list[str] = []  # What --record wrote, and what it left out.
     kinds: list[CallKind] = []
+    observed: Observed | None = None  # None in a report from before `attn-qa init --from`.
 
     @property
     def passed(self) -> bool:

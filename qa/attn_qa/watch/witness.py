@@ -3,20 +3,23 @@
 import os
 import shlex
 import tempfile
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from attn_qa.errors import QaError
 from attn_qa.model import verifying
-from attn_qa.model.kernel import KernelFamily
+from attn_qa.model.kernel import BUILT_IN, KernelFamily
+from attn_qa.model.observed import Asked
 from attn_qa.model.recording import Recording
+from attn_qa.process import say
 from attn_qa.report.text import printable
 from attn_qa.run import evidence, witnessing
 from attn_qa.run.calls import Calls, kinds, verification
 from attn_qa.run.lookout import Lookout
 from attn_qa.run.outcomes import Outcomes
-from attn_qa.watch import command, expectations, recording, report
+from attn_qa.watch import command, expectations, observing, recording, report
 from attn_qa.watch.expectations import NamedKernel
 
 
@@ -30,19 +33,33 @@ class Request:
     allowed_unverified: Sequence[str]
     save_faults: Path | None
     record: Path | None
+    observe: bool = False  # Whether the report is to hold what `attn-qa init --from` needs.
 
     @property
     def must_see_everything(self) -> bool:
         return self.verify or bool(self.forbidden)
+
+    @property
+    def asked(self) -> Asked:
+        return Asked(
+            expected=tuple(each.kernel for each in self.expected),
+            forbidden=tuple(map(str, self.forbidden)),
+            verify=self.verify,
+            allowed_unverified=tuple(self.allowed_unverified),
+            kernels={name: each for name, each in self.families.items() if each is not BUILT_IN.get(name)},
+        )
 
 
 def witness(request: Request) -> tuple[report.Report, Calls, Outcomes]:
     # A process that outlives the command may still be writing here.
     with tempfile.TemporaryDirectory(prefix="attn-qa-", ignore_cleanup_errors=True) as name:
         folder = Path(name)
+        started = time.monotonic()
         status, unwatched = _run(request, folder)
+        seconds = time.monotonic() - started
         sessions, calls = evidence.gather(folder, request.families, lambda call: None, command=True)
-        recorded = recording.join(evidence.read_events(folder)) if request.record else None
+        events = list(evidence.read_events(folder)) if request.record or request.observe else []
+    recorded = recording.join(events) if request.record else None
     calls.unwatched |= unwatched
     if not status and any(each.status is None for each in sessions):  # A script has hidden its crash.
         calls.unwatched.add("pytest ended before it had finished")
@@ -65,30 +82,29 @@ def witness(request: Request) -> tuple[report.Report, Calls, Outcomes]:
         recording=notes,
         kinds=kinds(calls),
     )
+    if request.observe:
+        try:
+            found.observed = observing.observe(request.words, request.asked, seconds, events, sessions, calls)
+        except (OSError, ValueError, KeyError) as error:  # The job has run, and must still get its verdict.
+            say(f"attn-qa: the report lacks what `init --from` needs, which could not be read: {error!r}")
     return found, calls, tests
 
 
 def _run(request: Request, folder: Path) -> tuple[int, set[str]]:
     """The exit status, and the processes that were seen to go unwatched."""
-    ours = folder / "path"
-    if os.pathsep in str(ours):
-        raise QaError(
-            f"TMPDIR is {folder.parent}, but PYTHONPATH cannot hold a colon; expected another folder"
-        )
-    witnessing.install_on_path(ours)
     named = [each.kernel for each in (*request.expected, *request.forbidden)]
     settings = {
         "kernels": witnessing.describe_kernels(request.families, named, pytorch=True, verify=request.verify),
         "command": True,
         "callers": True,
         "root": os.getcwd(),
-        "python_path": str(ours),
+        "observe": request.observe,
         "verify": request.verify,
         "record": bool(request.record),
         "save_faults": request.save_faults and str(request.save_faults.absolute()),
     }
-    path = os.pathsep.join(filter(None, [str(ours), os.environ.get("PYTHONPATH")]))
-    variables = witnessing.begin(folder, settings, {**os.environ, "PYTHONPATH": path})
+    variables = witnessing.through_path(folder, settings, os.environ)
+    variables = witnessing.begin(folder, settings, variables)
     if not request.must_see_everything:
         return command.run(request.words, variables), set()
     lookout = Lookout(folder)

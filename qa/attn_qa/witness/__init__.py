@@ -15,7 +15,7 @@ def start() -> None:
     _started = True
     import atexit
 
-    from . import cuda, helpers, hooks, ranks, scripts
+    from . import cuda, helpers, hooks, ranks, scripts, surroundings
 
     if events.SETTINGS.get("suite"):
         helpers.install()
@@ -23,6 +23,9 @@ def start() -> None:
             scripts.report()
     hooks.install()
     atexit.register(cuda.report_contexts)
+    if events.SETTINGS.get("observe"):
+        atexit.register(surroundings.report)
+        atexit.register(cuda.report_use_by_child)
     number, size = ranks.rank()
     ranks.tell_children(size)
     if size or events.SETTINGS.get("command"):  # So that a process which calls nothing is still known.

@@ -1,12 +1,13 @@
 """Report how each test ended, as it happens, and say which attempt at it is under way."""
 
+import os
 import re
 from collections.abc import Generator
 from typing import Any
 
 import pytest
 
-from . import attempts, cuda, events
+from . import attempts, cuda, events, surroundings
 
 _MESSAGE_LENGTH = 2000
 
@@ -57,9 +58,30 @@ class Attempts:
             self._begin(item.nodeid)
 
 
+class Observer:
+    """Runs where the tests do, for a report that `attn-qa init --from` can read."""
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_call(self) -> Generator[None, Any, None]:
+        before = cuda.allocations()
+        yield
+        if cuda.allocations() != before:
+            events.write("used gpu", attempt=attempts.label(attempts.current[0]))
+
+    def pytest_sessionfinish(self) -> None:
+        surroundings.report()
+
+
 class Outcomes:
-    def pytest_sessionstart(self) -> None:
-        events.write("testing")
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        config = session.config
+        folder = config.invocation_params.dir
+        events.write(
+            "testing",
+            root=str(config.rootpath),
+            arguments=list(map(str, config.invocation_params.args)),
+            paths=[os.path.join(folder, path) for path in config.args],
+        )
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:
         events.write("started", test=nodeid)

@@ -8,7 +8,7 @@ import pytest
 
 from . import attempts, events, hooks, markers
 from .collection import Collection
-from .outcomes import Attempts, Outcomes
+from .outcomes import Attempts, Observer, Outcomes
 
 _SESSION_VARIABLE = "ATTN_QA_PYTEST_SESSION"
 # pytest-xdist's workers collect, and its main process hears of every outcome, crashes included.
@@ -55,6 +55,9 @@ def pytest_configure(config: pytest.Config) -> None:
         config.pluginmanager.register(Collection(config))
         if not _IS_WORKER:
             _ask_for_junit(config)
+    elif events.SETTINGS.get("observe"):
+        config.pluginmanager.register(Collection(config))
+        config.pluginmanager.register(Observer())
 
 
 def _ask_for_junit(config: pytest.Config) -> None:

@@ -26,6 +26,7 @@ environments:
     external: [{name: flash-attn-3, version: "3.0.0"}]
     vary: {torch: ["2.10.0", "2.11.0"]}
   hub: {generation: fa3, hub_kernel: {repository: a/b, revision: aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa}}
+  image: {generation: fa3, existing: true}
   own: {generation: fa3, uv_lock: uv.lock, extras: [gpu]}
 levels:
   L3: {when: [label, push]}
@@ -52,6 +53,7 @@ suites:
     verify: true
     paths: [src/kernels]
   plain: {level: L3, environment: own, architectures: [gpu, pool], tests: [tests/c]}
+  imaged: {level: L3, environment: image, architectures: [gpu], tests: [tests/d]}
 """)
 PLACES = {
     "Matrix": (),
@@ -83,6 +85,7 @@ Environment:
    vary: {torch: ["2.11.0"]}, vary_except: [{torch: "2.10.0"}],
    environments.own.uv_lock: other/uv.lock, environments.own.extras: [], environments.own.members: [part],
    environments.own.dependency_groups: [], environments.own.add: [xformers],
+   environments.hub.existing: true, environments.image.executable: /opt/python,
    environments.hub.hub_kernel: null, generation: fa2}
 External:
   {name: other, version: "2.9", index: "https://example.invalid", sdist: a.tar.gz,

@@ -52,7 +52,7 @@ def check_files(
     def is_excused(path: str, found: str) -> bool:
         """Of a file with two owners, either's copy will do. `collisions` judges whether they may share it."""
         rows = (row for other in installed for row in other.files if row[0] == path)
-        return as_published.get(path) == found or any(_is_hash(found, digest) for _, digest, _ in rows)
+        return as_published.get(path) == found or any(is_hash(found, digest) for _, digest, _ in rows)
 
     for distribution in installed:
         name, kernel = distribution.name, distribution.name in kernels
@@ -135,14 +135,14 @@ def _faults(
         size_suffices = not hash_all and stat.st_size > LARGE_FILE and size == str(stat.st_size)
         if size_suffices or not digest.startswith("sha256=") or S_ISDIR(stat.st_mode):
             continue
-        if not _is_hash(found := file_hash(f"{site}/{path}"), digest) and not is_excused(path, found):
+        if not is_hash(found := file_hash(f"{site}/{path}"), digest) and not is_excused(path, found):
             if stat.st_nlink > 1:
                 result.damaged_in_cache.add(distribution.name)
             result.differing[path] = found
             yield f"{path} differs from its RECORD"
 
 
-def _is_hash(found: str, digest: str) -> bool:
+def is_hash(found: str, digest: str) -> bool:
     # Some wheel builders write hexadecimal where the standard asks for base64.
     spellings = found, base64.urlsafe_b64encode(bytes.fromhex(found)).decode().rstrip("=")
     return bool(found) and digest.removeprefix("sha256=").rstrip("=") in spellings

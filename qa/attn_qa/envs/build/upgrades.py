@@ -11,7 +11,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from attn_qa.envs.build.spec import spec_for
-from attn_qa.envs.build.venvs import Venv, prepare_spec
+from attn_qa.envs.build.venvs import prepare_spec
 from attn_qa.envs.errors import BrokenEnvironment
 from attn_qa.envs.lock import locks
 from attn_qa.envs.lock.inputs import Inputs
@@ -19,6 +19,7 @@ from attn_qa.envs.lock.lockfile import Lock, asked_for
 from attn_qa.envs.lock.pip_compile import resolve
 from attn_qa.envs.pyproject import read_pyproject
 from attn_qa.envs.uv_settings import Source
+from attn_qa.envs.venv import Venv
 from attn_qa.matrix import Matrix
 
 

@@ -4,43 +4,21 @@ import contextlib
 import json
 import time
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Literal
 
 from attn_qa import files
+from attn_qa.envs import existing
 from attn_qa.envs.audit import integrity, packages
 from attn_qa.envs.audit.installed import distributions
 from attn_qa.envs.build import external, fresh, project, usage
 from attn_qa.envs.build.spec import Spec, spec_for
 from attn_qa.envs.build.stamp import Stamp, discard_stamp, read_stamp
-from attn_qa.envs.errors import BrokenEnvironment
+from attn_qa.envs.errors import BrokenEnvironment, failed_audit
 from attn_qa.envs.file_locks import exclusively, shared
 from attn_qa.envs.files import text_hash
-from attn_qa.envs.wheelhouse.manifest import Manifest
+from attn_qa.envs.venv import ConcessionKind, Venv
 from attn_qa.matrix import Matrix
 from attn_qa.model.kernel import GENERATIONS
 from attn_qa.process import say
-
-ConcessionKind = Literal["cut_down_wheel", "image_torch", "unhashed_wheel", "unlocked"]
-
-
-@dataclass(frozen=True)
-class Venv:
-    """An environment that has passed its audit."""
-
-    name: str
-    path: Path
-    python: Path
-    python_version: str
-    site_packages: Path
-    versions: dict[str, str]
-    lock_hash: str
-    manifests: tuple[Manifest, ...]
-    borrowed: dict[str, str]
-    concessions: dict[ConcessionKind, str]
-    timings: dict[str, float]
-    reused: bool
 
 
 @contextlib.contextmanager
@@ -49,6 +27,11 @@ def prepare(matrix: Matrix, name: str, *, capability: tuple[int, int] | None = N
 
     `capability` is the GPU's, which an external wheel must have been built for.
     """
+    if matrix.environments[name].existing:
+        with _as_broken(name):
+            found = existing.audited(matrix, matrix.environments[name])
+        yield found
+        return
     with _as_broken(name):
         spec = spec_for(matrix, name, capability)
     with prepare_spec(spec) as venv:
@@ -81,7 +64,7 @@ def _as_broken(name: str) -> Iterator[None]:
 def _ready(spec: Spec) -> Venv:
     name, started = spec.environment.label, time.monotonic()
     if foreign := packages.foreign_to_externals(spec):
-        raise _failed_audit(spec, foreign)
+        raise failed_audit(spec.environment.label, foreign)
     inputs, stamp = _inputs(spec), read_stamp(spec.folder)
     if stamp:
         reasons, damaged = _reasons_to_rebuild(spec, stamp, inputs)
@@ -144,7 +127,7 @@ def _reasons_to_rebuild(spec: Spec, stamp: Stamp, inputs: dict[str, str]) -> tup
         # Something installs generations into this venv behind our back. A quiet repair would hide that.
         discard_stamp(spec.folder)
         problems = [*foreign, *integrity.collisions(installed, kernels)]
-        raise _failed_audit(spec, problems, "The next run builds it again.")
+        raise failed_audit(spec.environment.label, problems, "The next run builds it again.")
     if not all(manifest.runs_on(spec.capability) for manifest in stamp.manifests):
         reasons.append("an external wheel was built for another GPU")
     if not spec.python.exists() or _configuration(spec) != stamp.configuration:
@@ -171,7 +154,7 @@ def _seal(spec: Spec, stamp: Stamp, *, before_eviction: Mapping[str, str] | None
         *packages.conflicts(spec, stamp, installed),
     ]
     if problems:
-        raise _failed_audit(spec, problems)
+        raise failed_audit(spec.environment.label, problems)
     checked = integrity.check_files(
         spec.site_packages, installed, kernels, stamp.verified, stamp.as_published
     )
@@ -186,7 +169,7 @@ def _seal(spec: Spec, stamp: Stamp, *, before_eviction: Mapping[str, str] | None
             spec.site_packages, installed, kernels, checked.verified, checked.differing
         )
     if checked.problems:
-        raise _failed_audit(spec, checked.problems)
+        raise failed_audit(spec.environment.label, checked.problems)
     stamp.identities = {distribution.name: distribution.identity for distribution in installed}
     stamp.configuration, stamp.verified = _configuration(spec), checked.verified
     stamp.write(spec.folder)
@@ -196,14 +179,6 @@ def _seal(spec: Spec, stamp: Stamp, *, before_eviction: Mapping[str, str] | None
 def _configuration(spec: Spec) -> str:
     file = spec.folder / "pyvenv.cfg"
     return f"{spec.python.resolve()}\n{file.read_text(errors='replace')}" if file.exists() else ""
-
-
-def _failed_audit(spec: Spec, problems: list[str], advice: str = "") -> BrokenEnvironment:
-    lines = [
-        f"Environment {spec.environment.label} failed its audit:",
-        *(f"- {problem}" for problem in problems),
-    ]
-    return BrokenEnvironment("\n".join([*lines, advice]).strip())
 
 
 def _unhashed(spec: Spec, stamp: Stamp) -> list[str]:

@@ -26,6 +26,7 @@ from attn_qa.matrix import Environment, Matrix
 
 OLDEST_PYTHON = "3.11"
 NEWEST_PYTHON = "3.13"
+NO_LOCK = "existing"  # In place of a hash.
 BESIDE_UV_LOCK = "beside a uv.lock"
 
 
@@ -49,6 +50,10 @@ def own_lock_path(matrix: Matrix, name: str) -> Path:
 
 def adds_to_uv_lock(environment: Environment) -> bool:
     return bool(environment.uv_lock and (environment.add or environment.external))
+
+
+def has_own_lock(environment: Environment) -> bool:
+    return not environment.existing and (not environment.uv_lock or adds_to_uv_lock(environment))
 
 
 def environment_inputs(matrix: Matrix, name: str) -> Inputs:
@@ -124,6 +129,10 @@ def own_lock(matrix: Matrix, name: str) -> Lock:
 
 def stored_lock(matrix: Matrix, name: str) -> Lock:
     """The lock as it stands, current or not."""
+    if matrix.environments[name].existing:
+        raise BrokenEnvironment(
+            f"Environment {name} is `existing`, and so has no lock. `attn-qa lock --from RUN.json` makes one."
+        )
     if not matrix.environments[name].uv_lock:
         return own_lock(matrix, name)
     lock, additions = exported_lock(matrix, name), _additions(matrix, name)
@@ -170,6 +179,8 @@ def gaps(matrix: Matrix, name: str, lock: Lock) -> list[str]:
 def lock_hash(matrix: Matrix, name: str) -> str:
     """Names the lock in results. Line endings and a byte order mark do not change it."""
     environment = environment_of(matrix, name)
+    if environment.existing:
+        return NO_LOCK
     if not environment.uv_lock:
         return own_lock(matrix, name).hash
     # Not its export, whose wording may change with uv.

@@ -32,7 +32,7 @@ def write_lock(
     Beside a uv.lock it locks what the matrix adds, if anything.
     """
     environment, path = environment_of(matrix, name), locks.own_lock_path(matrix, name)
-    if environment.uv_lock and not locks.adds_to_uv_lock(environment):
+    if not locks.has_own_lock(environment):
         return False
     files.check_writable(path, LOCK)
     inputs, exclude = locks.environment_inputs(matrix, name), locks.left_out(environment)

@@ -93,11 +93,13 @@ def index_project(
         if entries := [(each.index, each.marker) for each in settings.sources.get(name, ()) if each.index]:
             dependencies.append(f"{name} ; {marker}" if marker else name)
             sources[name] = [
-                {"index": names.setdefault(index, index.name or f"index-{len(names)}"), "marker": when}
+                {"index": names.setdefault(index, index.name or f"index-{len(names)}")}
+                | ({"marker": when} if when else {})
                 for index, when in entries
             ]
     indexes = [
-        index.model_dump(exclude_unset=True) | {"name": name, "explicit": True, "default": False}
+        index.model_dump(exclude_unset=True, exclude_none=True)
+        | {"name": name, "explicit": True, "default": False}
         for index, name in names.items()
     ]
     project = {"name": "attn-qa-sources", "version": "0", "dependencies": dependencies}

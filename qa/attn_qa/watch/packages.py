@@ -1,0 +1,83 @@
+"""The Pythons that a command ran, and their packages."""
+
+import json
+import os
+import shutil
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from attn_qa.envs.audit.installed import on_path, requirements_of
+from attn_qa.envs.interpreter import markers_for
+from attn_qa.envs.lock.external_pins import public
+from attn_qa.model.observed import Package, Python
+
+Event = dict[str, Any]
+
+
+def pythons(events: Iterable[Event]) -> tuple[Python, ...]:
+    """A launcher such as conda has a Python of its own, which says nothing about the tests."""
+    by_prefix: dict[str, list[Event]] = defaultdict(list)
+    for event in events:
+        by_prefix[event["prefix"]].append(event)
+    testing = [own for own in by_prefix.values() if any({"torch", "_pytest"} & {*e["modules"]} for e in own)]
+    return tuple(map(_python, testing or by_prefix.values()))
+
+
+def _python(events: Sequence[Event]) -> Python:
+    executable, version = events[0]["executable"], events[0]["version"]
+    modules = {name: file for event in events for name, file in event["modules"].items()}
+    files = {*modules.values(), *(file for event in events for file in event["libraries"])}
+    folders = dict.fromkeys(Path(folder) for event in events for folder in event["path"])
+    found = on_path(folder for folder in folders if folder.name.endswith("-packages"))
+    usual = shutil.which("python3") or shutil.which("python") or ""
+    return Python(
+        executable=executable,
+        version=version,
+        on_path=os.path.realpath(os.path.dirname(usual)) == os.path.realpath(os.path.dirname(executable)),
+        packages=tuple(_package(name, found[name], version, files, modules) for name in sorted(found)),
+        hidden=tuple(sorted(_hidden(modules))),
+    )
+
+
+def _package(
+    name: str, installed: metadata.Distribution, python: str, files: set[str], modules: Collection[str]
+) -> Package:
+    direct = json.loads(installed.read_text("direct_url.json") or "{}")
+    installer = (installed.read_text("INSTALLER") or "").strip()
+    editable = bool(direct.get("dir_info", {}).get("editable"))
+    if record := installed.read_text("RECORD"):
+        site = str(installed.locate_file(""))
+        paths = [line.partition(",")[0] for line in record.splitlines()]
+        folders = {site, os.path.realpath(site)}  # The system names a library by its real path.
+        used = any(f"{folder}/{path}" in files for folder in folders for path in paths)
+    else:  # As Debian's and some of conda's packages are.
+        used = any(top in modules for top in (installed.read_text("top_level.txt") or name).split())
+    return Package(
+        name=name,
+        version=installed.version,
+        installer=installer,
+        url=_url(direct) if installer != "conda" else None,  # conda keeps the folder that it was built in.
+        editable=editable,
+        requires=tuple(str(each) for each in requirements_of(installed, markers_for(python)) if not each.url),
+        used=used or editable,
+    )
+
+
+def _url(direct: dict[str, Any]) -> str | None:
+    """From the record that installers keep of what came from no index (PEP 610)."""
+    if not direct:
+        return None
+    url = direct["url"]
+    if vcs := direct.get("vcs_info"):
+        url = f"{vcs['vcs']}+{url}@{vcs['commit_id']}"
+    return public(url + (f"#subdirectory={direct['subdirectory']}" if "subdirectory" in direct else ""))
+
+
+def _hidden(modules: dict[str, str]) -> Iterator[str]:
+    for name, file in modules.items():
+        namesakes = [path for path in (Path(name, "__init__.py"), Path(f"{name}.py")) if os.path.isfile(path)]
+        if namesakes and os.path.realpath(file) != os.path.realpath(namesakes[0]):
+            yield name
