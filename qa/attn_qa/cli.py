@@ -15,6 +15,7 @@ from attn_qa.process import guarded_output, interruptible, say, spell_out
 
 COMMANDS = {
     "run": "witness the kernels that any command calls, and check their answers",
+    "fuzz": "search kernels for calls that they get wrong, and write a script for each",
     "init": "write a matrix, environments, a noxfile and a workflow into a repository",
     "check": "check the matrix, and that every test file has a suite",
     "floors": "write min_passed and min_calling from the counts of passing results",

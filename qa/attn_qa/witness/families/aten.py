@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from ..fuzzing.pytorch import subject
+from ..fuzzing.subject import FLOATS, HALVES
 from ..lazy import torch
 from ..reading import fallback, flash_attention, matmul, multi_head
 from ..reading.arguments import LEAVE_THE_ANSWER_ALONE, Arguments
@@ -221,4 +223,16 @@ FAMILY = Family(
     recorded_with=_recorded_with,
     generation="none",
     make=lambda library, inputs: public.bind(inputs),
+    subjects={
+        "flash": subject(
+            "FLASH_ATTENTION",
+            FLOATS,
+            devices=("cuda", "cpu"),
+            packed="causal window groups empty strides backward deterministic lse",
+            top_left=("dense",),
+        ),
+        "cudnn": subject("CUDNN_ATTENTION", HALVES, packed="causal backward", compile_seconds=1),
+        "efficient": subject("EFFICIENT_ATTENTION", FLOATS, packed="causal unequal backward deterministic"),
+        "math": subject("MATH", (*FLOATS, "float64"), devices=("cuda", "cpu")),
+    },
 )

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from ..fuzzing import subject
+from ..fuzzing.case import WITH_SPARE_ROWS, Case
 from ..lazy import torch
 from ..reading import options
 from ..reading.arguments import IDENTITY, PLAN, Arguments, by_name
@@ -71,6 +73,54 @@ def _read_launch(call: Arguments) -> Problem:
     return problem if call["bias"] is None else options.with_mask(problem, call["bias"])
 
 
+def _write(case: Case) -> subject.Source:
+    keywords = {
+        "qkv_format": '"thd"' if case.packs_queries else None,
+        "causal": case.right == 0 or None,
+        "window_size": (case.left, case.right) if case.left is not None or case.right else None,
+        "softmax_scale": case.scale,
+        "softcap": case.softcap or None,
+        "cu_seqlens_q": "offsets_q" if case.packs_queries else None,
+        "cu_seqlens_kv": "offsets_k" if case.layout == "packed" else None,
+        "seqlens_q": "used_q" if case.layout == "padded" else None,
+        "seqlens_kv": "used_k" if case.layout in WITH_SPARE_ROWS else None,
+        "block_table": "page_table" if case.page_size else None,
+        "sinks": "sinks" if case.sinks else None,
+        "alibi_slopes": "slopes" if case.alibi else None,
+        "attn_mask": "mask" if case.mask else None,
+        "num_splits": case.num_splits,
+        "deterministic": case.deterministic or None,
+        "return_lse": case.lse or None,
+        "lse_grad": case.lse_grad or None,
+        "backend": repr(case.settings["backend"]) if "backend" in case.settings else None,
+    }
+    if case.layout == "packed" and case.settings.get("bounds"):
+        keywords |= {"max_seqlen_q": "longest_q", "max_seqlen_kv": "longest_k"}
+    results = "out, lse" if case.lse else "out"
+    return subject.Source(f"{results} = " + subject.call("attn.attention", "q, k, v", keywords))
+
+
+_FEATURES = "causal window softcap alibi sinks groups unequal empty strides lse num_splits"
+_TRAINING = "backward deterministic lse_grad"
+_SUBJECT = subject.Subject(
+    imports="import attn.api",
+    write=_write,
+    takes={
+        "dense": f"{_FEATURES} {_TRAINING} mask",
+        "packed": f"{_FEATURES} {_TRAINING}",
+        "padded": f"{_FEATURES} {_TRAINING} mask",
+        "cache": f"{_FEATURES} mask",
+        "paged": f"{_FEATURES} ragged_queries",
+    },
+    dtypes=(*subject.FLOATS, "float64"),
+    devices=("cuda", "cpu"),
+    settings={"backend": ("fa2", "fa3", "fa4", "cudnn", "triton", "sdpa", "math"), "bounds": (True,)},
+    hides_from_lowest_half=True,
+    compiles=subject.KIND,
+    compile_seconds=1,
+    declines_with="BackendError",
+)
+
 FAMILY = Family(
     libraries=[
         Library(
@@ -95,4 +145,5 @@ FAMILY = Family(
     gather=_gather,
     read=_read,
     declined=lambda result: result is None,
+    subjects={"attn": _SUBJECT},
 )

@@ -5,6 +5,9 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ..fuzzing import flash_attention as writing
+from ..fuzzing.case import CACHES, Case
+from ..fuzzing.subject import Source, Subject
 from ..reading import flash_attention
 from ..replay import flash_attention as public
 from .family import Family, Library, entries
@@ -49,6 +52,28 @@ def _make(library: Any, inputs: Inputs) -> Kernel:
     return public.bind("fa2", library, function, lengths | public.options(inputs), inputs)
 
 
+def _write(case: Case) -> Source:
+    slopes: dict[str, object] = {"alibi_slopes": "slopes" if case.alibi else None}
+    if case.layout in CACHES:
+        return writing.source(
+            case, "flash_attn_with_kvcache", writing.cache_lengths(case, "block_table") | slopes
+        )
+    if case.layout == "dense":
+        return writing.source(case, "flash_attn_func", slopes)
+    return writing.source(case, "flash_attn_varlen_func", writing.packed_lengths(case) | slopes)
+
+
+_SUBJECT = Subject(
+    imports="from flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache",
+    write=_write,
+    takes={
+        "dense": f"{writing.FEATURES} {writing.TRAINING} alibi",
+        "packed": f"{writing.FEATURES} {writing.TRAINING} alibi",
+        "cache": f"{writing.FEATURES} alibi num_splits appended left_padding shuffled",
+        "paged": f"{writing.FEATURES} alibi num_splits appended",
+    },
+)
+
 FAMILY = Family(
     libraries=[
         Library(
@@ -74,4 +99,5 @@ FAMILY = Family(
     generation="fa2",
     load=lambda: importlib.import_module("flash_attn"),
     make=_make,
+    subjects={"fa2": _SUBJECT},
 )

@@ -7,6 +7,9 @@ import importlib.util
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from ..fuzzing import flash_attention as writing
+from ..fuzzing.case import CACHES, Case
+from ..fuzzing.subject import HALVES, Source, Subject
 from ..reading import flash_attention
 from ..reading.arguments import Arguments
 from ..reading.errors import Unverifiable
@@ -78,6 +81,32 @@ def _make(library: Any, inputs: Inputs) -> Kernel:
     return public.bind("fa3", library, function, lengths | public.options(inputs), inputs)
 
 
+def _write(case: Case) -> Source:
+    keywords: dict[str, object] = {"attention_chunk": case.chunk or None}
+    keywords |= dict.fromkeys(flash_attention.DESCALES, "descales" if case.is_fp8 else None)
+    if case.layout in CACHES:
+        keywords = writing.cache_lengths(case, "page_table") | keywords
+        return writing.source(case, "fa3.flash_attn_with_kvcache", keywords)
+    keywords["return_attn_probs"] = case.lse or None
+    if case.layout == "dense":
+        return writing.source(case, "fa3.flash_attn_func", keywords)
+    return writing.source(case, "fa3.flash_attn_varlen_func", writing.packed_lengths(case) | keywords)
+
+
+_FEATURES = f"{writing.FEATURES} unequal chunk lse num_splits"
+_SUBJECT = Subject(
+    imports="try:\n    import flash_attn_interface as fa3\nexcept ModuleNotFoundError:\n"
+    "    import flash_attn_3.flash_attn_interface as fa3",
+    write=_write,
+    takes={
+        **dict.fromkeys(("dense", "packed", "padded"), f"{_FEATURES} {writing.TRAINING}"),
+        "cache": f"{_FEATURES} ragged_queries appended left_padding shuffled",
+        "paged": f"{_FEATURES} ragged_queries appended",
+    },
+    dtypes=(*HALVES, "float8_e4m3fn"),
+    settings={"pack_gqa": (True, False), "sm_margin": (8, 100)},
+)
+
 FAMILY = Family(
     libraries=[
         Library(
@@ -113,4 +142,5 @@ FAMILY = Family(
     generation="fa3",
     load=_load,
     make=_make,
+    subjects={"fa3": _SUBJECT},
 )

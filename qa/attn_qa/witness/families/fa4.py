@@ -7,6 +7,9 @@ import importlib
 import re
 from typing import TYPE_CHECKING, Any
 
+from ..fuzzing import flash_attention as writing
+from ..fuzzing.case import Case
+from ..fuzzing.subject import KIND, Source, Subject
 from ..reading import flash_attention
 from ..replay import flash_attention as public
 from .family import Family, Library, entries
@@ -50,6 +53,31 @@ def _make(library: Any, inputs: Inputs) -> Kernel:
     return public.bind("fa4", library, function, lengths | options, inputs)
 
 
+def _write(case: Case) -> Source:
+    keywords: dict[str, object] = {
+        "learnable_sink": "sinks" if case.sinks else None,
+        "return_lse": case.lse or None,
+    }
+    if case.layout == "dense":
+        return writing.source(case, "flash_attn_func", keywords, open_side=None)
+    return writing.source(
+        case, "flash_attn_varlen_func", writing.packed_lengths(case) | keywords, open_side=None
+    )
+
+
+_FEATURES = f"{writing.FEATURES} unequal sinks lse num_splits"
+_SUBJECT = Subject(
+    imports=f"from {_MODULE} import flash_attn_func, flash_attn_varlen_func",
+    write=_write,
+    takes={
+        **dict.fromkeys(("dense", "packed", "padded"), f"{_FEATURES} {writing.TRAINING} lse_grad"),
+        **dict.fromkeys(("cache", "paged"), f"{_FEATURES} ragged_queries"),
+    },
+    settings={"pack_gqa": (True, False)},
+    compiles=KIND,
+    compile_seconds=8,
+)
+
 FAMILY = Family(
     libraries=[
         Library(
@@ -84,4 +112,5 @@ FAMILY = Family(
     generation="fa4",
     load=lambda: importlib.import_module(_MODULE),
     make=_make,
+    subjects={"fa4": _SUBJECT},
 )

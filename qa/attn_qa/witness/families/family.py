@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from ..calls import EntryPoint
+    from ..fuzzing.subject import Subject
     from ..reading.arguments import Arguments
     from ..reading.problem import Problem
     from ..replay.inputs import Inputs
@@ -76,6 +77,9 @@ class Family:
     load: Callable[[], Any] = lambda: None
     make: Callable[[Any, Inputs], Kernel] | None = None
     """A call on the library that `load` returned."""
+
+    subjects: Mapping[str, Subject] = field(default_factory=dict)
+    """By kernel, what `attn-qa fuzz` may draw for it, and how to write such a call."""
 
 
 def entries(owners: str, functions: str) -> tuple[str, ...]:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from .. import compiled
+from ..fuzzing import flex as writing
 from ..lazy import torch
 from ..reading import matmul
 from ..reading.arguments import IDENTITY, PLAN, Arguments
@@ -189,4 +190,5 @@ FAMILY = Family(
     wrap=_wrap,
     gather=_gather,
     read=_read,
+    subjects={"flex": writing.SUBJECT},
 )

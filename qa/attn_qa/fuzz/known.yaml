@@ -1,0 +1,82 @@
+# docs/known-faults.md is generated from this file, and known.py explains its fields.
+
+cudnn-low-scores:
+  kernels: [cudnn]
+  what: >-
+    dq is NaN when all of a query's scores are far below zero, and the keys end half way through a tile of 128.
+  way_around: Pad the keys to a multiple of 128, or use another backend.
+  seen: ["torch 2.11.0 with cuDNN 9.19 and 9.24, on Hopper"]
+  symptoms: [gradients not finite]
+  needs: [[lowered scores], [a finite number that hides keys]]
+  case: {queries: [192], keys: [192], values: lowered scores, backward: true}
+
+cudnn-dout-strides:
+  kernels: [cudnn]
+  what: >-
+    PyTorch finds a backward plan without looking at the strides of dout. A later call of the same shapes reads its dout with
+    the first call's strides.
+  way_around: Give dout the same strides in every call, as a hook that makes it contiguous does.
+  seen: ["torch 2.11.0 with cuDNN 9.19 and 9.24, on Hopper"]
+  symptoms: [wrong gradients, gradients not finite]
+  needs: [[]]
+  case: {heads: 2, kv_heads: 2, queries: [128], keys: [128], backward: true}
+  earlier: {strides: {dout: heads first}}
+
+hidden-rows:
+  kernels: [flash, efficient, cudnn]
+  devices: [cuda, cpu]
+  what: >-
+    When a large finite number hides all of a query's keys, its LSE loses the logarithm of their count. Backward then
+    weighs each key as if it were the only one.
+  way_around: Hide keys with -inf or a boolean mask, or let each query see one key.
+  seen: ["torch 2.11.0, on Hopper (efficient, cudnn) and on a CPU (flash)"]
+  symptoms: [wrong gradients]
+  needs: [[a finite number that hides keys]]
+  case: {queries: [128], keys: [128], mask: whole rows, mask_axes: qk, hidden: "-1e9", backward: true}
+
+cudnn-large-queries:
+  kernels: [cudnn]
+  what: When q has over 2^31 elements, dq and dk of the last batch entries are wrong.
+  way_around: Split the batch.
+  seen: ["torch 2.11.0 with cuDNN 9.19, on Hopper"]
+  symptoms: [wrong gradients, gradients not finite, crash]
+  needs: [[over 2^31 elements]]
+  case: {batch: 1040, heads: 8, kv_heads: 8, dim: 128, value_dim: 128, queries: [2048], keys: [64], backward: true}
+
+cudnn-packed-backward:
+  kernels: [cudnn]
+  what: PyTorch's cuDNN operator gives wrong gradients for packed input.
+  way_around: Use the flash kernel, as `varlen_attn` does in this release.
+  seen: ["torch 2.11.0 with cuDNN 9.19, on Hopper"]
+  symptoms: [wrong gradients, gradients not finite]
+  needs: [[packed input]]
+  case: {layout: packed, batch: 2, heads: 2, kv_heads: 2, queries: [200, 130], keys: [200, 130], backward: true}
+
+fa3-unused-nan:
+  kernels: [fa3]
+  what: It loads whole tiles, so NaN in the rows after a sequence's last key reaches the output.
+  way_around: Make caches with `torch.zeros`, and clear the pages of a sequence that held NaN.
+  seen: ["FA3 3.0.0 with torch 2.11.0, on Hopper"]
+  symptoms: [output not finite]
+  needs: [[NaN in unused memory, a cache], [NaN in unused memory, padded input]]
+  case: {layout: cache, keys: [8], spare: 1, poison: true}
+
+fa3-many-sequences:
+  kernels: [fa3]
+  what: Backward over more than 65,535 sequences ends the process.
+  way_around: Split the batch.
+  seen: ["FA3 3.0.0 with torch 2.11.0, on Hopper"]
+  symptoms: [crash]
+  needs: [["over 65,535 sequences"]]
+  case: {layout: packed, batch: 66000, queries: [2], keys: [2], backward: true}
+
+fa3-batch-variance:
+  kernels: [fa3]
+  what: >-
+    With `num_splits=1`, a sequence's bits still depend on its batch. FA3 drops a mask that hides nothing from the batch's
+    longest sequence, and then takes other tiles.
+  way_around: Pack the input, and give every call the same `max_seqlen_q` and `max_seqlen_k`, larger than the window.
+  seen: ["FA3 3.0.0 with torch 2.11.0, on Hopper"]
+  symptoms: [bits depend on the batch]
+  needs: [[num_splits=1]]
+  case: {layout: packed, batch: 2, heads: 8, kv_heads: 8, dim: 128, value_dim: 128, queries: [1, 64], keys: [1000, 64], right: 0, num_splits: 1}

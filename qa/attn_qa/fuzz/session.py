@@ -1,0 +1,148 @@
+"""Run the searches of several kernels side by side, and gather their report."""
+
+import concurrent.futures
+import contextlib
+import itertools
+import math
+import os
+import re
+import time
+import traceback
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from attn_qa import files
+from attn_qa.errors import Interrupted
+from attn_qa.fuzz import known, script
+from attn_qa.fuzz.findings import Cause
+from attn_qa.fuzz.records import Report, Search
+from attn_qa.fuzz.search import Plan, Searcher, rerun
+from attn_qa.fuzz.traits import traits
+from attn_qa.fuzz.worker import OutOfTime, Patience, Target, Unusable, Worker
+from attn_qa.process import PROGRESS_SECONDS, say
+from attn_qa.witness.families import FAMILIES
+
+SUBJECTS = {kernel: each for family in FAMILIES.values() for kernel, each in family.subjects.items()}
+_MOST_DEFAULT_WORKERS = 8  # Each holds a CUDA context, and they take turns on the GPU.
+
+
+def default_workers() -> int:
+    return min(len(os.sched_getaffinity(0)), _MOST_DEFAULT_WORKERS)
+
+
+@dataclass(frozen=True)
+class Request:
+    kernels: Sequence[str]
+    target: Target
+    plan: Plan
+    workers: int
+    only_known: bool = False
+    if_installed: bool = False  # A kernel whose library is absent is left out, and is no failure.
+    allowed: Collection[str] = ()
+    scripts: Path | None = None
+    patience: Patience = Patience()  # noqa: RUF009
+
+
+class Session:
+    def __init__(self, request: Request) -> None:
+        self._request, device = request, request.target.device
+        self._searchers = {
+            name: Searcher(name, SUBJECTS[name], device, request.plan) for name in request.kernels
+        }
+        self._workers: list[Worker] = []
+        self._absent: set[str] = set()
+        self._known_names: dict[int, str] = {}  # By the id of a cause.
+        self._is_stopped = False
+
+    def run(self) -> None:
+        """After an interruption, `report` still has what was found."""
+        request, began = self._request, time.monotonic()
+        with concurrent.futures.ThreadPoolExecutor(request.workers) as pool:
+            pending = {pool.submit(self._with_worker, *job) for job in self._jobs()}
+            try:
+                while pending := concurrent.futures.wait(pending, PROGRESS_SECONDS).not_done:
+                    say(f"{time.monotonic() - began:.0f} s: {self._progress()}")
+            except Interrupted:
+                self._is_stopped = True
+                for worker in self._workers:
+                    worker.stop()
+                raise
+
+    def report(self) -> Report:
+        searches = [
+            self._finished(each) for name, each in self._searchers.items() if name not in self._absent
+        ]
+        return Report(seed=self._request.plan.seed, searches=searches, interrupted=self._is_stopped)
+
+    def _jobs(self) -> list[tuple[Searcher, Callable[[Searcher, Worker], None]]]:
+        request, searchers = self._request, list(self._searchers.values())
+        if request.only_known:
+            return [(each, self._rerun_known) for each in searchers]
+        # With more kernels than workers, they take turns and share the time.
+        seconds = request.plan.seconds / math.ceil(len(searchers) / request.workers)
+        slowest_first = sorted(searchers, key=lambda each: -each.subject.compile_seconds)
+        lanes = itertools.islice(itertools.cycle(slowest_first), max(request.workers, len(searchers)))
+        return [(each, lambda searcher, worker: searcher.work(worker, seconds)) for each in lanes]
+
+    def _with_worker(self, searcher: Searcher, work: Callable[[Searcher, Worker], None]) -> None:
+        search, request = searcher.tally.search, self._request
+        if self._is_stopped:
+            return
+        try:
+            with contextlib.closing(Worker(request.target, search.kernel, request.patience)) as worker:
+                self._workers.append(worker)
+                with contextlib.suppress(OutOfTime):
+                    work(searcher, worker)
+                if worker.stack:
+                    search.device, search.versions = worker.stack["device"], worker.stack["versions"]
+        except Unusable as reason:
+            search.unusable = str(reason)
+            if reason.is_absent and request.if_installed:
+                self._absent.add(search.kernel)
+        except Exception:
+            searcher.tally.error(traceback.format_exc().strip())
+
+    def _rerun_known(self, searcher: Searcher, worker: Worker) -> None:
+        search = searcher.tally.search
+        for fault in known.of(search.kernel, searcher.device):
+            calls = fault.calls
+            outcome = rerun(worker, calls, bool(calls.earlier), math.inf)
+            if outcome.status not in ("right", "fault", "error"):
+                outcome.reason = f"{fault.name}: {outcome.reason or outcome.status}"
+            searcher.tally.count(calls.case, outcome)
+            if outcome.fault:
+                cause = Cause(calls, outcome, calls.case, 0, frozenset(traits(calls.case)))
+                searcher.causes.all.append(cause)
+                self._known_names[id(cause)] = fault.name
+            elif outcome.status == "right":
+                search.absent.append(fault.name)
+            if calls.earlier:
+                worker.renew()
+
+    def _progress(self) -> str:
+        return "; ".join(
+            f"{name} {each.tally.search.judged:,} judged, {len(each.causes.all)} found"
+            for name, each in self._searchers.items()
+            if name not in self._absent
+        )
+
+    def _finished(self, searcher: Searcher) -> Search:
+        search, request = searcher.tally.search, self._request
+        search.findings = []
+        for number, cause in enumerate(searcher.causes.all, 1):
+            finding = cause.finding()
+            finding.known = self._known_names.get(id(cause)) or known.name_of(search.kernel, cause)
+            finding.allowed = finding.known in request.allowed
+            if request.scripts:
+                words = re.sub(r"\W+", "-", finding.known or finding.fault.symptom).removeprefix(
+                    f"{search.kernel}-"
+                )
+                prefix = "known" if request.only_known else f"{request.plan.seed}-{number}"
+                path = request.scripts / f"{search.kernel}-{prefix}-{words}.py"
+                files.write(
+                    path, script.write(finding, search, searcher.subject, searcher.device), script.SCRIPT
+                )
+                finding.script = str(path)
+            search.findings.append(finding)
+        return search

@@ -1,0 +1,127 @@
+"""Make a failing case plainer and smaller, for as long as it goes on failing."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from attn_qa.fuzz.fit import fit
+from attn_qa.fuzz.traits import Changes, traits
+from attn_qa.witness.fuzzing.case import Case
+from attn_qa.witness.fuzzing.subject import Subject
+
+_TILE = 128
+
+
+class Calls(NamedTuple):
+    """A case, and those that the same process must run before it."""
+
+    case: Case
+    earlier: tuple[Case, ...] = ()
+
+    @property
+    def differences(self) -> list[str]:
+        """The fields in which an earlier case differs. A tensor's strides count as one."""
+        own = flattened(self.case)
+        return [name for name in own if any(flattened(each)[name] != own[name] for each in self.earlier)]
+
+    def changed(self, changes: Changes, subject: Subject) -> "Calls":
+        """An earlier case changes in the fields that it shares, and so keeps its difference."""
+
+        def alike(earlier: Case) -> Case:
+            shared = {
+                name: x for name, x in changes.items() if getattr(earlier, name) == getattr(self.case, name)
+            }
+            if "strides" in changes:
+                dropped = self.case.strides.items() - changes["strides"].items()
+                shared["strides"] = dict(earlier.strides.items() - dropped)
+            return fit(earlier.but(**shared), subject)
+
+        return Calls(fit(self.case.but(**changes), subject), tuple(map(alike, self.earlier)))
+
+
+StillFails = Callable[[Calls], bool]
+
+
+def flattened(case: Case) -> dict[str, object]:
+    fields = {name: value for name, value in vars(case).items() if name != "strides"}
+    return fields | {f"{name}'s strides": case.strides.get(name) for name in ("q", "k", "v", "dout", "mask")}
+
+
+def plainest(calls: Calls, subject: Subject, still_fails: StillFails) -> Calls:
+    """Without each trait that the fault can do without."""
+    tried: set[str] = set()
+    while untried := [(name, changes) for name, changes in traits(calls.case).items() if name not in tried]:
+        name, changes = untried[0]
+        tried.add(name)
+        calls = _if_it_fails(calls, changes, subject, still_fails)
+    return calls
+
+
+def smallest(calls: Calls, subject: Subject, still_fails: StillFails) -> Calls:
+    for reduction in (_strides, _batch, _heads, _lengths, _others):
+        while True:
+            attempts = (_if_it_fails(calls, each, subject, still_fails) for each in reduction(calls.case))
+            if (smaller := next((each for each in attempts if each != calls), None)) is None:
+                break
+            calls = smaller
+    return calls
+
+
+def _if_it_fails(calls: Calls, changes: Changes, subject: Subject, still_fails: StillFails) -> Calls:
+    other = calls.changed(changes, subject)
+    is_plainer = other != calls and traits(other.case).keys() <= traits(calls.case).keys()
+    return other if is_plainer and other.case not in other.earlier and still_fails(other) else calls
+
+
+def _strides(case: Case) -> Iterator[Changes]:
+    for name in case.strides if len(case.strides) > 1 else ():
+        yield {"strides": {each: how for each, how in case.strides.items() if each != name}}
+
+
+def _batch(case: Case) -> Iterator[Changes]:
+    for batch in sorted({1, 2, case.batch // 2}):
+        if 0 < batch < case.batch:
+            yield {"batch": batch}
+    count = max(len(case.queries), len(case.keys))
+    if 1 < count == case.batch:
+        queries, keys = ((side * count)[:count] for side in (case.queries, case.keys))
+        for i in range(count):
+            yield {
+                "batch": count - 1,
+                "queries": queries[:i] + queries[i + 1 :],
+                "keys": keys[:i] + keys[i + 1 :],
+            }
+
+
+def _heads(case: Case) -> Iterator[Changes]:
+    for kv_heads in sorted({1, case.kv_heads // 2}):
+        if 0 < kv_heads < case.kv_heads:
+            yield {"kv_heads": kv_heads, "heads": kv_heads * case.group}
+    if case.group > 2:
+        yield {"heads": case.kv_heads * 2}
+
+
+def _lengths(case: Case) -> Iterator[Changes]:
+    """A fault mostly depends on where in a tile a sequence ends, so the first steps keep that."""
+    steps: tuple[Callable[[int], int], ...] = (
+        lambda length: min(length, 8),
+        lambda length: (length - 1) % _TILE + 1,
+        lambda length: length - length // (2 * _TILE) * _TILE,
+        lambda length: length if length <= 8 else length // 2,
+    )
+    for step in steps:
+        shorter = {side: tuple(n and step(n) for n in getattr(case, side)) for side in ("queries", "keys")}
+        changed = {side: lengths for side, lengths in shorter.items() if lengths != getattr(case, side)}
+        if len(changed) == 2:
+            yield changed
+        yield from ({side: lengths} for side, lengths in changed.items())
+
+
+def _others(case: Case) -> Iterator[Changes]:
+    if case.dim == case.value_dim == 128:
+        yield {"dim": 64, "value_dim": 64}
+    if case.layout == "paged":
+        yield {"layout": "cache"}
+    if case.spare > 1:
+        yield {"spare": 1}
+    if case.mask and not case.mask_axes.startswith(("q", "k")):
+        yield {"mask_axes": case.mask_axes[1:]}
