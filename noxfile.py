@@ -25,7 +25,7 @@ MATRIX = attn_qa.register()
 WITHOUT_TORCH = "qa/attn_qa noxfile.py tools benchmarks/runner.py benchmarks/compare_margin.py"
 WITH_TORCH = (
     "attn compatibility examples/train_context_parallel.py qa/attn_qa/witness/verify "
-    "qa/attn_qa/witness/families qa/attn_qa/witness/reading "
+    "qa/attn_qa/witness/families qa/attn_qa/witness/fuzzing qa/attn_qa/witness/reading "
     "qa/attn_qa/witness/recorder.py qa/attn_qa/witness/replay benchmarks/slowing.py "
     "examples/own_kernel/sliding.py examples/own_kernel/readers.py "
     "examples/silent_fault.py benchmarks/witness_overhead.py benchmarks/transformers_speed.py "

@@ -15,7 +15,7 @@ from attn_qa.compare import targets, workload
 from attn_qa.errors import QaError
 from attn_qa.fuzz import known, records, report
 from attn_qa.fuzz.search import Plan
-from attn_qa.fuzz.session import SUBJECTS, Request, Session, default_workers
+from attn_qa.fuzz.session import Request, Session, default_workers
 from attn_qa.fuzz.worker import Target
 from attn_qa.fuzz.workload import as_case
 from attn_qa.matrix import choices, load
@@ -23,6 +23,7 @@ from attn_qa.model.kernel import BUILT_IN
 from attn_qa.process import say
 from attn_qa.report import page
 from attn_qa.run import hardware, witnessing
+from attn_qa.witness.families import SUBJECTS
 
 _MOST_SECONDS = 7 * 24 * 3600
 _MOST_WORKERS = 256
@@ -128,22 +129,17 @@ def _target(args: argparse.Namespace, kernels: list[str], device: str) -> Iterat
         python, variables = _environment(args, device, stack) if args.environment else _python(args.python)
         name = stack.enter_context(tempfile.TemporaryDirectory(prefix="attn-qa-", ignore_cleanup_errors=True))
         folder = Path(name)
-        if os.pathsep in name:
-            raise QaError(
-                f"TMPDIR is {folder.parent}, but PYTHONPATH cannot hold a colon; expected another folder"
-            )
-        witnessing.install_on_path(folder / "path")
-        inherited = [
-            os.path.abspath(each) for each in variables.get("PYTHONPATH", "").split(os.pathsep) if each
-        ]
-        variables = {
-            # A new process then need not compile again.
+        # A new process then need not compile again.
+        cache = {
             "FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED": "1",
-            "FLASH_ATTENTION_CUTE_DSL_CACHE_DIR": str(folder / "kernels"),
-            **variables,
-            "PYTHONPATH": os.pathsep.join([str(folder / "path"), *inherited]),
+            "FLASH_ATTENTION_CUTE_DSL_CACHE_DIR": f"{name}/kernels",
         }
+        # The workers run in a folder of their own.
+        path = map(os.path.abspath, filter(None, variables.get("PYTHONPATH", "").split(os.pathsep)))
         settings = {"kernels": witnessing.describe_kernels(BUILT_IN, kernels, pytorch=True, verify=False)}
+        variables = witnessing.through_path(
+            folder, settings, cache | variables | {"PYTHONPATH": os.pathsep.join(path)}
+        )
         yield Target(python, witnessing.begin(folder, settings, variables), witnessing.PACKAGE, device)
 
 

@@ -48,7 +48,7 @@ class Drawer:
                 return case
 
     def beside(self, case: Case) -> Case:
-        """A case that differs in one facet. One that would be compiled anew is drawn that much more rarely."""
+        """A case that differs in one facet. One that would be compiled anew is drawn more rarely."""
         compiled = self.subject.compiles.split()
         facets = _NEAR if self._near else _FACETS
         compiles = bool(compiled) and self.lot.random() < 0.15 / self.subject.compile_seconds**0.75

@@ -9,7 +9,7 @@ from attn_qa.witness.fuzzing.case import Case
 
 
 class Limits(NamedTuple):
-    index: int = 2**31  # Twice as much is the limit of an unsigned one.
+    signed: int = 2**31  # Twice as much is the limit of an unsigned index.
     grid: int = 2**16  # Of a launch's second and third axes.
     rows: int = 2048  # A usual sequence.
 
@@ -28,7 +28,7 @@ def _elements(side: str, factor: int) -> Callable[[Case, Drawer, Limits], Case]:
         kv_heads = -(-heads // case.group) if side == "queries" else heads
         token = kv_heads * (case.group if side == "queries" else 1) * min(case.dim, case.value_dim)
         rows = limits.rows + drawer.lot.choice((0, 0, -1, 64))
-        batch = _beyond(limits.index * factor, rows * token, drawer)
+        batch = _beyond(limits.signed * factor, rows * token, drawer)
         if not along_batch:
             batch, rows = 1, batch * rows
         short = max(1, drawer.length(129 if side == "queries" else 8))
@@ -55,7 +55,7 @@ def _heads(case: Case, drawer: Drawer, limits: Limits) -> Case:
 
 def _scores(case: Case, drawer: Drawer, limits: Limits) -> Case:
     rows, kv_heads = limits.rows, -(-8 // case.group)
-    limit = limits.index * drawer.lot.choice((1, 1, 2))
+    limit = limits.signed * drawer.lot.choice((1, 1, 2))
     batch = _beyond(limit, rows * rows * kv_heads * case.group, drawer)
     return case.but(
         batch=batch, kv_heads=kv_heads, heads=kv_heads * case.group, queries=(rows,), keys=(rows,)
@@ -63,7 +63,7 @@ def _scores(case: Case, drawer: Drawer, limits: Limits) -> Case:
 
 
 def _scores_of_one_head(case: Case, drawer: Drawer, limits: Limits) -> Case:
-    rows = _beyond(int(limits.index**0.5), 1, drawer)
+    rows = _beyond(int(limits.signed**0.5), 1, drawer)
     return case.but(batch=1, kv_heads=1, heads=1, queries=(rows,), keys=(rows,), mask="")
 
 

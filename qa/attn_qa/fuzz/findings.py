@@ -75,7 +75,7 @@ class Causes:
         return any(each.is_in(case) and (each.count > 1 or each.fault.symptom == "hang") for each in fatal)
 
     def add(self, case: Case, outcome: Outcome, history: list[Case], parent: Case | None, run: Run) -> None:
-        """`history` is what its process had run before, and `parent` the right case that it was drawn beside."""
+        """`history` is what its process had run before. `parent` is the case that it was drawn beside."""
         cause = Cause(Calls(case), outcome, case, time.monotonic() - self._began, frozenset(traits(case)))
         try:
             if self._is_explained(cause, history, run):
@@ -160,7 +160,7 @@ class Causes:
     def _shrink(
         self, cause: Cause, method: Callable[[Calls, Subject, shrink.StillFails], Calls], run: Run
     ) -> None:
-        """First in one process, which is quick. A library's caches may mislead that, so a new one has the last word."""
+        """First in one process. A library's caches may mislead that, so a new one has the last word."""
         start, fault = (cause.calls, cause.outcome), cause.fault
         for anew in (False, True):
 

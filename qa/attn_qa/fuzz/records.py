@@ -35,6 +35,7 @@ class Outcome(BaseModel):
     fault: Fault | None = None
     seconds: dict[str, float] = {}  # By phase.
     ran: list[str] = []  # The kernels that were witnessed.
+    holds_memory: bool = False  # So much that its process had better end.
 
 
 class Finding(BaseModel):

@@ -81,7 +81,7 @@ def _check(finding: Finding, case: Case, device: str) -> list[str]:
 
 
 def _against_float64(row: Row, case: Case) -> list[str]:
-    """The script's reference is plainer than the verifier's, so its limit lies between the bound and the error."""
+    """Its reference is plainer than the verifier's, so its limit lies between the bound and the error."""
     of_keys = row.answer in ("dk", "dv")
     key_head, head = (row.head, 0) if of_keys else divmod(row.head, case.group)
     answer = 'answers["lse"].mT[..., None]' if row.answer == "lse" else f'answers["{row.answer}"]'
@@ -112,10 +112,7 @@ def _helpers(code: str) -> list[str]:
 def _kit() -> dict[str, str]:
     text = resources.files("attn_qa.witness.fuzzing").joinpath("kit.py").read_text(encoding="utf-8")
     lines = text.splitlines(keepends=True)
+    functions = [node for node in ast.parse(text).body if isinstance(node, ast.FunctionDef)]
     return {
-        node.name: "".join(
-            lines[min(each.lineno for each in (node, *node.decorator_list)) - 1 : node.end_lineno]
-        )
-        for node in ast.parse(text).body
-        if isinstance(node, ast.FunctionDef)
+        node.name: "".join(lines[node.lineno - len(node.decorator_list) - 1 : node.end_lineno]) for node in functions
     }

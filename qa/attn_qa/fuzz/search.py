@@ -1,4 +1,4 @@
-"""Search one kernel. Each worker takes walks: a new case, then cases that each differ from the last in one facet."""
+"""Search one kernel in walks: a new case, then cases that each differ from the last in one facet."""
 
 import itertools
 import random
@@ -74,7 +74,7 @@ class Tally:
         ):
             same.count += 1
         else:
-            self.search.errors.append(Error(traceback=traceback, case=case and case.fields()))
+            self.search.errors.append(Error(traceback=traceback, case=case.fields() if case else None))
 
 
 def _add(counts: dict, key: str) -> None:  # type: ignore[type-arg]
@@ -118,11 +118,13 @@ class _Walker:
 
     def _walk(self, drawer: Drawer, turn: int) -> None:
         """It goes on only from a case that was right, so one fault does not hide the next."""
-        last: Case | None = None
+        right: list[Case] = []
         for _ in range(_STEPS + int(_STEPS_A_COMPILE_SECOND * drawer.subject.compile_seconds)):
-            case = drawer.beside(last) if last else drawer.new()
-            last = case if self._try(case, last) else last
-        if last and self._searcher.device == "cuda" and not self._searcher.plan.near:
+            case = drawer.beside(right[-1]) if right else drawer.new()
+            if self._try(case, right[-1] if right else None):
+                right.append(case)
+        if right and self._searcher.device == "cuda" and not self._searcher.plan.near:
+            last = max(reversed(right), key=lambda case: case.backward)  # Backward tries both directions.
             self._try(extremes.grown(last, drawer, turn, extremes.Limits()), None)
         if self._waiting:
             case, tries = self._waiting.popleft()

@@ -21,9 +21,8 @@ from attn_qa.fuzz.search import Plan, Searcher, rerun
 from attn_qa.fuzz.traits import traits
 from attn_qa.fuzz.worker import OutOfTime, Patience, Target, Unusable, Worker
 from attn_qa.process import PROGRESS_SECONDS, say
-from attn_qa.witness.families import FAMILIES
+from attn_qa.witness.families import SUBJECTS
 
-SUBJECTS = {kernel: each for family in FAMILIES.values() for kernel, each in family.subjects.items()}
 _MOST_DEFAULT_WORKERS = 8  # Each holds a CUDA context, and they take turns on the GPU.
 
 

@@ -114,6 +114,8 @@ class Worker:
             outcome = self._explain(lost, is_large)
             outcome.seconds = {self._phase: time.monotonic() - began}
         outcome.seconds["starting"] = starting
+        if outcome.holds_memory:
+            self.renew()
         return outcome
 
     def renew(self) -> None:
@@ -212,7 +214,6 @@ class Worker:
         detail = f"the process {_ending(lost.status)}: {_last_words(said)}".removesuffix(": ")
         if self._phase in _OF_THE_LIBRARY:
             return Outcome(status="fault", fault=Fault(symptom="crash", detail=detail))
-        # A kernel that wrote over the heap shows only later. The search tries such a case again.
         return Outcome(status="error", reason=f"{said[-2000:]}\nin the phase {self._phase}, {detail}".strip())
 
     def _said(self) -> str:

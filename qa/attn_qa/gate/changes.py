@@ -85,6 +85,8 @@ HARMLESS: dict[type[Record], dict[str, Rule]] = {
         **_each(_BY_EFFECT, " ".join(FLOORS)),
         **_each(_BY_EFFECT, "allowed_skips allowed_unverified concessions witness directions"),
         **_each(_turned_on, "canary verify"),
+        "fuzz": lambda old, new: None not in (old, new) and new > old,
+        "allowed_faults": _fewer,
         **_each(_anything, "timeout shards"),  # A run that is cut short fails, and shards must add up.
     },
     Step: _each(_BY_EFFECT, "tests environment variables args"),

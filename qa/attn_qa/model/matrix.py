@@ -103,5 +103,9 @@ class Matrix(Record):
             return suite.witness
         return tuple(dict.fromkeys((generation, *suite.witness)))
 
+    def searched_kernels(self, suite: Suite) -> tuple[f.Kernel, ...]:
+        """Under `fuzz`: those that it names, or else its generation's."""
+        return suite.witness or self.witnessed_kernels(suite)
+
     def permitted_concessions(self, suite: Suite) -> frozenset[str]:
         return frozenset(self.concessions + suite.concessions)

@@ -7,8 +7,13 @@ from attn_qa.model.kernel import GENERATIONS, RESERVED
 from attn_qa.model.matrix import Matrix
 from attn_qa.model.suite import FLOORS, Suite
 from attn_qa.model.violation import Location, Violation, choices
+from attn_qa.witness.families import SUBJECTS
 
 RESERVED_TARGETS = ("here", "table")
+_NOT_WITH_FUZZ = (
+    *("tests", "steps", "command", "args", "shards", "allowed_skips", "verify", "context_parallel"),
+    *("launches_nothing", *FLOORS),
+)
 
 
 def violations(matrix: Matrix) -> Iterator[Violation]:
@@ -28,7 +33,11 @@ def violations(matrix: Matrix) -> Iterator[Violation]:
                 yield ("ci", "secrets", secret), f"no suite is named {name}; {choices(name, matrix.suites)}"
     for name, suite in matrix.suites.items():
         dangling = list(_dangling_names(matrix, suite))
-        for field, message in dangling or (*_ownership(matrix, suite), *_suite(matrix, suite)):
+        for field, message in dangling or (
+            *_ownership(matrix, suite),
+            *_suite(matrix, suite),
+            *_fuzz(matrix, suite),
+        ):
             yield ("suites", name, *field), message
 
 
@@ -107,3 +116,31 @@ def _suite(matrix: Matrix, suite: Suite) -> Iterator[Violation]:
         yield ("launches_nothing",), "contradicts `witness` and `directions`; expected one or the other"
     if suite.gpus > 1 and not matrix.needs_gpu(suite):
         yield ("gpus",), "needs a `capability` in each of the suite's architectures"
+
+
+def _fuzz(matrix: Matrix, suite: Suite) -> Iterator[Violation]:
+    if suite.fuzz is None:
+        if suite.allowed_faults:
+            yield ("allowed_faults",), "has no effect; expected `fuzz` too"
+        return
+    for field in _NOT_WITH_FUZZ:
+        if getattr(suite, field) != Suite.model_fields[field].default:
+            yield (field,), "has no place in a search; expected either it or `fuzz`"
+    if len(suite.environment) > 1:
+        yield ("environment",), "a search runs in one environment; expected a suite for each"
+    if suite.fuzz >= suite.timeout:
+        yield ("fuzz",), f"expected fewer seconds than its timeout, {suite.timeout}"
+    if not matrix.searched_kernels(suite):
+        yield ("fuzz",), "the suite has no kernel to search; expected a generation or `witness`"
+    devices = {"cuda" if matrix.architectures[name].needs_gpu else "cpu" for name in suite.architectures}
+    for kernel in matrix.searched_kernels(suite):
+        if kernel not in SUBJECTS or kernel in matrix.kernels:
+            yield (
+                ("witness",),
+                f"{kernel} cannot be searched; {choices(kernel, SUBJECTS.keys() - matrix.kernels)}",
+            )
+        elif not devices.issubset(SUBJECTS[kernel].devices):
+            yield (
+                ("architectures",),
+                f"{kernel} can be searched only on a GPU; expected a `capability` in each",
+            )

@@ -102,16 +102,23 @@ class Suite(Named):
     paths: f.Globs = Field(
         default=(), description="A pull request that changes such a file runs it. Others need the label."
     )
+    fuzz: f.Positive | None = Field(
+        default=None, description="In place of tests, search its kernels for faults for so many seconds."
+    )
+    allowed_faults: f.Distinct[f.Line] = Field(
+        default=(), description="With `fuzz`, the names of the known faults that it may find."
+    )
 
     def steps_in(self, environment: str) -> tuple[Step, ...]:
         """The runs in one environment, each with the suite's own fields folded in."""
+        command = ("attn-qa", "fuzz", *self.witness) if self.fuzz else self.command
         return tuple(
             step.model_copy(
                 update={
                     "tests": step.tests or self.tests,
                     "variables": self.variables | step.variables,
                     "args": self.args + step.args,
-                    "command": step.command or self.command,
+                    "command": step.command or command,
                 }
             )
             for step in self.steps or (Step(),)

@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from attn_qa import envs, process
+from attn_qa.fuzz.worker import Target
 from attn_qa.matrix import Matrix, Step, Suite
 from attn_qa.model.kernel import GENERATIONS
 from attn_qa.model.result import Failure
-from attn_qa.run import variables, witnessing
+from attn_qa.run import fuzzing, variables, witnessing
 from attn_qa.run.calls import Call, Calls
 from attn_qa.run.evidence import Evidence, gather, is_a_test_itself
 from attn_qa.run.hardware import Placement
@@ -43,16 +44,7 @@ class Launcher:
                 own = witnessing.through_path(folder, settings, own)
             looks = self.suite.verify or needs_gpu
             with lookout.looking(for_cuda=needs_gpu) if looks else contextlib.nullcontext():
-                finished = process.run(
-                    [*step.command, *step.args] if step.command else self._pytest(step),
-                    title=f"{self.suite.name} {label}".strip(),
-                    env=witnessing.begin(folder, settings, own),
-                    cwd=self.matrix.root,
-                    log=self.log,
-                    timeout=timeout,
-                    echo=self.echo,
-                    check=False,
-                )
+                finished = self._execute(step, label, witnessing.begin(folder, settings, own), timeout)
             watched = [name for name, family in settings["kernels"].items() if family["watched"]]
             sessions, calls = gather(folder, watched, self._refusal, command=bool(step.command))
             junit = _junit(sessions)
@@ -71,6 +63,22 @@ class Launcher:
             used_gpu=needs_gpu and self._used_gpu(calls, lookout),
             junit=junit,
             is_command=bool(step.command),
+        )
+
+    def _execute(self, step: Step, label: str, env: dict[str, str], timeout: float) -> process.Finished:
+        if self.suite.fuzz:
+            device = "cuda" if self.placement.architecture.needs_gpu else "cpu"
+            target = Target(self.venv.python, env, witnessing.PACKAGE, device)
+            return fuzzing.search(self.matrix, self.suite, step, target, self.log, self.echo)
+        return process.run(
+            [*step.command, *step.args] if step.command else self._pytest(step),
+            title=f"{self.suite.name} {label}".strip(),
+            env=env,
+            cwd=self.matrix.root,
+            log=self.log,
+            timeout=timeout,
+            echo=self.echo,
+            check=False,
         )
 
     def _used_gpu(self, calls: Calls, lookout: Lookout) -> bool:

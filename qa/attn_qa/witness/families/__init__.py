@@ -10,3 +10,5 @@ from .family import Family
 
 _NAMES = sorted(module.name for module in pkgutil.iter_modules(__path__) if module.name != "family")
 FAMILIES: dict[str, Family] = {name: importlib.import_module(f"{__name__}.{name}").FAMILY for name in _NAMES}
+SUBJECTS = {kernel: each for family in FAMILIES.values() for kernel, each in family.subjects.items()}
+"""The kernels that `attn-qa fuzz` can search."""

@@ -57,8 +57,8 @@ class Case:
     @staticmethod
     def of(fields: dict[str, Any]) -> Case:
         """From JSON."""
-        lengths = {side: tuple(fields[side]) for side in ("queries", "keys") if side in fields}
-        return Case(**(fields | lengths))
+        case = Case(**fields)
+        return case.but(queries=tuple(case.queries), keys=tuple(case.keys))
 
     def fields(self) -> dict[str, Any]:
         """Those that are not at their default."""

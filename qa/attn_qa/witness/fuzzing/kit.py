@@ -15,7 +15,7 @@ from torch import Tensor
 
 
 def repeated(lengths: list[int], batch: int, device: str) -> Tensor:
-    return torch.tensor((lengths * batch)[:batch], dtype=torch.int32, device=device)
+    return torch.tensor((lengths * (batch // len(lengths) + 1))[:batch], dtype=torch.int32, device=device)
 
 
 def offsets(lengths: Tensor) -> Tensor:
@@ -61,7 +61,7 @@ def fenced_holes(t: dict[str, Any]) -> list[Tensor]:
 def checksums(t: dict[str, Any], guards: list[Tensor]) -> list[int]:
     """Of the inputs, of all memory around them, and of the guards."""
     buffers = [t[name]._base for name in ("q", "k", "v", "dout", "mask") if name in t]
-    return torch.stack([x.detach().view(torch.int64).sum() for x in buffers + guards]).tolist()
+    return list(torch.stack([x.detach().view(torch.int64).sum() for x in buffers + guards]).tolist())
 
 
 @contextlib.contextmanager
@@ -156,7 +156,7 @@ def sees_the_future(run: Callable[..., Any], t: dict[str, Any], sequence: int, q
 def in_float64(
     t: dict[str, Any], sequence: int, key_head: int, scale: float, adjust: Callable[..., Tensor]
 ) -> dict[str, Tensor]:
-    """Plain attention of one sequence and key head, as (rows, heads, dim). `adjust` gives the final scores."""
+    """Plain attention of one sequence and key head, as (rows, heads, dim). `adjust` masks the scores."""
     group = t["q"].shape[-2] // t["k"].shape[-2]
     heads = slice(key_head * group, (key_head + 1) * group)
     of_q, of_k = rows_of(t, "q", sequence), rows_of(t, "k", sequence)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import re
 from collections.abc import Iterator
 
@@ -12,47 +13,52 @@ _SMALL = 2**29  # Bytes. A case that needs no more is simply run.
 _LEFT_FREE = 3 * 2**30  # For the libraries' own allocations, and for the neighbours.
 _FOR_JUDGING = 2 * 2**30
 _MOST_OF_THE_GPU = 0.6
-
-
-class NoRoom(Exception):
-    """For now."""
+_EXHAUSTED = re.compile(r"out of memory|ALLOC_FAILED|ALLOCATION_FAILED|OUT_OF_MEMORY|can't allocate memory")
 
 
 class TooLarge(Exception):
-    """For this GPU, even when it is empty."""
+    """Waiting for the GPU to empty would not help."""
 
 
-def is_exhausted(error: BaseException) -> bool:
-    pattern = r"out of memory|ALLOC_FAILED|ALLOCATION_FAILED|OUT_OF_MEMORY|can't allocate memory"
-    return isinstance(error, (MemoryError, torch.cuda.OutOfMemoryError)) or bool(
-        re.search(pattern, str(error))
+def is_exhausted(error: BaseException | None) -> bool:
+    if error is None:
+        return False
+    return (
+        isinstance(error, MemoryError) or bool(_EXHAUSTED.search(str(error))) or is_exhausted(error.__cause__)
     )
 
 
 @contextlib.contextmanager
 def reserved(need: int, device: str) -> Iterator[None]:
-    """Take the memory at once, so that two searches cannot each get half. A kernel may take half as much again."""
+    """Take the memory at once, so that two searches cannot each get half. A kernel may add half to it."""
     if device != "cuda":
         yield
         return
     if need > _SMALL:
         torch.cuda.empty_cache()
-        free, total = torch.cuda.mem_get_info()
-        if need > total * _MOST_OF_THE_GPU:
-            raise TooLarge
-        if need > free - _LEFT_FREE:
-            raise NoRoom
-        allowed = min(free - _LEFT_FREE, need * 3 // 2 + _FOR_JUDGING) + torch.cuda.memory_reserved()
-        torch.cuda.set_per_process_memory_fraction(min(1.0, allowed / total))
+    free, total = torch.cuda.mem_get_info()
+    if need > total * _MOST_OF_THE_GPU:
+        raise TooLarge("too large for this GPU")
+    if need > max(free - _LEFT_FREE, _SMALL):
+        raise MemoryError
+    fair = need * 3 // 2 + _FOR_JUDGING + _SMALL
+    allowed = torch.cuda.memory_reserved() + min(max(free - _LEFT_FREE, _SMALL), fair)
+    torch.cuda.set_per_process_memory_fraction(min(1.0, allowed / total))
+    if need > _SMALL:
+        torch.empty(need, dtype=torch.uint8, device=device)  # PyTorch's allocator keeps the block.
     try:
-        if need > _SMALL:
-            torch.empty(need, dtype=torch.uint8, device=device)  # PyTorch's allocator keeps the block.
         yield
-    finally:
-        if need > _SMALL:
-            torch.cuda.set_per_process_memory_fraction(1.0)
+    except Exception as error:
+        if is_exhausted(error) and torch.cuda.mem_get_info()[0] > fair:
+            raise TooLarge("it takes far more memory than its inputs and results") from None
+        raise
 
 
-def release(device: str) -> None:
-    if device == "cuda" and torch.cuda.memory_reserved() > 2 * _SMALL:
-        torch.cuda.empty_cache()
+def release(device: str) -> bool:
+    """False if the process goes on holding much, as when a library's workspace lies in a large block."""
+    if device != "cuda":
+        return True
+    for step in (torch.cuda.empty_cache, gc.collect, torch.cuda.empty_cache):
+        if torch.cuda.memory_reserved() > 2 * _SMALL:
+            step()
+    return bool(torch.cuda.memory_reserved() <= 2 * _SMALL)

@@ -14,7 +14,7 @@ VALUES = {
     "equal scores": "q.zero_()",
     "raised scores": "q += {shift}\nk += {shift}",
     "lowered scores": "q += {shift}\nk -= {shift}",
-    "rising scores": "q += 1\nk += torch.linspace(0, 4 * {strength}, k.shape[-3], device=device)[:, None, None]",
+    "rising scores": "q += 1\nk += torch.linspace(0, 4 * {strength}, k.shape[-3]).to(k)[:, None, None]",
     "sink token": "q += 1\nk[..., :1, :, :] += 2 * {strength}",
     "offset values": "v += {strength} * 10",
     "large values": "v *= {strength} * 20",
@@ -128,7 +128,8 @@ def _lengths(case: Case) -> Iterator[str]:
 def _optional(case: Case) -> Iterator[str]:
     if case.mask:
         yield f"shape = {case.shape('mask')}"
-        yield "rows, keys = torch.arange(shape[2], device=device)[:, None], torch.arange(shape[3], device=device)"
+        yield "rows = torch.arange(shape[2], device=device)[:, None]"
+        yield "keys = torch.arange(shape[3], device=device)"
         yield f"hidden = ({MASKS[case.mask]}).expand(shape)"
         yield from _mask(case)
     if case.sinks:
@@ -183,7 +184,7 @@ def adjust(case: Case, subject: Subject) -> str:
         "scores = scores + mask": case.mask and case.hidden != "False",
         f"scores = scores.masked_fill(key - diagonal > {case.right}, -math.inf)": case.right is not None,
         f"scores = scores.masked_fill(diagonal - key > {case.left}, -math.inf)": case.left is not None,
-        f"scores = scores.masked_fill(key // {case.chunk} != diagonal // {case.chunk}, -math.inf)": case.chunk,
+        f"scores = scores.where(key // {case.chunk} == diagonal // {case.chunk}, -math.inf)": case.chunk,
     }
     lines = [*(step for step, is_used in steps.items() if is_used), "return scores"]
     inner = _function("adjust", "scores, heads, rows, queries, keys", lines)

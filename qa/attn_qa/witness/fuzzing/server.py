@@ -6,6 +6,7 @@ This process imports torch and never touches the GPU. Cases run in a child, so a
 from __future__ import annotations
 
 import ctypes
+import gc
 import json
 import os
 import resource
@@ -21,7 +22,7 @@ import torch
 import torch._dynamo  # Custom operators and autograd import it at their first use, which takes seconds.
 
 from .. import events
-from ..families import FAMILIES
+from ..families import FAMILIES, SUBJECTS
 from .case import Case
 from .trial import Trial
 
@@ -44,6 +45,7 @@ class _Channel:
 def serve() -> None:
     _end_with_parent()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Crashes are what it looks for.
+    gc.freeze()  # The children's collections then pass over torch.
     channel = _Channel(int(sys.argv[1]))
     while request := channel.receive():
         if "start" in request:  # Any other was meant for a child that has ended.
@@ -69,7 +71,7 @@ def _be_a_child(channel: _Channel, kernel: str, device: str) -> NoReturn:
 
 
 def _answer(channel: _Channel, kernel: str, device: str) -> None:
-    subject = next(family.subjects[kernel] for family in FAMILIES.values() if kernel in family.subjects)
+    subject = SUBJECTS[kernel]
     warnings.simplefilter("ignore")
     if device == "cuda" and not torch.cuda.is_available():
         channel.send(answer={"unusable": f"its torch {torch.__version__} sees no CUDA GPU"})
@@ -96,7 +98,7 @@ def _answer(channel: _Channel, kernel: str, device: str) -> None:
 def _stack(kernel: str, device: str) -> dict[str, Any]:
     versions = {"torch": str(torch.__version__)}
     if device == "cuda":
-        versions["cudnn"] = ".".join(map(str, torch._C._cudnn.getRuntimeVersion()))  # type: ignore[attr-defined]
+        versions["cudnn"] = ".".join(map(str, vars(torch._C)["_cudnn"].getRuntimeVersion()))
     names = {
         name
         for family in FAMILIES.values()
@@ -105,5 +107,6 @@ def _stack(kernel: str, device: str) -> dict[str, Any]:
     }
     names.update(events.SETTINGS["kernels"][kernel]["distributions"])
     for name in sorted(names - {"torch"}):
-        versions |= {name: found.version for found in metadata.distributions(name=name)}
+        if found := next(iter(metadata.distributions(name=name)), None):
+            versions[name] = found.version
     return {"versions": versions, "device": torch.cuda.get_device_name() if device == "cuda" else "CPU"}

@@ -39,24 +39,19 @@ class Trial:
         try:
             with memory.reserved(need, self._device):
                 answer = self._try()
-        except memory.TooLarge:
-            answer = {"status": "not judged", "reason": "too large for this GPU"}
-        except memory.NoRoom:
-            answer = {"status": "no room"}
-        except Unverifiable as reason:
+        except (Unverifiable, memory.TooLarge) as reason:
             answer = {"status": "not judged", "reason": str(reason)}
         except WrongForm as fault:
             answer = _fault("wrong shape", str(fault))
         except _Raised as raised:
-            assert raised.__cause__ is not None
-            answer = self._refusal(raised.__cause__)
+            answer = self._refusal(raised.__cause__ or raised)
         except Exception as error:
             is_exhausted = memory.is_exhausted(error)
             answer = (
                 {"status": "no room"} if is_exhausted else {"status": "error", "reason": _traceback(error)}
             )
         self._wait()  # If a kernel has ruined the context, this raises, and the process ends.
-        memory.release(self._device)
+        answer["holds_memory"] = not memory.release(self._device)
         self._enter("idle")
         return answer | {"seconds": self._seconds, "ran": sorted({kernel for kernel, _ in self._ran})}
 
