@@ -86,6 +86,12 @@ x-large: &large
   allowed_skips: [expected refusal]
   when: [label, merge_queue, nightly, manual]
 
+# No fault is allowed: attn must be right, or decline.
+x-fuzz: &fuzz
+  fuzz: 300
+  witness: [attn]
+  when: [nightly, manual]
+
 x-context-parallel: &context_parallel
   tests: [tests/context_parallel/kernels]
   min_passed: 75
@@ -163,6 +169,7 @@ suites:
       - tests/qa/adoption
       - tests/qa/compare
       - tests/qa/envs
+      - tests/qa/fuzz
       - tests/qa/gate
       - tests/qa/matrix
       - tests/qa/released
@@ -244,6 +251,16 @@ suites:
     variables: {ATTN_TEST_BACKENDS: "fa2,cudnn,sdpa", ATTN_TEST_DEVICE: cuda}
     min_passed: 40
     min_calling: 13
+  l1_fuzz: # attn with no FlashAttention.
+    <<: *fuzz
+    level: L1
+    environment: cpu
+    architectures: [cpu, h100]
+  l1_fa2_fuzz:
+    <<: *fuzz
+    level: L1
+    environment: fa2
+    architectures: [sm80]
   l1_fa2_cp:
     <<: *context_parallel
     level: L1
@@ -274,6 +291,12 @@ suites:
     variables: {ATTN_TEST_BACKENDS: fa3, ATTN_TEST_DEVICE: cuda}
     min_passed: 14
     min_calling: 13
+    concessions: [unhashed_wheel]
+  l3_fa3_fuzz:
+    <<: *fuzz
+    level: L3
+    environment: fa3
+    architectures: [h100]
     concessions: [unhashed_wheel]
   l3_fa3_cp:
     <<: *context_parallel
@@ -307,6 +330,11 @@ suites:
     variables: {ATTN_TEST_BACKENDS: fa4, ATTN_TEST_DEVICE: cuda}
     min_passed: 14
     min_calling: 13
+  l3_fa4_fuzz:
+    <<: *fuzz
+    level: L3
+    environment: fa4
+    architectures: [h100, b200]
   l3_fa4_cp:
     <<: *context_parallel
     level: L3

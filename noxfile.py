@@ -57,6 +57,7 @@ def lint(session: nox.Session) -> None:
         session.run(cpu.python, "-m", "attn.backends.table", "--check", "docs/backends.md")
         session.run(qa.python, "tools/api_reference.py", "--check")
         session.run(qa.python, "tools/libraries_page.py", "--check")
+        session.run(qa.python, "tools/known_faults_page.py", "--check")
         session.run(tool / "zizmor", "--offline", ".github/workflows")
         session.run(qa.python, "tools/actionlint.py")
         for venv, sources in ((qa, WITHOUT_TORCH), (cpu, WITH_TORCH)):

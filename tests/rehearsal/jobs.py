@@ -33,6 +33,8 @@ class Job(NamedTuple):
 def jobs(suite):
     if suite.tests == ("tests/attention/large",):  # Their tensors do not fit a CI machine's memory.
         return []
+    if suite.fuzz:  # A search reads every answer.
+        return []
     if "decoding" in suite.witness:  # l0_decoding_interpreted runs the kernel itself.
         return []
     if suite.tests == ("tests/flex",):  # They do not call attn.

@@ -9,9 +9,9 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from attn_qa import envs, files
+from attn_qa import files
 from attn_qa.ci.github.annotations import commands_stopped
-from attn_qa.compare import targets, workload
+from attn_qa.compare import workload
 from attn_qa.errors import QaError
 from attn_qa.fuzz import known, records, report
 from attn_qa.fuzz.search import Plan
@@ -155,6 +155,9 @@ def _python(given: str | None) -> tuple[Path, dict[str, str]]:
 def _environment(
     args: argparse.Namespace, device: str, stack: contextlib.ExitStack
 ) -> tuple[Path, dict[str, str]]:
+    from attn_qa import envs  # It needs uv, which a search in an existing Python does not.
+    from attn_qa.compare import targets
+
     candidates = targets.candidates(load(args.matrix))
     labels = targets.named(candidates, [args.environment])
     if len(labels) > 1:

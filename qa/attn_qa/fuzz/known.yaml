@@ -34,6 +34,16 @@ hidden-rows:
   needs: [[a finite number that hides keys]]
   case: {queries: [128], keys: [128], mask: whole rows, mask_axes: qk, hidden: "-1e9", backward: true}
 
+scale-not-positive:
+  kernels: [flash]
+  devices: [cpu]
+  what: With a scale of 0 or less, a causal call gives NaN. The kernel hides keys with -inf first, and scales afterwards.
+  way_around: Multiply q by the scale, and pass a scale of 1.
+  seen: ["torch 2.11.0, on a CPU"]
+  symptoms: [output not finite, gradients not finite, wrong output, wrong gradients]
+  needs: [[a scale of 0 or less]]
+  case: {queries: [8], keys: [8], right: 0, scale: -0.1}
+
 cudnn-large-queries:
   kernels: [cudnn]
   what: When q has over 2^31 elements, dq and dk of the last batch entries are wrong.

@@ -114,5 +114,6 @@ def _kit() -> dict[str, str]:
     lines = text.splitlines(keepends=True)
     functions = [node for node in ast.parse(text).body if isinstance(node, ast.FunctionDef)]
     return {
-        node.name: "".join(lines[node.lineno - len(node.decorator_list) - 1 : node.end_lineno]) for node in functions
+        node.name: "".join(lines[node.lineno - len(node.decorator_list) - 1 : node.end_lineno])
+        for node in functions
     }

@@ -53,6 +53,7 @@ suites:
     verify: true
     paths: [src/kernels]
   plain: {level: L3, environment: own, architectures: [gpu, pool], tests: [tests/c]}
+  search: {level: L3, environment: own, architectures: [gpu], fuzz: 60, allowed_faults: [one]}
   imaged: {level: L3, environment: image, architectures: [gpu], tests: [tests/d]}
 """)
 PLACES = {
@@ -98,7 +99,8 @@ Suite:
    context_parallel: false, gpus: 1, variables: {A: "1"}, args: [--fast], min_passed: 4, min_calling: 4,
    allowed_skips: [slow], witness: [], directions: [forward], concessions: [flaky], when: [push],
    canary: false, verify: false, command: ["true"], suites.plain.launches_nothing: true,
-   allowed_unverified: [dropout], min_calling_forward: 4, min_calling_backward: 4, paths: [src/kernels/a.py]}
+   allowed_unverified: [dropout], min_calling_forward: 4, min_calling_backward: 4, paths: [src/kernels/a.py],
+   suites.search.fuzz: 30, suites.search.allowed_faults: [one, two], suites.search.witness: [attn]}
 Step: {tests: [tests/b/few], variables: {A: "1"}, args: [--fast], environment: env, command: ["true"]}
 KernelFamily: {forward: ["pkg:fwd", "os:getcwd"], backward: ["os:getcwd"], distributions: [a], arguments: fa2,
   reader: "tests.readers:mine"}
@@ -109,7 +111,7 @@ Environment: {groups: [[torch, triton]], alongside: [], vary: {torch: ["2.11.0",
 External: {version: "3.1.0", requires: [einops]}
 Level: {generations: [fa3], fa4_with_cp: true, when: [push, pull_request]}
 Suite: {timeout: 60, shards: 3, min_calling: 6, gpus: 4, witness: [mine, cudnn], architectures: [spare, gpu],
-  paths: [src]}
+  paths: [src], suites.search.fuzz: 120, suites.search.allowed_faults: []}
 """)
 # These hold the records above, or have one possible value.
 SECTIONS = {"version", "architectures", "environments", "levels", "suites", "kernels", "ci"}

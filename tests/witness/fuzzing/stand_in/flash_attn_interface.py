@@ -1,5 +1,6 @@
-"""FlashAttention 3's public functions on a CPU. PLANTED names the faults that they have."""
+"""FlashAttention 3's public functions on a CPU. PLANTED names their faults, and `plant` one for a call."""
 
+import itertools
 import os
 import time
 
@@ -10,13 +11,12 @@ from witness.verify import flash_like
 
 PLANTED = os.environ.get("PLANTED", "").split()
 _plans = {}
+_calls = itertools.count()
 
 
 class _Attend(torch.autograd.Function):
     @staticmethod
     def forward(ctx, q, k, v, spans, options, keywords):
-        if "unseen" not in PLANTED:
-            flash_attn_3_cuda.fwd(q)
         out = flash_like.unwritten((*q.shape[:-1], v.shape[-1]), q.dtype)
         lse = flash_like.unwritten(q.shape[:-1], torch.float32)
         for rows, keys in spans:
@@ -38,7 +38,7 @@ class _Attend(torch.autograd.Function):
             given = dout[rows], q[rows], k[keys], v[keys], out[rows], lse[rows].T
             dq[rows], dk[keys], dv[keys] = flash_like.backward(*given, *options, **keywords)
         if "race" in PLANTED:
-            dq = _nudged(dq, time.monotonic_ns() // 1000 % 2)
+            dq = _nudged(dq, next(_calls) % 2)
         return dq, dk, dv, None, None, None
 
 
@@ -65,16 +65,21 @@ def _attend(
     deterministic=False,
     sm_margin=0,
     return_attn_probs=False,
+    plant=None,
     **descales,
 ):
     assert not descales, "this build has no FP8"
     assert softmax_scale != 0, "flash_like takes a scale of 0 for none"
     if softcap and "crash" in PLANTED:
         os.abort()
-    if softcap and "hang" in PLANTED:
+    if plant == "hang":
         time.sleep(3600)
-    if "stray" in PLANTED and k.storage_offset():
+    if plant == "stray write":
         k.data.as_strided((1,), (1,), k.storage_offset() - 1).fill_(3)
+    if plant == "exhaustion":
+        raise RuntimeError("CUDA out of memory")
+    if plant != "fallback":
+        flash_attn_3_cuda.fwd(q)
     options = softmax_scale, window_size[0], 0 if causal else window_size[1], softcap
     spans = list(zip(spans_q, spans_k, strict=True))
     out, lse = _Attend.apply(q, k, v, spans, options, {"chunk": attention_chunk})
