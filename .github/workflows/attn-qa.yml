@@ -871,6 +871,137 @@ jobs:
           name: result-l1_fa2_large--h100-${{ github.run_attempt }}
           path: ${{ runner.temp }}/results
           if-no-files-found: warn
+  l1_fuzz--cpu:
+    name: l1_fuzz on cpu
+    if: ${{ github.event_name == 'schedule' || github.event_name == 'workflow_dispatch' }}
+    runs-on:
+      - ubuntu-latest
+    timeout-minutes: 60
+    permissions:
+      contents: read
+    env:
+      ATTN_QA_ARCHITECTURE: cpu
+    steps:
+      - name: Check out
+        uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+        with:
+          persist-credentials: false
+          fetch-depth: 1
+      - name: Keep environments outside the checkout
+        run: |
+          home="${ATTN_QA_HOME:-$RUNNER_TOOL_CACHE/attn-qa}"
+          {
+            echo "ATTN_QA_HOME=$home"
+            echo "UV_CACHE_DIR=${UV_CACHE_DIR:-$home/uv-cache}"
+            echo "UV_PYTHON_INSTALL_DIR=${UV_PYTHON_INSTALL_DIR:-$home/pythons}"
+            echo "ATTN_QA_RESULTS=$RUNNER_TEMP/results"
+          } >> "$GITHUB_ENV"
+      - name: Install uv
+        uses: astral-sh/setup-uv@c771a70e6277c0a99b617c7a806ffedaca235ff9 # v9.0.0
+        with:
+          version: '0.13.15'
+          enable-cache: false
+          tool-dir: ${{ runner.temp }}/tools
+          tool-bin-dir: ${{ runner.temp }}/bin
+      - name: Install attn-qa and nox
+        run: uv tool install --python 3.12 --reinstall-package attn-qa --with-executables-from nox -- ./qa
+      - name: Run the suite
+        run: exec nox -s l1_fuzz
+      - name: Upload the result
+        if: ${{ always() }}
+        uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
+        with:
+          name: result-l1_fuzz--cpu-${{ github.run_attempt }}
+          path: ${{ runner.temp }}/results
+          if-no-files-found: warn
+  l1_fuzz--h100:
+    name: l1_fuzz on h100
+    if: ${{ github.event_name == 'schedule' || github.event_name == 'workflow_dispatch' }}
+    runs-on:
+      - self-hosted
+      - h100
+    timeout-minutes: 60
+    permissions:
+      contents: read
+    env:
+      ATTN_QA_ARCHITECTURE: h100
+    steps:
+      - name: Check out
+        uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+        with:
+          persist-credentials: false
+          fetch-depth: 1
+      - name: Keep environments outside the checkout
+        run: |
+          home="${ATTN_QA_HOME:-$RUNNER_TOOL_CACHE/attn-qa}"
+          {
+            echo "ATTN_QA_HOME=$home"
+            echo "UV_CACHE_DIR=${UV_CACHE_DIR:-$home/uv-cache}"
+            echo "UV_PYTHON_INSTALL_DIR=${UV_PYTHON_INSTALL_DIR:-$home/pythons}"
+            echo "ATTN_QA_RESULTS=$RUNNER_TEMP/results"
+          } >> "$GITHUB_ENV"
+      - name: Install uv
+        uses: astral-sh/setup-uv@c771a70e6277c0a99b617c7a806ffedaca235ff9 # v9.0.0
+        with:
+          version: '0.13.15'
+          enable-cache: false
+          tool-dir: ${{ runner.temp }}/tools
+          tool-bin-dir: ${{ runner.temp }}/bin
+      - name: Install attn-qa and nox
+        run: uv tool install --python 3.12 --reinstall-package attn-qa --with-executables-from nox -- ./qa
+      - name: Run the suite
+        run: exec nox -s l1_fuzz
+      - name: Upload the result
+        if: ${{ always() }}
+        uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
+        with:
+          name: result-l1_fuzz--h100-${{ github.run_attempt }}
+          path: ${{ runner.temp }}/results
+          if-no-files-found: warn
+  l1_fa2_fuzz--sm80:
+    name: l1_fa2_fuzz on sm80
+    if: ${{ github.event_name == 'schedule' || github.event_name == 'workflow_dispatch' }}
+    runs-on:
+      - self-hosted
+      - gpu
+    timeout-minutes: 330
+    permissions:
+      contents: read
+    env:
+      ATTN_QA_ARCHITECTURE: sm80
+    steps:
+      - name: Check out
+        uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+        with:
+          persist-credentials: false
+          fetch-depth: 1
+      - name: Keep environments outside the checkout
+        run: |
+          home="${ATTN_QA_HOME:-$RUNNER_TOOL_CACHE/attn-qa}"
+          {
+            echo "ATTN_QA_HOME=$home"
+            echo "UV_CACHE_DIR=${UV_CACHE_DIR:-$home/uv-cache}"
+            echo "UV_PYTHON_INSTALL_DIR=${UV_PYTHON_INSTALL_DIR:-$home/pythons}"
+            echo "ATTN_QA_RESULTS=$RUNNER_TEMP/results"
+          } >> "$GITHUB_ENV"
+      - name: Install uv
+        uses: astral-sh/setup-uv@c771a70e6277c0a99b617c7a806ffedaca235ff9 # v9.0.0
+        with:
+          version: '0.13.15'
+          enable-cache: false
+          tool-dir: ${{ runner.temp }}/tools
+          tool-bin-dir: ${{ runner.temp }}/bin
+      - name: Install attn-qa and nox
+        run: uv tool install --python 3.12 --reinstall-package attn-qa --with-executables-from nox -- ./qa
+      - name: Run the suite
+        run: exec nox -s l1_fa2_fuzz
+      - name: Upload the result
+        if: ${{ always() }}
+        uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
+        with:
+          name: result-l1_fa2_fuzz--sm80-${{ github.run_attempt }}
+          path: ${{ runner.temp }}/results
+          if-no-files-found: warn
   l1_fa2_cp--sm80:
     name: l1_fa2_cp on sm80
     if: ${{ (github.event_name == 'pull_request' && (github.event.pull_request.head.repo.full_name == github.repository || (github.event.action == 'labeled' && github.event.label.name == 'run-l3'))) || github.event_name == 'merge_group' || github.event_name == 'schedule' || github.event_name == 'workflow_dispatch' }}
@@ -1047,6 +1178,50 @@ jobs:
           name: result-l3_fa3_large--h100-${{ github.run_attempt }}
           path: ${{ runner.temp }}/results
           if-no-files-found: warn
+  l3_fa3_fuzz--h100:
+    name: l3_fa3_fuzz on h100
+    if: ${{ github.event_name == 'schedule' || github.event_name == 'workflow_dispatch' }}
+    runs-on:
+      - self-hosted
+      - h100
+    timeout-minutes: 60
+    permissions:
+      contents: read
+    env:
+      ATTN_QA_ARCHITECTURE: h100
+    steps:
+      - name: Check out
+        uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+        with:
+          persist-credentials: false
+          fetch-depth: 1
+      - name: Keep environments outside the checkout
+        run: |
+          home="${ATTN_QA_HOME:-$RUNNER_TOOL_CACHE/attn-qa}"
+          {
+            echo "ATTN_QA_HOME=$home"
+            echo "UV_CACHE_DIR=${UV_CACHE_DIR:-$home/uv-cache}"
+            echo "UV_PYTHON_INSTALL_DIR=${UV_PYTHON_INSTALL_DIR:-$home/pythons}"
+            echo "ATTN_QA_RESULTS=$RUNNER_TEMP/results"
+          } >> "$GITHUB_ENV"
+      - name: Install uv
+        uses: astral-sh/setup-uv@c771a70e6277c0a99b617c7a806ffedaca235ff9 # v9.0.0
+        with:
+          version: '0.13.15'
+          enable-cache: false
+          tool-dir: ${{ runner.temp }}/tools
+          tool-bin-dir: ${{ runner.temp }}/bin
+      - name: Install attn-qa and nox
+        run: uv tool install --python 3.12 --reinstall-package attn-qa --with-executables-from nox -- ./qa
+      - name: Run the suite
+        run: exec nox -s l3_fa3_fuzz
+      - name: Upload the result
+        if: ${{ always() }}
+        uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
+        with:
+          name: result-l3_fa3_fuzz--h100-${{ github.run_attempt }}
+          path: ${{ runner.temp }}/results
+          if-no-files-found: warn
   l3_fa3_cp--h100:
     name: l3_fa3_cp on h100
     if: ${{ (github.event_name == 'pull_request' && contains(github.event.pull_request.labels.*.name, 'run-l3') && (github.event.pull_request.head.repo.full_name == github.repository || (github.event.action == 'labeled' && github.event.label.name == 'run-l3'))) || github.event_name == 'merge_group' || github.event_name == 'schedule' || github.event_name == 'workflow_dispatch' }}
@@ -1177,6 +1352,50 @@ jobs:
         uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
         with:
           name: result-l3_fa4_large--h100-${{ github.run_attempt }}
+          path: ${{ runner.temp }}/results
+          if-no-files-found: warn
+  l3_fa4_fuzz--h100:
+    name: l3_fa4_fuzz on h100
+    if: ${{ github.event_name == 'schedule' || github.event_name == 'workflow_dispatch' }}
+    runs-on:
+      - self-hosted
+      - h100
+    timeout-minutes: 60
+    permissions:
+      contents: read
+    env:
+      ATTN_QA_ARCHITECTURE: h100
+    steps:
+      - name: Check out
+        uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+        with:
+          persist-credentials: false
+          fetch-depth: 1
+      - name: Keep environments outside the checkout
+        run: |
+          home="${ATTN_QA_HOME:-$RUNNER_TOOL_CACHE/attn-qa}"
+          {
+            echo "ATTN_QA_HOME=$home"
+            echo "UV_CACHE_DIR=${UV_CACHE_DIR:-$home/uv-cache}"
+            echo "UV_PYTHON_INSTALL_DIR=${UV_PYTHON_INSTALL_DIR:-$home/pythons}"
+            echo "ATTN_QA_RESULTS=$RUNNER_TEMP/results"
+          } >> "$GITHUB_ENV"
+      - name: Install uv
+        uses: astral-sh/setup-uv@c771a70e6277c0a99b617c7a806ffedaca235ff9 # v9.0.0
+        with:
+          version: '0.13.15'
+          enable-cache: false
+          tool-dir: ${{ runner.temp }}/tools
+          tool-bin-dir: ${{ runner.temp }}/bin
+      - name: Install attn-qa and nox
+        run: uv tool install --python 3.12 --reinstall-package attn-qa --with-executables-from nox -- ./qa
+      - name: Run the suite
+        run: exec nox -s l3_fa4_fuzz
+      - name: Upload the result
+        if: ${{ always() }}
+        uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
+        with:
+          name: result-l3_fa4_fuzz--h100-${{ github.run_attempt }}
           path: ${{ runner.temp }}/results
           if-no-files-found: warn
   l3_fa4_cp--h100:
@@ -1462,13 +1681,18 @@ jobs:
       - l1_qa_slow--cpu
       - l1_tutorial--cpu
       - l1_fa2_large--h100
+      - l1_fuzz--cpu
+      - l1_fuzz--h100
+      - l1_fa2_fuzz--sm80
       - l1_fa2_cp--sm80
       - l1_fa3_cp--h100
       - l3_fa3--h100
       - l3_fa3_large--h100
+      - l3_fa3_fuzz--h100
       - l3_fa3_cp--h100
       - l3_fa4_sm90--h100
       - l3_fa4_large--h100
+      - l3_fa4_fuzz--h100
       - l3_fa4_cp--h100
       - l3_fa4_guards--cpu
       - l3_fa4_damage--cpu

@@ -1,12 +1,10 @@
 """Real searches on a CPU: of PyTorch's kernel, of attn, and of a stand-in with planted faults."""
 
 import contextlib
-import json
 import math
 import os
 import random
 import runpy
-import subprocess
 import sys
 from pathlib import Path
 
@@ -18,7 +16,6 @@ from attn_qa.fuzz.records import Fault, Finding, Row, Search
 from attn_qa.fuzz.search import Plan
 from attn_qa.fuzz.session import Request, Session
 from attn_qa.fuzz.worker import Patience, Target, Worker
-from attn_qa.matrix import load
 from attn_qa.model.kernel import BUILT_IN
 from attn_qa.run import witnessing
 from attn_qa.witness.families import SUBJECTS
@@ -33,7 +30,9 @@ def target(folder, planted=""):
     settings = {"kernels": witnessing.describe_kernels(BUILT_IN, ["attn"], pytorch=True, verify=False)}
     variables = os.environ | {"PYTHONPATH": os.pathsep.join(PATH), "PLANTED": planted}
     variables = witnessing.through_path(folder, settings, variables)
-    return Target(Path(sys.executable), witnessing.begin(folder, settings, variables), witnessing.PACKAGE, "cpu")
+    return Target(
+        Path(sys.executable), witnessing.begin(folder, settings, variables), witnessing.PACKAGE, "cpu"
+    )
 
 
 def status_of(path):
