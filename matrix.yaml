@@ -68,6 +68,15 @@ pass_variables: [HF_*, UV_*, PIP_*] # Some tests download a model, or install pa
 ci:
   install: [./qa]
   checks: [lint]
+  # Tests read the pages that are taken out again. `lint` checks the generated ones.
+  ignore_paths: [docs, "*.md", LICENSE, "!docs/matrix.md", "!docs/tutorial.md", "!README.md"]
+
+# What a suite's tests reach. Its own tests, record, environment and kernel pins always count: docs/ci.md.
+x-paths:
+  - &attn [attn, "!attn/bench", "!attn/doctor", qa/attn_qa/witness, pyproject.toml]
+  - &one_gpu [attn, "!attn/bench", "!attn/doctor", "!attn/integrations", "!attn/parallel", qa/attn_qa/witness]
+  - &fa3_adapter [attn/backends/flash, "!attn/backends/flash/fa[24]*", qa/attn_qa/witness/families/fa3.py]
+  - &fa4_adapter [attn/backends/flash, "!attn/backends/flash/fa[23]*", qa/attn_qa/witness/families/fa4.py]
 
 # A GPU suite's floors are what its least capable GPU and a cut-down build reach. l3_rehearsal checks them.
 x-kernels: &kernels
@@ -93,6 +102,7 @@ x-fuzz: &fuzz
   when: [nightly, manual]
 
 x-context-parallel: &context_parallel
+  paths: [attn/parallel]
   tests: [tests/context_parallel/kernels]
   min_passed: 75
   min_calling: 54
@@ -118,6 +128,7 @@ suites:
     environment: cpu
     architectures: [cpu]
     tests: [tests/integrations]
+    paths: *attn
     min_passed: 148
     variables: {CUDA_VISIBLE_DEVICES: ""}
   l0_decoding_interpreted: # attn's own kernel, in Triton's interpreter.
@@ -125,6 +136,7 @@ suites:
     environment: cpu
     architectures: [cpu]
     tests: [tests/decoding/kernels]
+    paths: *one_gpu
     min_passed: 94
     args: [-n, 2]
     variables: {TRITON_INTERPRET: 1, CUDA_VISIBLE_DEVICES: "", OMP_NUM_THREADS: 1}
@@ -133,6 +145,7 @@ suites:
     environment: cpu
     architectures: [sm80, b200]
     tests: [tests/decoding/kernels, tests/decoding/gpu/test_on_gpu.py]
+    paths: *one_gpu
     args: [-n, 8]
     witness: [decoding]
     verify: true
@@ -144,6 +157,7 @@ suites:
     environment: cpu
     architectures: [sm80, b200]
     tests: [tests/decoding/gpu/test_assertions.py]
+    paths: *one_gpu
     args: [-n, 8]
     witness: [decoding]
     variables: {ATTN_TEST_DEVICE: cuda}
@@ -154,6 +168,7 @@ suites:
     environment: cpu
     architectures: [sm80, b200]
     tests: [tests/flex]
+    paths: [qa/attn_qa/witness/families/flex.py, qa/attn_qa/witness/compiled.py]
     args: [-n, 8]
     witness: [flex]
     directions: [forward, backward]
@@ -186,6 +201,7 @@ suites:
     environment: fa2
     architectures: [sm80, b200]
     variables: {ATTN_TEST_BACKENDS: "fa2,cudnn,sdpa,math", ATTN_TEST_DEVICE: cuda}
+    paths: *one_gpu
     witness: [cudnn]
     min_passed: 788
     min_calling: 182
@@ -195,6 +211,7 @@ suites:
     environment: cpu
     architectures: [cpu]
     tests: [tests/context_parallel]
+    paths: [attn, qa/attn_qa/witness, pyproject.toml, benchmarks/cp_*, examples/train_context_parallel.py]
     min_passed: 536
     context_parallel: true
     variables: {ATTN_TEST_BACKENDS: "sdpa,math", CUDA_VISIBLE_DEVICES: ""}
@@ -243,6 +260,7 @@ suites:
     environment: qa
     architectures: [cpu]
     tests: [tests/tutorial]
+    paths: [docs/tutorial.md, examples/tutorial]
     when: [nightly, manual]
   l1_fa2_large:
     <<: *large
@@ -266,12 +284,14 @@ suites:
     level: L1
     environment: fa2
     architectures: [sm80]
+    paths: *attn
     variables: {ATTN_TEST_BACKENDS: fa2, ATTN_TEST_DEVICE: cuda}
   l1_fa3_cp:
     <<: *context_parallel
     level: L1
     environment: fa3
     architectures: [h100]
+    paths: [attn/parallel, attn/backends/flash]
     variables: {ATTN_TEST_BACKENDS: fa3, ATTN_TEST_DEVICE: cuda}
     concessions: [shared_gpu, unhashed_wheel]
 
@@ -281,6 +301,7 @@ suites:
     environment: fa3
     architectures: [h100]
     variables: {ATTN_TEST_BACKENDS: fa3, ATTN_TEST_DEVICE: cuda}
+    paths: *fa3_adapter
     min_passed: 200
     min_calling: 182
     concessions: [unhashed_wheel]
@@ -314,6 +335,7 @@ suites:
     environment: fa4
     architectures: [b200, sm110, sm120]
     variables: {ATTN_TEST_BACKENDS: fa4, ATTN_TEST_DEVICE: cuda}
+    paths: *fa4_adapter
     min_passed: 197
     min_calling: 179
     allowed_skips: [expected refusal]
@@ -377,6 +399,7 @@ suites:
     environment: fa4
     architectures: [cpu]
     tests: [tests/compile/test_sm100.py]
+    paths: *one_gpu
     min_passed: 15
     args: [-n, 2]
     variables: {CUDA_VISIBLE_DEVICES: ""}

@@ -2,7 +2,7 @@
 # requires-python = ">=3.11"
 # dependencies = [
 #     "nox>=2025.5.1", "packaging>=24.2", "pip>=24", "psutil>=6",
-#     "pydantic>=2.9", "pyyaml>=6.0.2", "rich>=13", "uv>=0.13",
+#     "pydantic>=2.9", "pyyaml>=6.0.2", "rich>=13", "tomlkit>=0.15", "uv>=0.13",
 # ]
 # ///
 """One target for each suite of matrix.yaml, and this repository's own. `nox --list` shows them."""
@@ -51,13 +51,14 @@ def lint(session: nox.Session) -> None:
         session.run(tool / "ruff", "format", "--check")
         session.run(tool / "lint-imports", "--no-cache")
         session.run(tool / "attn-qa", "check")
-        for generator in ("lock", "schema", "table", "workflow", "hardware"):
-            output = ["qa/matrix.schema.json"] if generator == "schema" else []
-            session.run(tool / "attn-qa", generator, "--check", *output)
+        session.run(tool / "attn-qa", "lock", "--check")
+        session.run(tool / "attn-qa", "schema", "--check", "qa/matrix.schema.json")
+        session.run(tool / "attn-qa", "generate", "--check")
         session.run(cpu.python, "-m", "attn.backends.table", "--check", "docs/backends.md")
         session.run(qa.python, "tools/api_reference.py", "--check")
         session.run(qa.python, "tools/libraries_page.py", "--check")
         session.run(qa.python, "tools/known_faults_page.py", "--check")
+        session.run(qa.python, "tools/bad_stacks.py", "--check")
         session.run(tool / "zizmor", "--offline", ".github/workflows")
         session.run(qa.python, "tools/actionlint.py")
         for venv, sources in ((qa, WITHOUT_TORCH), (cpu, WITH_TORCH)):

@@ -23,6 +23,7 @@ COMMANDS = {
     "wheelhouse": "gather the wheels that a machine with no network needs",
     "clean": "free the venvs, built wheels and kernel caches that no matrix uses",
     "plan": "list the CI jobs",
+    "generate": "write the workflow, the ownership table and the hardware page",
     "table": "write the suite ownership table",
     "workflow": "write the GitHub Actions workflow",
     "gate": "judge a folder of results against the plan",

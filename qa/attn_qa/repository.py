@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from attn_qa.errors import QaError
 from attn_qa.model.matrix import Matrix
 
-_SUBMODULE_MODE = b":160000"
+_LINK, _SUBMODULE = b"120000", b"160000"  # Their modes in git.
 
 
 def locate(matrix: Matrix) -> tuple[Path, PurePosixPath]:
@@ -51,17 +51,40 @@ def file_at(matrix: Matrix, revision: str, path: Path) -> bytes | None:
     return content[:-1] if kind == b"blob" else None
 
 
+def changed_files(matrix: Matrix, revision: str) -> set[tuple[str, bool]]:
+    """Each path that HEAD or the working tree has changed, and whether it is or was a link or a submodule."""
+    # Spelled out, since the user's settings could hide a name or a submodule.
+    options = ("--raw", "-z", "--no-renames", "--no-relative", "--ignore-submodules=dirty")
+    found = set()
+    for ends in ([commit(matrix, revision), "HEAD"], ["HEAD"]):
+        entries = _git(matrix, "diff", *options, *ends, "--").split(b"\0")
+        for about, name in zip(entries[::2], entries[1::2], strict=False):
+            modes = about.removeprefix(b":").split()[:2]
+            found.add((os.fsdecode(name), _LINK in modes or _SUBMODULE in modes))
+    return found
+
+
+def links(matrix: Matrix) -> list[str]:
+    return _tracked(matrix, _LINK)
+
+
+def is_in_submodule(matrix: Matrix, path: Path) -> bool:
+    root = locate(matrix)[0]
+    return any(path.resolve().is_relative_to(root / name) for name in _tracked(matrix, _SUBMODULE))
+
+
 def submodule_moved(matrix: Matrix, revision: str, path: Path) -> bool:
     """Whether `path` lies in a submodule that was at another commit at `revision`."""
     root = locate(matrix)[0]
-    entries = _git(matrix, "diff-tree", "-r", "-z", "--no-relative", commit(matrix, revision), "HEAD").split(
-        b"\0"
-    )
-    changed = zip(entries[::2], entries[1::2], strict=False)
     return any(
-        modes.startswith(_SUBMODULE_MODE) and path.is_relative_to(root / os.fsdecode(name))
-        for modes, name in changed
+        is_special and root / name in path.resolve().parents
+        for name, is_special in changed_files(matrix, revision)
     )
+
+
+def _tracked(matrix: Matrix, mode: bytes) -> list[str]:
+    entries = _git(matrix, "ls-files", "--stage", "-z", "--full-name", "--", ":/").split(b"\0")
+    return [os.fsdecode(entry.partition(b"\t")[2]) for entry in entries if entry.startswith(mode)]
 
 
 def _git(matrix: Matrix, *arguments: str, given: bytes = b"") -> bytes:

@@ -10,8 +10,10 @@ from attn_qa.ci.github import annotations, summary, workflow
 from attn_qa.ci.github.event import read_event
 from attn_qa.errors import QaError
 from attn_qa.gate import coverage, report
+from attn_qa.gate.base import find_base
+from attn_qa.gate.due import due_suites
 from attn_qa.gate.judge import judge
-from attn_qa.gate.stale_locks import stale_locks
+from attn_qa.gate.stale_locks import bad_stacks, stale_locks
 from attn_qa.matrix import Trigger, load
 from attn_qa.model.job import jobs
 from attn_qa.process import unguarded
@@ -27,7 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--label", action="append", default=[], help="a label of the pull request; repeatable"
     )
-    parser.add_argument("--base", metavar="REVISION", help="fail on coverage lost since this revision")
+    parser.add_argument("--base", metavar="REVISION", help="judge what has changed since this revision")
     parser.add_argument("--commit", metavar="REVISION", help="the commit that was tested; default: HEAD")
     parser.add_argument(
         "--summary",
@@ -43,13 +45,16 @@ def run(args: argparse.Namespace) -> int:
         raise QaError("--base or --commit is empty; expected a revision")
     matrix = load(args.matrix)
     event = read_event(matrix, trigger=args.event, labels=args.label, base=args.base, commit=args.commit)
-    due = [job for job in jobs(matrix) if job.covered and job.due(event.trigger)]
-    used = {(name, job.variant) for job in due for name in job.suite.environment}
-    locks = {(name, variant): envs.lock_hash(matrix.for_variant(variant), name) for name, variant in used}
     root, folder = repository.locate(matrix)
-    lost = coverage.since(matrix, event.base, workflow.workflow_path(root, folder))
-    verdict = judge(matrix, event, read_folder(args.folder), locks, lost, stale_locks(matrix))
-    blocks = list(report.page(matrix, verdict))
+    base = find_base(matrix, event.base, workflow.workflow_path(root, folder))
+    due = due_suites(matrix, event, base)
+    needed = [job for job in jobs(matrix) if job.covered and job.suite.name in due]
+    used = {(name, job.variant) for job in needed for name in job.suite.environment}
+    locks = {(name, variant): envs.lock_hash(matrix.for_variant(variant), name) for name, variant in used}
+    environments = {name for suite in due for name in matrix.suites[suite].environment}
+    lost = coverage.since(matrix, base)
+    verdict = judge(matrix, event, due, read_folder(args.folder), locks, lost, stale_locks(matrix))
+    blocks = list(report.page(matrix, verdict, bad_stacks(matrix, environments)))
     with annotations.commands_stopped():
         page.show(blocks)
     if annotations.in_actions():

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from packaging.utils import canonicalize_name
 
 from attn_qa.envs import BrokenEnvironment, current_lock
+from attn_qa.envs.lock import bad_stacks
 from attn_qa.envs.lock.locks import adds_to_uv_lock, gaps
 from attn_qa.envs.lock.resolve import write_lock
 from attn_qa.envs.variants import each_variant
@@ -48,6 +49,7 @@ def run(args: argparse.Namespace) -> int:
         for matrix, name in wanted:
             for gap in gaps(matrix, name, current_lock(matrix, name)):
                 say(f"warning: {matrix.environments[name].label}: {gap}. Run `attn-qa lock`.")
+        _warn_of_bad_stacks(wanted)
         return 0
     forced = args.environments or args.upgrade or args.upgrade_package
     packages = [canonicalize_name(package) for package in args.upgrade_package]
@@ -68,7 +70,14 @@ def run(args: argparse.Namespace) -> int:
             print(f"{environment.label}: {'wrote' if changed else 'kept'} envs/{environment.label}.txt")
     if packages:
         _require_pinned(wanted, packages)
+    _warn_of_bad_stacks(wanted)
     return 0
+
+
+def _warn_of_bad_stacks(wanted: Sequence[tuple[Matrix, str]]) -> None:
+    for matrix, name in wanted:
+        for warning in bad_stacks.warnings(matrix, name):
+            say(f"warning: {warning}")
 
 
 def _require_pinned(wanted: Sequence[tuple[Matrix, str]], packages: Sequence[str]) -> None:

@@ -11,7 +11,7 @@ from attn_qa.errors import QaError
 from attn_qa.matrix import Matrix, choices
 from attn_qa.run import driver, hardware, variables
 
-_SHOWN = ("flash-attn", "flash-attn-3", "flash-attn-4", "nvidia-cutlass-dsl", "torch")
+SHOWN = ("flash-attn", "flash-attn-3", "flash-attn-4", "nvidia-cutlass-dsl", "torch")
 Candidate = tuple[Matrix, str]  # The matrix at one variant, and an environment's name.
 
 
@@ -35,6 +35,12 @@ class Host:
     def capability(self) -> tuple[int, int] | None:
         major, _, minor = self.gpu.capability.partition(".") if self.gpu else ("", "", "")
         return (int(major), int(minor)) if self.gpu else None
+
+    @property
+    def variables(self) -> dict[str, str]:
+        if self.gpu is None:
+            return {"CUDA_VISIBLE_DEVICES": ""}
+        return {"CUDA_VISIBLE_DEVICES": self.gpu.uuid} if self.machine.mixed else {}
 
     def __str__(self) -> str:
         return self.gpu.name if self.gpu else "the CPU"
@@ -86,13 +92,12 @@ def target(matrix: Matrix, name: str, venv: envs.Venv, host: Host) -> Target:
         venv.python,
         {
             **variables.inherited(matrix),
-            **variables.activated(venv.path),
+            **(variables.existing(venv.python) if environment.existing else variables.activated(venv.path)),
             **environment.variables,
-            **({} if host.gpu else {"CUDA_VISIBLE_DEVICES": ""}),
-            **({"CUDA_VISIBLE_DEVICES": host.gpu.uuid} if host.gpu and host.machine.mixed else {}),
+            **host.variables,
         },
         environment.generation,
         (hub.repository, hub.revision) if hub else None,
-        {package: venv.versions[package] for package in _SHOWN if package in venv.versions},
+        {package: venv.versions[package] for package in SHOWN if package in venv.versions},
         tuple(venv.concessions.values()),
     )

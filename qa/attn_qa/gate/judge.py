@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from attn_qa.gate import repeats
 from attn_qa.gate.coverage import Coverage
+from attn_qa.gate.due import Due
 from attn_qa.gate.event import Event
 from attn_qa.matrix import Matrix
 from attn_qa.model import passing
@@ -16,12 +17,14 @@ from attn_qa.results import ResultFolder
 
 LockHashes = Mapping[tuple[str, str | None], str]  # By environment and variant.
 
+_DRAFT = "the pull request is a draft, so no GPU job starts; mark it as ready for review"
+
 
 @dataclass(frozen=True)
 class Outcome:
     job: Job
     # A result's own status, or `missing`, `refused` (it passed, but does not count),
-    # `not covered` (no runner) or `not due` (another event's).
+    # `not covered` (no runner) or `not due` (this event does not need it).
     status: str
     result: Result | None = None
     problems: tuple[str, ...] = ()
@@ -33,6 +36,7 @@ class Verdict:
     outcomes: tuple[Outcome, ...]
     problems: tuple[str, ...]  # Those that belong to no one suite.
     coverage: Coverage
+    due: Due
 
     @property
     def unapproved_losses(self) -> tuple[str, ...]:
@@ -46,26 +50,27 @@ class Verdict:
 def judge(
     matrix: Matrix,
     event: Event,
+    due: Due,
     folder: ResultFolder,
     lock_hashes: LockHashes,
     coverage: Coverage,
     stale_locks: Iterable[str],
 ) -> Verdict:
     planned = jobs(matrix)
-    outcomes = tuple(
-        _with_whole_suites(matrix, (_outcome(matrix, job, event, folder, lock_hashes) for job in planned))
-    )
-    problems = [f"unreadable result: {cause}" for cause in folder.unreadable]
+    alone = (_outcome(matrix, job, event, due, folder, lock_hashes) for job in planned)
+    outcomes = tuple(_with_whole_suites(matrix, alone))
+    problems = [_DRAFT] if event.is_draft else []
+    problems += [f"unreadable result: {cause}" for cause in folder.unreadable]
     problems += passing.missing_groups(outcome.result for outcome in outcomes if outcome.result)
-    problems += _other_jobs(planned, event)
+    needed = [job for job in planned if job.suite.name in due]
+    problems += _endings(needed, event)
     problems += stale_locks
-    due = [job for job in planned if job.due(event.trigger)]
-    if due and not any(job.covered for job in due):
+    if needed and not any(job.covered for job in needed):
         problems.append("nothing was tested: no suite that is due has a runner; set one in the matrix")
     if coverage.base:
         hidden = sorted(set(repeats.losses(coverage.base, matrix, _passes(outcomes))))
         coverage = replace(coverage, losses=(*coverage.losses, *hidden))
-    return Verdict(event, outcomes, tuple(problems), coverage)
+    return Verdict(event, outcomes, tuple(problems), coverage, due)
 
 
 def _passes(outcomes: Iterable[Outcome]) -> dict[str, list[list[Result]]]:
@@ -82,52 +87,58 @@ def _by_whole_suite(outcomes: Iterable[Outcome]) -> Iterator[list[Outcome]]:
         yield list(group)
 
 
-def _outcome(matrix: Matrix, job: Job, event: Event, folder: ResultFolder, locks: LockHashes) -> Outcome:
+def _outcome(
+    matrix: Matrix, job: Job, event: Event, due: Due, folder: ResultFolder, locks: LockHashes
+) -> Outcome:
     if not job.covered:
         return Outcome(job, "not covered")
-    if not job.due(event.trigger):
+    if job.suite.name not in due:
         return Outcome(job, "not due")
-    problems = list(_ending(job.id, event))
-    if job.self_hosted and event.from_fork and (event.job_results or {}).get(job.id) == "skipped":
-        problems.append(
-            "a fork's code reaches a self-hosted runner only when a maintainer adds the label "
-            f"{matrix.ci.run_label}; after a push or another label, remove it and add it again"
-        )
     if job.key not in folder.results:
         found = [
             name for name in matrix.architectures if job.key._replace(architecture=name) in folder.results
         ]
         others = f"; there is one from another architecture: {', '.join(found)}" if found else ""
-        return Outcome(job, "missing", None, (*problems, f"its result is missing{others}"))
+        why = (*_held_back(matrix, job, event), f"its result is missing{others}")
+        return Outcome(job, "missing", None, why)
     result = folder.results[job.key][-1]
     if result.status != "passed":
         reasons = [f"{result.status}: {reason}" for reason in result.reasons] or [result.status]
-        return Outcome(job, result.status, result, (*problems, *reasons, *_origin(matrix, result, event)))
-    problems += _origin(matrix, result, event)
+        return Outcome(job, result.status, result, (*reasons, *_origin(matrix, result, event)))
+    problems = list(_origin(matrix, result, event))
     problems += _locks(job, result, locks)
     problems += passing.wrong_hardware(result, job.architecture)
     problems += _shortfalls(matrix, job, result)
     return Outcome(job, "refused" if problems else "passed", result, tuple(problems))
 
 
-def _ending(job_id: str, event: Event) -> Iterator[str]:
-    """A job can fail or be cancelled after it has uploaded a good result."""
+def _held_back(matrix: Matrix, job: Job, event: Event) -> Iterator[str]:
+    endings = event.job_results or {}
+    if not job.self_hosted or endings.get(event.pools.get(job.id, "")) != "skipped":
+        return
+    if event.is_draft:
+        yield "it waits until the pull request is ready for review"
+    elif failed := [name for name in event.other_jobs if endings.get(name) != "success"]:
+        yield f"it starts only after {' and '.join(failed)} passed"
+    elif event.from_fork:
+        yield (
+            "a fork's code reaches a self-hosted runner only when a maintainer adds the label "
+            f"{matrix.ci.run_label}; after a push or another label, remove it and add it again"
+        )
+
+
+def _endings(needed: list[Job], event: Event) -> Iterator[str]:
+    """A job can fail or be cancelled after it has uploaded a good result. One with no work may be skipped."""
     if event.job_results is None:
         return
-    if job_id not in event.job_results:
-        yield f"the workflow's gate does not wait for the job {job_id}; run `attn-qa workflow`"
-    elif (ending := event.job_results[job_id]) != "success":
-        yield f"the job {job_id} ended as {ending or 'unknown'}; expected success"
-
-
-def _other_jobs(planned: list[Job], event: Event) -> Iterator[str]:
-    """Every job that the gate waits for must succeed. Only one that is not due may be skipped."""
-    by_id = {job.id: job for job in planned if job.covered}
-    endings = event.job_results or {}
-    for job_id in dict.fromkeys([*event.other_jobs, *endings]):
-        job = by_id.get(job_id)
-        if job is None or (not job.due(event.trigger) and endings[job_id] != "skipped"):
-            yield from _ending(job_id, event)
+    required = [*event.other_jobs, *(event.pools[job.id] for job in needed if job.covered)]
+    for name in dict.fromkeys([*required, *event.job_results]):
+        ending = event.job_results.get(name)
+        may_rest = name not in required and name in event.pools.values()
+        if ending is None:
+            yield f"the workflow's gate does not wait for the job {name}; run `attn-qa workflow`"
+        elif ending != "success" and not (ending == "skipped" and may_rest):
+            yield f"the job {name} ended as {ending or 'unknown'}; expected success"
 
 
 def _origin(matrix: Matrix, result: Result, event: Event) -> Iterator[str]:

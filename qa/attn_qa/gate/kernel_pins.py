@@ -7,8 +7,10 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
+from packaging.markers import Marker
 from packaging.utils import canonicalize_name
 
+from attn_qa.envs.interpreter import markers_for
 from attn_qa.envs.lock.lockfile import parse_lock
 from attn_qa.errors import QaError
 from attn_qa.gate.changes import is_upgrade
@@ -20,15 +22,23 @@ _KERNEL_PACKAGES = (
     *("*triton", "jax", "jaxlib", "nvidia-cudnn*", "nvidia-cutlass*", "nvidia-nccl*", "apache-tvm-ffi"),
 )
 _NO_KERNEL = ("ipykernel", "attn-qa")
+# Where suites can run. A marker that tells only other machines apart changes nothing here.
+_MACHINES = [
+    markers_for(f"3.{minor}")
+    | {"sys_platform": "linux", "platform_system": "Linux", "os_name": "posix", "platform_machine": processor}
+    for minor in range(10, 15)
+    for processor in ("x86_64", "aarch64")
+]
 
 
 class Build(NamedTuple):
     version: str  # Empty for a URL or a path.
-    source: str  # All else that says where it comes from, and on which machines.
+    source: str  # All else that says where it comes from.
     hashes: frozenset[str]
+    marker: str | None = None
 
     def __str__(self) -> str:
-        return " ".join(filter(None, [self.version, self.source]))
+        return " ".join(filter(None, [self.version, self.source, self.marker and f"where {self.marker}"]))
 
     def follows(self, old: "Build") -> bool:
         same_files = self.version == old.version and (self.hashes == old.hashes or not old.hashes)
@@ -70,22 +80,43 @@ def _uv_builds(text: str) -> Iterator[tuple[str, Build]]:
 def _pinned_builds(text: str, path: Path, root: Path) -> Iterator[tuple[str, Build]]:
     lock = parse_lock(text, str(path), root)
     for pin in lock.pins:
-        source = [None if pin.version else pin.requirement, pin.marker and f"where {pin.marker}"]
-        yield pin.name, Build(pin.version or "", " ".join(filter(None, source)), frozenset(pin.hashes))
+        source = "" if pin.version else pin.requirement
+        yield pin.name, Build(pin.version or "", source, frozenset(pin.hashes), pin.marker)
     for requirement, hashes in lock.external_hashes.items():
         name, _, version = requirement.partition("==")
         yield name, Build(version, "external", frozenset(hashes))
 
 
+def moves(old: Builds, new: Builds, patterns: set[str]) -> Iterator[str]:
+    """Every change to a kernel package, upgrades too."""
+    for name, before, after in _changed(old, new, patterns):
+        yield _in_words(name, before, after)
+
+
 def losses(old: Builds, new: Builds, patterns: set[str]) -> Iterator[str]:
-    for name in sorted(old | new):
-        if name in _NO_KERNEL or not any(fnmatchcase(name, pattern) for pattern in patterns):
-            continue
-        before, after = old.get(name, set()), new.get(name, set())
+    for name, before, after in _changed(old, new, patterns):
         if not before and all(build.source == "external" for build in after):
             continue  # The matrix had named it, and the lock now holds its hash.
-        kept = all(any(build.follows(earlier) for build in after) for earlier in before)
-        if kept and all(any(map(build.follows, before)) for build in after):
-            continue
-        was, now = (" and ".join(sorted(map(str, builds))) or "nothing" for builds in (before, after))
-        yield f"{name} changes from {was} to {'other files of that version' if was == now else now}"
+        if not all(_is_kept(_on(machine, before), _on(machine, after)) for machine in _MACHINES):
+            yield _in_words(name, before, after)
+
+
+def _changed(old: Builds, new: Builds, patterns: set[str]) -> Iterator[tuple[str, set[Build], set[Build]]]:
+    for name in sorted(old | new):
+        before, after = old.get(name, set()), new.get(name, set())
+        if before != after and name not in _NO_KERNEL and any(fnmatchcase(name, each) for each in patterns):
+            yield name, before, after
+
+
+def _on(machine: dict[str, str], builds: set[Build]) -> list[Build]:
+    return [build for build in builds if not build.marker or Marker(build.marker).evaluate(machine)]
+
+
+def _is_kept(before: list[Build], after: list[Build]) -> bool:
+    succeeded = all(any(build.follows(earlier) for build in after) for earlier in before)
+    return succeeded and all(any(map(build.follows, before)) for build in after)
+
+
+def _in_words(name: str, before: set[Build], after: set[Build]) -> str:
+    was, now = (" and ".join(sorted(map(str, builds))) or "nothing" for builds in (before, after))
+    return f"{name} changes from {was} to {'other files of that version' if was == now else now}"

@@ -4,8 +4,9 @@ A job summary may be cut short, so what failed comes first, and no list of a res
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+from attn_qa.gate.due import BY_TIER
 from attn_qa.gate.judge import Outcome, Verdict
 from attn_qa.matrix import Matrix
 from attn_qa.model.result import Result
@@ -19,13 +20,15 @@ _SHOWN_TESTS = 20
 _COLUMNS = ("Job", "Hardware", "Versions", "Tests", "Kernel calls", "GPU minutes", "Concessions")
 
 
-def page(matrix: Matrix, verdict: Verdict) -> Iterator[Block]:
+def page(matrix: Matrix, verdict: Verdict, warnings: Sequence[str] = ()) -> Iterator[Block]:
     yield from _headline(verdict)
     yield _grid(matrix, verdict)
     if failing := [outcome for outcome in verdict.outcomes if outcome.problems]:
         yield Table(("Did not pass", "First cause"), [[each.job.title, _cause(each)] for each in failing])
     if verdict.problems:
         yield Verbatim("\n".join(first_of(map(clip, verdict.problems), SHOWN_FAILURES)))
+    if warnings:
+        yield Verbatim("\n".join(f"warning: {warning}" for warning in warnings))
     if verdict.coverage.losses:
         yield Heading("Coverage lost against the base", 3)
         yield Verbatim("\n".join(map(clip, verdict.coverage.losses)))
@@ -33,8 +36,9 @@ def page(matrix: Matrix, verdict: Verdict) -> Iterator[Block]:
         yield Paragraph((lead, Code(verdict.coverage.label), "."))
     for outcome in failing:
         yield from _problems(outcome)
-        if verdict.event.from_fork and (secrets := plan.secrets(matrix, outcome.job)):
+        if verdict.event.from_fork and (secrets := plan.secrets(matrix, outcome.job.suite)):
             yield Paragraph(f"A fork's code gets no secrets, so this job had no {', '.join(secrets)}.")
+    yield from _why(verdict)
     if ran := [(outcome, outcome.result) for outcome in verdict.outcomes if outcome.result]:
         yield Heading("What ran", 3)
         yield Table(_COLUMNS, [_evidence(matrix, *each) for each in ran])
@@ -53,7 +57,7 @@ def _headline(verdict: Verdict) -> Iterator[Block]:
     event = verdict.event
     yield Paragraph(("Commit ", Code(event.commit[:12]), f", for the tier {phrases.tiers([event.trigger])}."))
     if verdict.passed and not tally["passed"]:
-        yield Paragraph("No suite is due in this tier, so none was run.")
+        yield Paragraph("No suite is due, so none was run.")
     if results := [outcome.result for outcome in verdict.outcomes if outcome.result]:
         minutes = sum(result.gpu_minutes for result in results)
         flaky = sum(result.counts.flaky for result in results)
@@ -89,6 +93,21 @@ def _cell(matrix: Matrix, shards: list[Outcome]) -> Cell:
         notes += ["with concessions"] if outcome.result.concessions else []
         lines.append((shard, Good(outcome.status), ", ".join([f" ({outcome.result.counts.passed})", *notes])))
     return lines
+
+
+def _why(verdict: Verdict) -> Iterator[Block]:
+    reasons = {name: why for name, why in verdict.due.items() if why != BY_TIER}
+    if reasons:
+        rows: list[list[Cell]] = [[Code(name), Code(clip(why))] for name, why in reasons.items()]
+        yield Table(("Suite", "Due because"), rows)
+    lacking: dict[str, list[str]] = defaultdict(list)
+    for job in (outcome.job for outcome in verdict.outcomes):
+        if job.suite.name in verdict.due and not job.covered:
+            lacking[job.architecture.gpus_in_words or job.architecture.name].append(job.suite.name)
+    for machine, suites in lacking.items():
+        yield Paragraph(
+            f"Not run on {machine}, as CI has no such runner: {', '.join(dict.fromkeys(suites))}."
+        )
 
 
 def _cause(outcome: Outcome) -> Cell:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from attn_qa import envs
+from attn_qa.envs.lock.bad_stacks import warnings
 from attn_qa.envs.variants import each_variant
 from attn_qa.matrix import Matrix
 
@@ -16,8 +17,18 @@ def stale_locks(matrix: Matrix) -> Iterator[str]:
             if uv_lock
             else matrix.root / "envs" / f"{name}.in"
         )
-        if source.exists():  # Or there is nothing that it could have fallen behind.
+        if source.exists() and not matrix.environments[name].existing:  # Or nothing can fall behind.
             try:
                 envs.current_lock(varied, name)
             except envs.BrokenEnvironment as error:
                 yield str(error)
+
+
+def bad_stacks(matrix: Matrix, environments: set[str]) -> list[str]:
+    """Only a warning, but it may explain why a suite failed."""
+    return [
+        line
+        for varied, name in each_variant(matrix)
+        if name in environments
+        for line in warnings(varied, name)
+    ]

@@ -1,9 +1,11 @@
-"""Compare the suites with the test files on disk."""
+"""Compare the suites with the files on disk."""
 
+import functools
 import os
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePath
 
+from attn_qa.model import globs
 from attn_qa.model.matrix import Matrix
 from attn_qa.model.violation import Violation
 
@@ -11,6 +13,7 @@ _TEST_FILES = ("test_*.py", "*_test.py")
 
 
 def violations(matrix: Matrix) -> Iterator[Violation]:
+    yield from _unmatched_paths(matrix)
     owned: set[Path] = set()
     for suite in matrix.suites.values():
         for name in suite.environment:  # A command owns the files that it names.
@@ -35,12 +38,39 @@ def violations(matrix: Matrix) -> Iterator[Violation]:
                 yield ("test_folders" if declared else "suites",), message
 
 
+def _unmatched_paths(matrix: Matrix) -> Iterator[Violation]:
+    """A misspelt glob, or one whose folder has moved, would never make its suite due."""
+    has_file = functools.cache(lambda glob: _has_file(matrix.root, glob))
+    for suite in matrix.suites.values():
+        for glob in suite.paths:
+            if not glob.startswith("!") and not has_file(glob):
+                yield ("suites", suite.name, "paths"), f"{glob} matches no file; correct it, or remove it"
+
+
+def _has_file(root: Path, glob: str) -> bool:
+    top = root / globs.fixed_folder(glob)
+    nearest = next(folder for folder in (top, *top.parents) if folder.is_dir())
+    if not any(nearest.iterdir()):  # A submodule that is not checked out.
+        return True
+    for folder, children, files in os.walk(top):
+        if any(globs.matches([glob], os.path.relpath(f"{folder}/{name}", root)) for name in children + files):
+            return True
+    return False
+
+
+def is_test_file(path: PurePath) -> bool:
+    return any(map(path.match, _TEST_FILES))
+
+
 def test_files_in(top: Path) -> Iterator[Path]:
+    return filter(is_test_file, files_in(top))
+
+
+def files_in(top: Path) -> Iterator[Path]:
     """As pytest looks for them: not in hidden folders or venvs."""
     for folder, children, files in os.walk(top):
         if "pyvenv.cfg" in files:
             children.clear()
             continue
         children[:] = [name for name in children if not name.startswith(".")]
-        paths = (Path(folder, name) for name in files)
-        yield from (path for path in paths if any(map(path.match, _TEST_FILES)))
+        yield from (Path(folder, name) for name in files)

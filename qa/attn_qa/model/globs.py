@@ -35,7 +35,7 @@ def may_match_inside(globs: Sequence[str], folder: str) -> bool:
     """For a folder whose files are not known, such as a submodule."""
     names = folder.split("/")
     for glob in globs:
-        head, anything, _ = glob.removesuffix("/").partition("**")
+        head, anything, _ = (glob + "**" * glob.endswith("/")).partition("**")
         parts = (head + "*" * bool(anything)).split("/")
         fits = all(_compiled(part).fullmatch(name) for part, name in zip(parts, names, strict=False))
         if fits and not glob.startswith("!") and (anything or len(parts) > len(names)):

@@ -77,10 +77,6 @@ class Job:
         hosted = all(label.lower().startswith(_HOSTED_LABELS) for label in self.architecture.labels)
         return self.covered and (self.architecture.needs_gpu or bool(self.architecture.group) or not hosted)
 
-    def due(self, event: Trigger) -> bool:
-        """`label` stands for a pull request that carries the label, so it is a pull request too."""
-        return event in self.when or (event == "label" and "pull_request" in self.when)
-
 
 def jobs(matrix: Matrix) -> list[Job]:
     return [

@@ -53,9 +53,19 @@ def tiers(when: Iterable[Trigger]) -> str:
     return ", ".join(trigger.replace("_", " ") for trigger in when)
 
 
+def when(matrix: Matrix, record: Suite) -> str:
+    triggers = matrix.when(record)
+    if not record.paths:
+        return tiers(triggers)
+    others = dict.fromkeys("label" if each == "pull_request" else each for each in triggers)
+    return f"change to its paths, {tiers(others)}"
+
+
 def architecture(record: Architecture) -> Line:
     if record.capability is None:
         return record.name
+    if words := record.gpus_in_words:
+        return f"{record.name} ({words})"
     return f"{record.name} ", Code(record.capability)
 
 

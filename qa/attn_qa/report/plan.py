@@ -5,6 +5,7 @@ from typing import Any
 
 from attn_qa.model.job import Job
 from attn_qa.model.matrix import Matrix
+from attn_qa.model.suite import Suite
 
 FORMAT_VERSION = 1
 
@@ -33,6 +34,7 @@ def _entry(matrix: Matrix, job: Job) -> dict[str, Any]:
         "capability": job.architecture.capability,
         "gpus": job.suite.gpus if job.architecture.needs_gpu else 0,
         "runner": runner(matrix, job),
+        "runner_group": job.architecture.group,
         "container": job.architecture.container,
         "when": job.when,
         "timeout_minutes": job.timeout_minutes,
@@ -40,7 +42,7 @@ def _entry(matrix: Matrix, job: Job) -> dict[str, Any]:
         "variant": job.variant,
         "shard": job.shard,
         "variables": variables(job),
-        "secrets": secrets(matrix, job),
+        "secrets": secrets(matrix, job.suite),
         "launcher": job.architecture.launcher,
         "setup": job.architecture.setup,
         "container_options": job.architecture.container_options,
@@ -67,5 +69,5 @@ def variables(job: Job) -> dict[str, str]:
     return job.architecture.variables | {"ATTN_QA_ARCHITECTURE": job.architecture.name} | job.key.variables
 
 
-def secrets(matrix: Matrix, job: Job) -> list[str]:
-    return [name for name, suites in matrix.ci.secrets.items() if job.suite.name in suites]
+def secrets(matrix: Matrix, suite: Suite) -> list[str]:
+    return [name for name, suites in matrix.ci.secrets.items() if suite.name in suites]

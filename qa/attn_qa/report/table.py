@@ -15,7 +15,7 @@ def ownership_tables(matrix: Matrix, pins: Pins) -> list[Table]:
             ("Suite", "Level", "Architectures", "Generation", "Tests owned", "Runs"),
             [_suite_row(matrix, suite) for suite in matrix.suites.values()],
         ),
-        Table(("Architecture", "Compute capability", "In CI"), list(_architecture_rows(matrix))),
+        Table(("Architecture", "GPUs", "Compute capability", "In CI"), list(_architecture_rows(matrix))),
         Table(("Environment", "Suites", "Pinned versions"), list(_environment_rows(matrix, pins))),
     ]
 
@@ -28,14 +28,19 @@ def _suite_row(matrix: Matrix, suite: Suite) -> list[Cell]:
         ", ".join(suite.architectures),
         (generation if generation == "none" else generation.upper()) + ", with CP" * suite.context_parallel,
         [Code(path) for path in suite.owned_tests],
-        phrases.tiers(matrix.when(suite)),
+        phrases.when(matrix, suite),
     ]
 
 
 def _architecture_rows(matrix: Matrix) -> Iterator[list[Cell]]:
     for name, record in matrix.architectures.items():
         capability = "no GPU" if record.capability is None else Code(record.capability)
-        yield [name, capability, "covered" if record.has_runner else "not covered: no runner"]
+        yield [
+            name,
+            record.gpus_in_words or "",
+            capability,
+            "covered" if record.has_runner else "not covered: no runner",
+        ]
 
 
 def _environment_rows(matrix: Matrix, pins: Pins) -> Iterator[list[Cell]]:
@@ -45,6 +50,7 @@ def _environment_rows(matrix: Matrix, pins: Pins) -> Iterator[list[Cell]]:
             continue
         for variant in environment.variants or [None]:
             label = matrix.for_variant(variant).environments[name].label
-            pinned = pins[label]
-            versions = "not locked" if pinned is None else ", ".join(phrases.versions(pinned))
+            pinned = pins.get(label)
+            unlocked = "the machine's own" if environment.existing else "not locked"
+            versions = unlocked if pinned is None else ", ".join(phrases.versions(pinned))
             yield [Code(label), [Code(suite) for suite in suites], versions]

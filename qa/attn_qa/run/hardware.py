@@ -3,7 +3,9 @@
 import os
 import re
 import subprocess
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from attn_qa.matrix import Architecture, Matrix, Suite
 
@@ -135,7 +137,39 @@ def place(suite: Suite, architectures: list[Architecture], machine: Machine) -> 
 
 def needs(suite: Suite, architectures: list[Architecture]) -> str:
     count = "a GPU" if _fewest_gpus(suite) == 1 else f"{suite.gpus} GPUs"
-    return f"{count} of capability " + " or ".join(f"{a.capability} ({a.name})" for a in architectures)
+    kinds = [
+        f"{each.gpus_in_words} ({each.name})"
+        if each.gpus_in_words
+        else f"capability {each.capability} ({each.name})"
+        for each in architectures
+    ]
+    return f"{count}: {'; or '.join(kinds)}"
+
+
+def cannot_share(suite: Suite, placement: Placement, extra_args: Sequence[str]) -> str | None:
+    """Why the suite's processes could not all reach a GPU. MPS lets them share one in any mode."""
+    steps = [step for name in suite.environment for step in suite.steps_in(name)]
+    workers = max(_workers([*(step.command or ()), *step.args, *extra_args]) for step in steps)
+    processes = max(workers, suite.gpus if suite.context_parallel else 1)
+    mps = Path(os.environ.get("CUDA_MPS_PIPE_DIRECTORY") or "/tmp/nvidia-mps", "control")
+    if not 0 < len(placement.devices) < processes or mps.exists():
+        return None
+    try:
+        modes = _nvidia_smi("--query-gpu=uuid,compute_mode", "--format=csv,noheader")
+    except _NoDriver:
+        return None
+    if not any(f"{device.uuid}, Exclusive_Process" in modes for device in placement.devices):
+        return None
+    return (
+        f"{processes} processes would share the GPUs, and in EXCLUSIVE_PROCESS mode each admits one. "
+        "Have their owner set the DEFAULT compute mode or start MPS, or start fewer processes"
+    )
+
+
+def _workers(words: Sequence[str]) -> int:
+    """Those of pytest-xdist. The last option wins."""
+    counts = re.findall(r"(?:^| )(?:-n[ =]?|--numprocesses[ =])(\d+|auto|logical)(?= |$)", " ".join(words))
+    return 1 if not counts else int(counts[-1]) if counts[-1].isdigit() else os.cpu_count() or 1
 
 
 def architectures_of(matrix: Matrix, suite: Suite) -> list[Architecture]:

@@ -71,6 +71,8 @@ def run_suite(
             )
         if needed := driver.too_old(matrix, suite, placement.machine.driver):
             return run.finish("not run", f"found: {machine}", f"needs: {needed}")
+        if crowded := hardware.cannot_share(suite, placement, extra_args):
+            return run.finish("not run", f"found: {machine}", crowded)
         return _test(run, prepare)
 
 

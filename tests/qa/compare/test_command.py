@@ -2,6 +2,7 @@
 
 import json
 import os
+import venv
 from xml.etree import ElementTree
 
 import pytest
@@ -9,7 +10,7 @@ import tiny_wheels
 import yaml
 from tiny_project import TinyProject
 
-from attn_qa.compare import targets, worker
+from attn_qa.compare import pythons, targets, worker
 from attn_qa.matrix import load
 from attn_qa.run.hardware import Device, Machine
 
@@ -136,3 +137,41 @@ def test_the_canary_names_the_release_that_slows_a_workload(project, tmp_path):
         "First bad version: torch 3 (last good: 2)\n  on the workload, against the lock: regressed: time 1.2"
         in output
     )
+
+
+def existing_python(folder, **versions):
+    venv.create(folder, symlinks=True)
+    (site,) = folder.glob("lib/python*/site-packages")
+    for name, version in versions.items():
+        (site / f"{name}.py").write_text(f"__version__ = {version!r}")
+        (about := site / f"{name}-{version}.dist-info").mkdir()
+        (about / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+    return folder / "bin" / "python"
+
+
+def test_existing_pythons_need_no_matrix(project, tmp_path):
+    (project.root / "matrix.yaml").unlink()
+    old = existing_python(tmp_path / "old one" / ".venv", torch="2")
+    new = existing_python(tmp_path / "new", torch="3").parents[1]
+    both = ("compare", "calls.json", "--python", old, "--python", new)
+    project.succeeds(*both)
+    assert "| new | flash | 100% | 2.0e-03 | 48 ms | 1.20" in (project.root / "attn-compare.md").read_text()
+    for against in (old, "old_one"):
+        assert "new against old_one: regressed" in project.fails(*both, "--against", against)
+    assert "is not found" in project.fails(*both, "--python", tmp_path / "absent")
+    assert "has no torch" in project.fails(*both, "--python", existing_python(tmp_path / "bare"))
+    assert (project.root / "attn-compare.md").exists()
+
+
+def test_an_existing_python_stands_beside_an_environment_of_the_same_name(project, tmp_path):
+    project.lock("torch")
+    python = existing_python(tmp_path / "elsewhere" / "main", torch="3")
+    output = project.fails("compare", "calls.json", "-e", "main", "--python", python, "--against", "main")
+    assert "main-2 against main: regressed" in output
+
+
+def test_each_generation_of_an_existing_python_is_a_side(project, tmp_path):
+    python = str(existing_python(tmp_path / "image", torch="2", flash_attn="2.8.3", flash_attn_3="3.0.0"))
+    gpu = Device("0", "GPU-0", "H100", "9.0")
+    found = pythons.targets(project.matrix, [python], targets.Host(Machine((gpu,)), gpu), ())[python]
+    assert [(each.label, each.generation) for each in found] == [("image.fa2", "fa2"), ("image.fa3", "fa3")]

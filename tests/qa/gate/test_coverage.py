@@ -194,6 +194,8 @@ def test_a_base_with_no_matrix_has_nothing_to_lose_and_any_other_doubt_fails(pro
     unreadable = commit_all(project.root)
     project.commit()
     project.result("l0", "cpu")
+    project.gate("--base", without).failed("it is new", "l3 on h100: missing")
+    project.result("l3", "h100")
     project.gate("--base", without).succeeded()
     project.gate("--base", unreadable).failed("the base's matrix cannot be read")
     project.gate("--base", "f" * 40).failed("ffffffff")

@@ -1,10 +1,11 @@
 """The gate as a job: GitHub's event and `needs` in, a summary and annotations out."""
 
+import functools
 import json
 import re
 
 import pytest
-from ci_project import git
+from ci_project import PINS, git
 from markdown_it import MarkdownIt
 
 HOSTILE = "a|b `c` <img src=x> [d](e) **f** \\| @g\n::error::h\r##[error]i \x1b[2J [/red] %0A ``` $x$"
@@ -12,14 +13,15 @@ HOSTILE = "a|b `c` <img src=x> [d](e) **f** \\| @g\n::error::h\r##[error]i \x1b[
 
 @pytest.fixture
 def github(project, monkeypatch, tmp_path):
-    def run(*, needs=None, labels=(), fork=False, base=None, head=None):
+    def run(*, needs=None, labels=(), fork=False, base=None, head=None, draft=False):
         request = {
             "head": {"sha": head or project.head, "repo": {"full_name": "fork/x" if fork else "own/x"}},
             "base": {"sha": base or project.head, "repo": {"full_name": "own/x"}},
             "labels": [{"name": name} for name in labels],
+            "draft": draft,
         }
         (tmp_path / "event.json").write_text(json.dumps({"pull_request": request}))
-        endings = {"matrix": "success", "l0--cpu": "success", "l3--h100": "skipped"} | (needs or {})
+        endings = {"matrix": "success", "on-cpu": "success", "on-h100": "skipped"} | (needs or {})
         variables = {
             "GITHUB_ACTIONS": "true",
             "GITHUB_EVENT_NAME": "pull_request",
@@ -37,10 +39,10 @@ def github(project, monkeypatch, tmp_path):
 
 def test_only_a_job_that_is_not_due_may_be_skipped(github):
     github().succeeded()
-    github(needs={"l3--h100": "failure"}).failed("l3--h100 ended as failure")
+    github(needs={"on-h100": "failure"}).failed("on-h100 ended as failure")
 
 
-@pytest.mark.parametrize("job", ["l0--cpu", "matrix"])
+@pytest.mark.parametrize("job", ["on-cpu", "matrix"])
 @pytest.mark.parametrize("ending", ["failure", "cancelled", "skipped"])
 def test_a_good_result_does_not_excuse_a_job_that_did_not_succeed(github, job, ending):
     github(needs={job: ending}).failed(f"{job} ended as {ending}")
@@ -49,9 +51,26 @@ def test_a_good_result_does_not_excuse_a_job_that_did_not_succeed(github, job, e
 def test_a_job_that_the_workflow_lacks_fails(github, project):
     project.matrix["ci"]["checks"] = ["lint"]
     project.commit()
-    github(needs={"l0--cpu": None, "matrix": None}).failed(
-        "does not wait for the job l0--cpu", "the job nox-lint", "the job matrix"
+    github(needs={"on-cpu": None, "matrix": None}).failed(
+        "does not wait for the job on-cpu", "the job nox-lint", "the job matrix"
     )
+
+
+def test_a_draft_is_never_green(github):
+    github(draft=True).failed("is a draft")
+    github(draft=True, labels=["run-l3"]).failed("it waits until the pull request is ready for review")
+
+
+def test_a_gpu_job_that_waited_for_a_failed_check_says_so(github):
+    github(labels=["run-l3"], needs={"matrix": "failure"}).failed("it starts only after matrix passed")
+
+
+def test_a_plan_that_left_a_due_suite_out_does_not_bind_the_gate(github, project):
+    base = project.head
+    project.lock("fa4", PINS["fa4"] | {"flash-attn-4": "4.0.0b44"})
+    project.commit()
+    project.result("l0", "cpu")
+    github(base=base).failed("l3 on h100: missing", "on-h100 ended as skipped")
 
 
 def test_a_fork_is_told_how_to_reach_the_gpus(github):
@@ -77,6 +96,8 @@ def test_the_base_is_the_commit_that_github_merged_into(github, project):
     git(project.root, "merge", "--quiet", "--no-ff", "--message=Merge", "topic")
     project.head = git(project.root, "rev-parse", "HEAD")
     project.result("l0", "cpu")
+    project.result("l3", "h100")
+    github = functools.partial(github, needs={"on-h100": "success"})
     github(base=stale, head=topic).failed("min_passed falls from 2 to 1", "file=matrix.yaml")
     github(base=stale, head=topic, labels=["coverage-approved"]).succeeded("Approved by the label")
 

@@ -3,6 +3,7 @@ from ci_project import PINS, commit_all, git, write_files
 
 from attn_qa.envs.lock.locks import lock_path
 from attn_qa.gate import coverage
+from attn_qa.gate.base import find_base
 from attn_qa.matrix import load
 
 HASH = f"--hash=sha256:{'0' * 64}"
@@ -29,7 +30,7 @@ version = "0.8.0"
 
 def lost(project, base):
     matrix = load(project.root / "matrix.yaml")
-    return "\n".join(coverage.since(matrix, base, project.root / "no-workflow").losses)
+    return "\n".join(coverage.since(matrix, find_base(matrix, base, project.root / "no-workflow")).losses)
 
 
 def after_edit(project, path, text, old, new):
@@ -53,6 +54,10 @@ def after_edit(project, path, text, old, new):
         ("einops", "xformers", "xformers changes from nothing to 0.8.0"),
         ("my-ops==1.2", "my-ops==1.1", "my-ops changes from 1.2 to 1.1"),
         ("einops==0.8.0", "<<<<<<< HEAD", "a loss cannot be ruled out"),
+        ("4.9.0", "4.9.0 ; python_version < '3.12'", "to 4.9.0 where python_version"),
+        ("4.9.0", "4.9.0 ; platform_machine == 'x86_64'", "to 4.9.0 where platform_machine"),
+        ("4.9.0", "4.9.1 ; sys_platform != 'win32'", ""),
+        ("einops==0.8.0", "triton==3.6.0 ; sys_platform == 'win32'", ""),
         ("2.8.3", "2.8.10", ""),
         ("2.11.0+cu130", "2.12.0+cu130", ""),
         ("einops==0.8.0", "einops==0.7.0", ""),
@@ -103,7 +108,7 @@ def test_a_lock_is_read_through_a_link_and_may_not_vanish(project):
     (project.root / "envs" / "fa4.txt").symlink_to("../shared.txt")
     assert "changes from 4.9.0 to 4.4.2" in after_edit(project, "shared.txt", LOCK, "4.9.0", "4.4.2")
     (project.root / "shared.txt").unlink()
-    assert lost(project, "HEAD") == "envs/fa4.txt: the lock is gone"
+    assert lost(project, "HEAD") == "envs/fa4.txt: the lock is gone, so a loss cannot be ruled out"
 
 
 def test_a_lock_in_a_submodule_is_doubted_when_that_moves(project):
@@ -123,5 +128,6 @@ def test_the_gate_asks_for_the_label(project):
     project.lock("fa4", PINS["fa4"] | {"flash-attn-4": "4.0.0b11"})
     project.commit()
     project.result("l0", "cpu")
+    project.result("l3", "h100")
     project.gate("--base", base).failed("envs/fa4.txt: flash-attn-4 changes from 4.0.0b43 to 4.0.0b11")
     project.gate("--base", base, "--label", "coverage-approved").succeeded()

@@ -103,7 +103,7 @@ def test_another_architectures_result_does_not_stand_in(project):
 
 def test_a_suite_with_no_runner_is_never_passed(green):
     green.result("l3", "b200", gpus=[B200])
-    assert "B200" not in nightly(green).succeeded("2 passed, 1 not covered")
+    assert "NVIDIA B200" not in nightly(green).succeeded("2 passed, 1 not covered")
 
 
 def test_a_gate_that_could_test_nothing_fails(project):

@@ -47,8 +47,8 @@ def test_the_tables_say_what_a_suite_owns_where_it_runs_and_with_which_versions(
     project.run("table").succeeded()
     assert set((project.root / "README.md").read_text().splitlines()) >= {
         "| `l3` | L3 | h100, b200 | FA4 | `tests/gpu` | label, merge queue, nightly, manual |",
-        "| h100 | `==9.0` | covered |",
-        "| b200 | `>=10.0` | not covered: no runner |",
+        "| h100 | H100 or H200 | `==9.0` | covered |",
+        "| b200 | B200 or newer | `>=10.0` | not covered: no runner |",
         "| `fa4` | `l3` | flash-attn-4 4.0.0b43, torch 2.11.0 |",
     }
 

@@ -11,7 +11,7 @@ def test_the_wrong_gpu_stops_before_any_install(project):
     project.suite(architectures=["b200"])
     project.suite("hopper", architectures=["h100"])
     project.nox(ATTN_QA_HOME=str(project.root / "home")).ended(
-        "not run", "found: Card 9.0", "needs: a GPU of capability >=10.0 (b200)", "would run here: hopper"
+        "not run", "found: Card 9.0", "needs: a GPU: B200 or newer (b200)", "would run here: hopper"
     )
     assert not (project.root / "home").exists()
 
@@ -95,7 +95,7 @@ def test_here_runs_what_it_can_and_lists_the_rest(project):
     project.suite("blackwell", architectures=["b200"])
     run = project.nox(target="here")
     run.passed()
-    assert "blackwell  not run: needs a GPU of capability >=10.0" in run.output
+    assert "blackwell  not run: needs a GPU: B200 or newer" in run.output
     project.suite("hopper", architectures=["h100"])
     run = project.nox(target="here")
     assert (run.code, run.result.status) == (1, "passed")
@@ -123,3 +123,57 @@ def test_a_driver_too_old_for_the_lock_stops_before_any_install(project):
     project.use_the_gpu()
     compat = project.write("compat/libcuda.so.580.65.06", "").parent
     project.nox(LD_LIBRARY_PATH=str(compat)).passed()
+
+
+EXCLUSIVE = """case "$1" in
+*compute_mode) echo 'GPU-0, Exclusive_Process'; echo 'GPU-1, Default';;
+*) echo '0, GPU-0, Card, 9.0, 580.1';;
+esac"""
+
+
+def test_workers_on_an_exclusive_gpu_stop_before_any_install(project):
+    project.nvidia_smi(EXCLUSIVE)
+    project.suite(architectures=["h100"], args=["-n", 8])
+    run = project.nox(ATTN_QA_HOME=str(project.root / "home"), CUDA_MPS_PIPE_DIRECTORY=str(project.root))
+    run.ended("not run", "8 processes would share", "EXCLUSIVE_PROCESS")
+    assert not (project.root / "home").exists()
+
+
+@pytest.mark.parametrize(
+    ("fields", "extra", "gpu", "mps", "refused"),
+    [
+        ({"args": ["-n8"]}, [], "GPU-0", False, True),
+        ({"command": ["pytest", "--numprocesses=2"]}, [], "GPU-0", False, True),
+        ({"context_parallel": True, "gpus": 4}, [], "GPU-0", False, True),
+        ({}, ["-n", "2"], "GPU-0", False, True),
+        ({}, [], "GPU-0", False, False),
+        ({"args": ["-n", "8"]}, ["-n", "0"], "GPU-0", False, False),
+        ({"args": ["-n", "8"]}, [], "GPU-0", True, False),
+        ({"args": ["-n", "8"]}, [], "GPU-1", False, False),
+    ],
+)
+def test_only_processes_that_must_share_an_exclusive_gpu_are_refused(
+    project, monkeypatch, fields, extra, gpu, mps, refused
+):
+    project.nvidia_smi(EXCLUSIVE)
+    monkeypatch.setenv("PATH", project.variables["PATH"])
+    monkeypatch.setenv("CUDA_MPS_PIPE_DIRECTORY", str(project.root))
+    project.write("control" if mps else "other", "")
+    suite = Suite(level="L0", environment="fa2", architectures=["h100"], **fields)
+    placement = hardware.Placement(Architecture(), devices=(hardware.Device("0", gpu, "Card", "9.0"),))
+    assert bool(hardware.cannot_share(suite, placement, extra)) == refused
+
+
+@pytest.mark.parametrize(
+    ("capability", "words"),
+    [
+        (">=10.0,<=10.3,!=10.1", "B200, GB200 or B300 (it)"),
+        ("==9.0", "H100 or H200 (it)"),
+        (">=8.0", "A100 or newer (it)"),
+        (">=10.0,!=11.0", "B200, GB200, B300, RTX 50, RTX PRO or GB10 (it)"),
+        ("==8.7", "capability ==8.7 (it)"),
+    ],
+)
+def test_what_a_suite_needs_is_said_in_words(capability, words):
+    suite = Suite(level="L0", environment="fa2", architectures=["it"])
+    assert hardware.needs(suite, [Architecture(name="it", capability=capability)]) == f"a GPU: {words}"

@@ -18,10 +18,13 @@ from pathlib import Path
 
 import pytest
 import yaml
+from adoption.conftest import FA4
 from ci_project import CiProject, commit_all, write_files
+from tiny_wheels import build_wheel
 from uv import find_uv_bin
 
-from attn_qa.ci.github.steps import ACTIONS, UV_VERSION
+from attn_qa.ci.github.pins import ACTIONS
+from attn_qa.ci.github.steps import UV_VERSION
 
 TEST = """\
 import pathlib, time
@@ -39,6 +42,7 @@ def test_more(number):
     with open({ran!r}, "a") as file:
         print(importlib.metadata.version("torch"), number, file=file)
 """
+KERNEL_TEST = "from flash_attn.cute import flash_attn_func\ndef test_it():\n    flash_attn_func(None)\n"
 # When told to, it returns success for one job without running anything.
 LAUNCHER = 'test "$ATTN_QA_VARIANT $ATTN_QA_SHARD" = "$(cat {left_out})" || exec "$@"'
 CALLER = re.search(
@@ -47,7 +51,8 @@ CALLER = re.search(
 STAND_INS = {
     "checkout": ("", "false"),  # act copies the project in by itself.
     "setup-uv": (
-        "version enable-cache tool-dir tool-bin-dir",
+        "version tool-dir tool-bin-dir enable-cache prune-cache cache-local-path cache-suffix"
+        " cache-dependency-glob",
         'echo "UV_TOOL_DIR=${{ inputs.tool-dir }}" >> "$GITHUB_ENV"\n'
         'echo "UV_TOOL_BIN_DIR=${{ inputs.tool-bin-dir }}" >> "$GITHUB_ENV"\n'
         'printf "%s\\n" "$UV_FOLDER" "${{ inputs.tool-bin-dir }}" >> "$GITHUB_PATH"',
@@ -82,6 +87,10 @@ class Run:
     @property
     def endings(self):
         return {event["jobID"]: event["jobResult"] for event in self.events if "jobResult" in event}
+
+    @property
+    def ran(self):
+        return {job: ending for job, ending in self.endings.items() if ending != "skipped"}
 
     def log(self, job=None):
         return "\n".join(event["msg"] for event in self.events if job in (None, event.get("jobID")))
@@ -127,12 +136,13 @@ class Act:
             write_files(self.folder / "actions", {f"{name}/action.yml": yaml.safe_dump(action)})
         return self.folder / "actions", []
 
-    def pull_request(self, ending, *more_options, fork=False):
+    def pull_request(self, ending, *more_options, fork=False, draft=False):
         self.ending.write_text(ending)
         request = {
             "head": {"sha": commit_all(self.root), "repo": {"full_name": "fork/x" if fork else "own/x"}},
             "base": {"sha": self.base, "repo": {"full_name": "own/x"}},
             "labels": [],
+            "draft": draft,
         }
         (self.folder / "event.json").write_text(
             json.dumps({"action": "synchronize", "pull_request": request})
@@ -200,26 +210,112 @@ def assert_red(run, *causes):
 
 def test_green_when_every_job_passes(act):
     run = act.pull_request("pass")
-    assert run.endings == {"matrix": "success", "l0_cpu--cpu": "success", "gate": "success"}, run.log()
+    assert run.endings == {"matrix": "success", "on-cpu": "success", "gate": "success"}, run.log()
     assert run.code == 0
     assert "Gate passed: 1 passed" in run.log("gate")
 
 
 def test_red_when_a_job_fails(act):
-    assert_red(act.pull_request("fail"), "l0_cpu--cpu ended as failure", "file=tests/test_it.py,line=7")
+    assert_red(act.pull_request("fail"), "on-cpu ended as failure", "file=tests/test_it.py,line=7")
 
 
 def test_red_when_a_job_is_cancelled(act):
     run = act.pull_request("hang")
     assert act.ending.read_text() == "cancelled", run.log()
-    assert_red(run, "l0_cpu--cpu ended as")  # act says `failure` where GitHub says `cancelled`.
+    assert_red(run, "on-cpu ended as")  # act says `failure` where GitHub says `cancelled`.
 
 
 def test_red_when_a_job_is_skipped(act):
     matrix = act.root / "matrix.yaml"
     matrix.write_text(matrix.read_text().replace("cpu: {}", "cpu: {runner: self-hosted}"))
     act.attn_qa("workflow")
-    assert_red(act.pull_request("pass", fork=True), "l0_cpu--cpu ended as skipped", "adds the label run-l3")
+    assert_red(act.pull_request("pass", fork=True), "on-cpu ended as skipped", "adds the label run-l3")
+
+
+def test_a_change_to_docs_alone_starts_no_suite_and_is_green(act):
+    with act.editing_matrix() as matrix:
+        matrix["ci"]["ignore_paths"] = ["docs"]
+    write_files(act.root, {"docs/guide.md": "More words"})
+    run = act.pull_request("fail")
+    assert (run.code, run.ran) == (0, {"matrix": "success", "gate": "success"}), run.log()
+    assert "No suite is due" in run.log("gate")
+
+
+@pytest.fixture
+def with_l3(act):
+    """FA4 and torch are stand-ins, and the machine has no GPU, so the suite is on a self-hosted CPU."""
+    files = {"tests/test_kernel.py": KERNEL_TEST, "envs/fa4.in": "pytest\nflash-attn-4\ntorch==2.11.0\n"}
+    write_files(act.root, files)
+    with act.editing_matrix() as matrix:
+        matrix["architectures"]["own"] = {"runner": "self-hosted"}
+        matrix["environments"]["fa4"] = {"generation": "fa4"}
+        matrix["suites"]["l0_cpu"]["tests"] = ["tests/test_it.py"]
+        matrix["suites"]["l3_fa4"] = {
+            "level": "L3",
+            "environment": "fa4",
+            "architectures": ["own"],
+            "tests": ["tests/test_kernel.py"],
+            "when": ["label", "nightly"],
+        }
+    return act
+
+
+def test_a_kernels_upgrade_starts_its_suite_with_no_label_and_is_red_without_that_result(with_l3):
+    act = with_l3
+    write_files(act.root, {"model.py": ""})
+    run = act.pull_request("pass")
+    assert (run.code, "on-own" in run.ran) == (0, False), run.log()
+
+    build_wheel(act.user.wheels, "flash-attn-4", "4.0.0b44", FA4, requires=["torch"])
+    try:
+        act.attn_qa("lock", "fa4", "--upgrade-package", "flash-attn-4")
+        run = act.pull_request("pass")
+    finally:
+        next(act.user.wheels.glob("flash_attn_4-4.0.0b44-*")).unlink()
+    assert (run.code, run.ran.get("on-own")) == (0, "success"), run.log()
+    assert "Gate passed: 2 passed" in run.log("gate")
+    assert "flash-attn-4 changes from 4.0.0b43 to 4.0.0b44" in run.log("gate")
+
+    assert_red(act.pull_request("pass", fork=True), "l3_fa4 on own: missing")
+    assert_red(act.pull_request("pass", draft=True), "l3_fa4 on own: missing", "is a draft")
+
+
+def test_a_failing_check_keeps_a_due_suite_off_ones_own_runner(with_l3):
+    write_files(
+        with_l3.root, {"tests/test_kernel.py": KERNEL_TEST + "# Changed.\n", "tests/test_stray.py": ""}
+    )
+    run = with_l3.pull_request("pass")
+    assert run.ran == {"matrix": "failure", "gate": "failure"}, run.log()
+    assert_red(run, "it starts only after matrix passed")
+
+
+def test_dependabots_pins_end_green_as_the_manual_says(with_l3):
+    act, path = with_l3, with_l3.root / ".github/workflows/attn-qa.yml"
+    commit, release = ACTIONS["actions/checkout"]
+    path.write_text(bumped := path.read_text().replace(f"{commit} # {release}", f"{'a' * 40} # v99.0.0"))
+    header = re.findall(r"(?m)^#.*\n", (act.root / "envs/fa4.txt").read_text())
+    write_files(act.root, {"envs/fa4.in": "pytest\nflash-attn-4\ntorch==2.12.0\n"})
+    act.attn_qa("lock")
+    body = re.sub(r"(?m)^#.*\n", "", (act.root / "envs/fa4.txt").read_text())
+    write_files(act.root, {"envs/fa4.txt": "".join(header) + body})  # Dependabot leaves the header as it was.
+    assert_red(act.pull_request("pass"), "Run `attn-qa lock`")
+
+    act.attn_qa("lock")
+    act.attn_qa("generate")
+    assert path.read_text() == bumped
+    assert (act.root / "envs/fa4.txt").read_text().endswith(body)
+    run = act.pull_request("pass")
+    assert (run.code, run.ran.get("on-own")) == (0, "success"), run.log()
+
+
+def test_a_fork_installs_attn_qa_though_the_matrix_names_no_source(act):
+    for wheel in act.root.glob("envs/*.whl"):
+        wheel.unlink()
+    with act.editing_matrix() as matrix:
+        matrix["ci"].pop("install", None)
+    run = act.pull_request("pass", fork=True)
+    assert run.code == 0, run.log()
+    assert "Gate passed: 1 passed" in run.log("gate")
 
 
 def test_a_sharded_suite_with_two_variants_is_green_whole_and_red_with_a_shard_missing(act):
@@ -236,7 +332,7 @@ def test_a_sharded_suite_with_two_variants_is_green_whole_and_red_with_a_shard_m
             "min_passed": 4,
         }
     run = act.pull_request("pass")
-    assert (run.code, list(run.endings.values())) == (0, ["success"] * 6), run.log()
+    assert (run.code, set(run.endings.values())) == (0, {"success"}), run.log()
     assert "Gate passed: 4 passed" in run.log("gate")
     assert sorted(ran.read_text().splitlines()) == [f"{v} {n}" for v in ("2.11.0", "2.9.1") for n in range(3)]
 
@@ -260,6 +356,8 @@ def test_a_projects_own_workflow_calls_it_and_a_secret_reaches_the_tests(act):
 def test_a_workflow_with_every_feature_passes_actionlint_and_zizmor(tmp_path, capsys, form):
     project = CiProject(tmp_path / "project", capsys)
     project.matrix["architectures"]["h100"]["launcher"] = ["srun", "--gpus=8"]
+    project.matrix["architectures"]["b200"] |= {"runner": {"group": "gpus", "labels": ["b200"]}}
+    project.matrix["architectures"]["b200"]["container"] = f"example.invalid/torch@sha256:{'0' * 64}"
     project.matrix["suites"]["l3"] |= {"when": ["label", "push", "nightly"], "canary": True}
     project.matrix["ci"] |= {"workflow": form, "secrets": {"HF_TOKEN": ["l3"]}, "submodules": True}
     project.divide()

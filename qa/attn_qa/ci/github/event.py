@@ -8,6 +8,7 @@ from typing import get_args
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from attn_qa import files, repository
+from attn_qa.ci.github.pools import pools
 from attn_qa.ci.github.triggers import EVENTS
 from attn_qa.ci.github.workflow import MATRIX_JOB, NEEDS_VARIABLE, TIER_VARIABLE, check_id
 from attn_qa.errors import QaError
@@ -32,6 +33,7 @@ class _PullRequest(BaseModel):
     head: _Branch
     base: _Branch
     labels: list[_Named] = []
+    draft: bool = False
 
 
 class _Payload(BaseModel):
@@ -46,7 +48,7 @@ def read_event(
     matrix: Matrix, *, trigger: Trigger | None, labels: Sequence[str], base: str | None, commit: str | None
 ) -> Event:
     """GitHub's event is read only when no trigger is given."""
-    from_fork = False
+    from_fork = is_draft = False
     if trigger is None and (name := os.environ.get("GITHUB_EVENT_NAME")):
         trigger = _trigger(name, os.environ.get(TIER_VARIABLE))
         if name == "pull_request":
@@ -54,12 +56,22 @@ def read_event(
             labels = [*labels, *(label.name for label in request.labels)]
             base = base or _base(matrix, request)
             from_fork = request.head.repo != request.base.repo
+            is_draft = request.draft
     folded = frozenset(label.casefold() for label in labels)
     trigger = trigger or "pull_request"
     if trigger == "pull_request" and matrix.ci.run_label.casefold() in folded:
         trigger = "label"
-    other_jobs = (MATRIX_JOB, *map(check_id, matrix.ci.checks))
-    return Event(trigger, _commit(matrix, commit), folded, base, from_fork, _job_results(), other_jobs)
+    return Event(
+        trigger=trigger,
+        commit=_commit(matrix, commit),
+        labels=folded,
+        base=base,
+        from_fork=from_fork,
+        is_draft=is_draft,
+        job_results=_job_results(),
+        other_jobs=(MATRIX_JOB, *map(check_id, matrix.ci.checks)),
+        pools={job.id: pool.id for pool in pools(matrix) for job in pool.jobs},
+    )
 
 
 def _trigger(name: str, tier: str | None) -> Trigger:

@@ -1,12 +1,11 @@
 """Which of GitHub's events start the workflow, and each of its jobs."""
 
-import json
 import re
 
 from attn_qa.ci.github.syntax import Mapping, expression
 from attn_qa.errors import QaError
 from attn_qa.matrix import Matrix, Trigger
-from attn_qa.model.job import Job, jobs
+from attn_qa.model.job import jobs
 
 EVENTS: dict[Trigger, str] = {
     "pull_request": "pull_request",
@@ -15,6 +14,7 @@ EVENTS: dict[Trigger, str] = {
     "nightly": "schedule",
     "manual": "workflow_dispatch",
 }
+_PULL_REQUEST_ACTIONS = ("opened", "synchronize", "reopened", "ready_for_review", "labeled", "unlabeled")
 _OWN_BRANCH = "github.event.pull_request.head.repo.full_name == github.repository"
 _NO_PULL_REQUEST = "github.event_name != 'pull_request'"
 
@@ -23,8 +23,8 @@ def is_reusable(matrix: Matrix) -> bool:
     return matrix.ci.workflow == "reusable"
 
 
-def runs_on_push(matrix: Matrix) -> bool:
-    return is_reusable(matrix) or any("push" in job.when for job in jobs(matrix))
+def _runs_on_push(matrix: Matrix) -> bool:
+    return any("push" in job.when for job in jobs(matrix))
 
 
 def events(matrix: Matrix) -> Mapping:
@@ -38,9 +38,9 @@ def events(matrix: Matrix) -> Mapping:
         return {"workflow_call": call}
     return {
         # Labels change the plan and the verdict. No `paths`: a filtered-out check stays pending.
-        "pull_request": {"types": ["opened", "synchronize", "reopened", "labeled", "unlabeled"]},
+        "pull_request": {"types": list(_PULL_REQUEST_ACTIONS)},
         "merge_group": {},
-        **({"push": {"branches": list(matrix.ci.push_branches)}} if runs_on_push(matrix) else {}),
+        **({"push": {"branches": list(matrix.ci.push_branches)}} if _runs_on_push(matrix) else {}),
         "schedule": [{"cron": matrix.ci.nightly}],
         "workflow_dispatch": {},
     }
@@ -54,31 +54,19 @@ def concurrency() -> Mapping:
     }
 
 
-def condition(matrix: Matrix, job: Job) -> str:
-    options = [_on_pull_request(matrix, job)] if job.due("label") else []
-    others = [trigger for trigger in EVENTS if trigger in job.when and trigger != "pull_request"]
-    by_event = [f"github.event_name == '{EVENTS[trigger]}'" for trigger in others]
-    if not is_reusable(matrix):
-        return expression(" || ".join(options + by_event))
-    if by_event:
-        options.append(f"(inputs.tier == '' && ({' || '.join(by_event)}))")
-    tiers = json.dumps([tier for tier in ("label", *EVENTS) if job.due(tier)])
-    options.append(f"({_NO_PULL_REQUEST} && contains(fromJSON('{tiers}'), inputs.tier))")
-    return expression(" || ".join(options))
+def not_a_forks_schedule() -> str:
+    """A fork inherits the schedule, but seldom the runners. It can ask for its nightly run by a variable."""
+    return "(github.event_name != 'schedule' || !github.event.repository.fork || vars.ATTN_QA_NIGHTLY)"
 
 
-def _on_pull_request(matrix: Matrix, job: Job) -> str:
+def may_use_own_runners(matrix: Matrix) -> str:
+    """Here and not in the plan, so that only a change to the workflow itself can lift it."""
     if re.search(r"\$\{\{|\}\}", matrix.ci.run_label):  # A condition that is misread as text is always true.
         raise QaError(f"ci.run_label is {matrix.ci.run_label}; expected a label without `${{{{` or `}}}}`")
     label = "'" + matrix.ci.run_label.replace("'", "''") + "'"
-    terms = ["github.event_name == 'pull_request'"]
-    if not job.due("pull_request"):
-        terms.append(f"contains(github.event.pull_request.labels.*.name, {label})")
-    if job.self_hosted:
-        # Adding the label approves one commit of a fork. A label left from before a push does not.
-        approved = f"github.event.action == 'labeled' && github.event.label.name == {label}"
-        terms.append(f"({_OWN_BRANCH} || ({approved}))")
-    return f"({' && '.join(terms)})" if len(terms) > 1 else terms[0]
+    # Adding the label approves one commit of a fork. A label left from before a push does not.
+    approved = f"github.event.action == 'labeled' && github.event.label.name == {label}"
+    return f"!github.event.pull_request.draft && ({_NO_PULL_REQUEST} || {_OWN_BRANCH} || ({approved}))"
 
 
 def secret(name: str) -> str:
