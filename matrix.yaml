@@ -73,7 +73,6 @@ ci:
 
 # What a suite's tests reach. Its own tests, record, environment and kernel pins always count: docs/ci.md.
 x-paths:
-  - &attn [attn, "!attn/bench", "!attn/doctor", qa/attn_qa/witness, pyproject.toml]
   - &one_gpu [attn, "!attn/bench", "!attn/doctor", "!attn/integrations", "!attn/parallel", qa/attn_qa/witness]
   - &fa3_adapter [attn/backends/flash, "!attn/backends/flash/fa[24]*", qa/attn_qa/witness/families/fa3.py]
   - &fa4_adapter [attn/backends/flash, "!attn/backends/flash/fa[23]*", qa/attn_qa/witness/families/fa4.py]
@@ -128,7 +127,7 @@ suites:
     environment: cpu
     architectures: [cpu]
     tests: [tests/integrations]
-    paths: *attn
+    paths: [attn, pyproject.toml, envs/cpu.txt] # The lock, for Transformers' version.
     min_passed: 148
     variables: {CUDA_VISIBLE_DEVICES: ""}
   l0_decoding_interpreted: # attn's own kernel, in Triton's interpreter.
@@ -284,7 +283,7 @@ suites:
     level: L1
     environment: fa2
     architectures: [sm80]
-    paths: *attn
+    paths: [attn, "!attn/bench", "!attn/doctor", "!attn/integrations", qa/attn_qa/witness]
     variables: {ATTN_TEST_BACKENDS: fa2, ATTN_TEST_DEVICE: cuda}
   l1_fa3_cp:
     <<: *context_parallel

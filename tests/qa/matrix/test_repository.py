@@ -9,6 +9,7 @@ import nox.project
 import pytest
 
 from attn_qa.matrix import load
+from attn_qa.model.globs import matches
 
 ROOT = Path(__file__).parents[3]
 SCHEMA = json.loads((ROOT / "qa/matrix.schema.json").read_text())
@@ -36,3 +37,22 @@ def test_every_field_has_a_row_under_its_records_heading_in_the_manual(record):
 
 def squashed(title):
     return title.replace(" ", "").lower()
+
+
+@pytest.mark.parametrize(
+    ("path", "run", "spared"),
+    [
+        ("attn/backends/flash/fa4.py", "l3_fa4 l3_fa4_sm90 l3_fa4_compile", "l3_fa3"),
+        ("attn/backends/flash/fa3.py", "l3_fa3 l1_fa3_cp", "l3_fa4_sm90"),
+        ("attn/backends/flash/binding.py", "l0_fa2 l3_fa3 l3_fa4_sm90", "l0_flex"),
+        ("attn/parallel/ring.py", "l1_cpu_cp l1_fa2_cp l1_fa3_cp l3_fa3_cp l3_fa4_cp", "l0_fa2"),
+        ("envs/cpu.txt", "l0_transformers", "l0_fa2"),
+    ],
+)
+def test_a_source_file_is_in_the_paths_of_the_suites_that_run_it(path, run, spared):
+    assert (ROOT / path).exists()
+    matched = {
+        name for name, suite in load(ROOT / "matrix.yaml").suites.items() if matches(suite.paths, path)
+    }
+    assert set(run.split()) <= matched
+    assert spared not in matched
