@@ -1,7 +1,5 @@
 """Small projects, and what init makes of them."""
 
-import yaml
-
 from attn_qa.matrix import load
 
 FA4_TEST = {"tests/test_a.py": "from flash_attn.cute import flash_attn_func\n"}
@@ -11,11 +9,6 @@ PLAIN_TEST = "def test_it(): pass\n"
 def pyproject(*dependencies, rest=""):
     table = f'[project]\nname = "mine"\nversion = "1"\ndependencies = {list(dependencies)}'
     return {"pyproject.toml": f"{table}\n{rest}"}
-
-
-def workflow(name, events, runs_on, *steps, **job):
-    job |= {"runs-on": runs_on, "steps": [{"run": step} if isinstance(step, str) else step for step in steps]}
-    return {f".github/workflows/{name}.yml": yaml.safe_dump({"on": events, "jobs": {"test": job}})}
 
 
 def checked():

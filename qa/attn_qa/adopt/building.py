@@ -2,14 +2,17 @@
 
 import fnmatch
 import re
-from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
-from attn_qa.adopt.declared import Declared
+from attn_qa import files
 from attn_qa.adopt.notes import Notes, listed
-from attn_qa.adopt.setup_script import SetupScript
-from attn_qa.adopt.tree import Tree, read_ini
+from attn_qa.adopt.setup_script import read_setup_script
+from attn_qa.adopt.tree import Tree, read_ini, reading
+from attn_qa.envs.pyproject import read_pyproject
 from attn_qa.errors import QaError
 
+NAMED = files.Kind("a file that its name tells", lambda content: True)  # envs/NAME.in or setup.cfg, say.
 # The top-level names that setuptools' automatic discovery passes over, from its guide to package discovery.
 _NO_PACKAGE = """ci bin debian doc docs documentation manpages news newsfragments changelog test tests
     unit_test unit_tests example examples scripts tools util utils python build dist venv env requirements
@@ -18,64 +21,63 @@ _NO_MODULE = """setup conftest test tests example examples build toxfile noxfile
     [Ss][Cc]onstruct conanfile manage benchmark benchmarks exercise exercises _*"""
 
 
-@dataclass(frozen=True)
-class Building:
-    installed: bool
-    compiles_cuda: bool = False
-    setup_cfg: str = ""  # What setup.cfg must gain.
+def why_not_installable(tree: Tree) -> str | None:
+    project, document = read_pyproject(tree.root), tree.toml("pyproject.toml")
+    tools, module = document.get("tool", {}), re.sub(r"[-.]", "_", project.name or "")
+    if not project.installable:
+        return "it describes no package"
+    if tools.get("uv", {}).get("package") is False or tools.get("poetry", {}).get("package-mode") is False:
+        return "pyproject.toml says that it is no package"
+    if 'source = { virtual = "." }' in tree.text("uv.lock"):
+        return "uv does not build it"
+    if len(names := max(_discovered(tree), key=bool)) > 1:
+        return f"setuptools would refuse its several top-level names ({listed(names)})"
+    if _backend(document).startswith("hatchling") and "build" not in tools.get("hatch", {}):
+        found = (path.stem.lower() for place in ("*", "*/*") for path in tree.root.glob(place))
+        if module.lower() not in found:
+            return f"hatchling would find no package named {module}"
+    return None
 
 
-def read_building(tree: Tree, declared: Declared, script: SetupScript, notes: Notes) -> Building:
-    document, tools = declared.document, declared.document.get("tool", {})
-    has_backend = "build-system" in document or tree.has("setup.py")
-    backend = document.get("build-system", {}).get("build-backend", "setuptools")
-    obstacle = setup_cfg = ""
-    if not has_backend and "project" not in document:
-        obstacle = "it describes no package"
-    elif backend.startswith("setuptools") and _discovers_automatically(tree, declared, script):
-        packages, modules = _top_level(tree)
-        if len(packages or modules) > 1:
-            obstacle = f"setuptools would refuse its several top-level names ({listed(packages or modules)})"
-        elif "envs" not in packages:
-            setup_cfg = _naming(packages, modules)
-    elif backend.startswith("hatchling") and "build" not in tools.get("hatch", {}):
-        module = declared.name.replace("-", "_")
-        if not any(
-            file.with_suffix("").parts[at : at + 1] == (module,) for file in tree.files for at in (0, 1)
-        ):
-            obstacle = f"hatchling would find no package named {module}"
-    if declared.uv.get("package") is False or tools.get("poetry", {}).get("package-mode") is False:
-        obstacle = "pyproject.toml says that it is no package"
-    elif tree.has("uv.lock") and re.search(r'source = \{ virtual = "\." \}', tree.text("uv.lock")):
-        obstacle = "uv does not build it"
-    if setup_cfg and read_ini(tree, "setup.cfg").keys() & {"options", "options.packages.find"}:
+def setup_cfg(tree: Tree) -> str:
+    """What that file must gain, or setuptools would take envs/ for a package."""
+    packages, modules = _discovered(tree)
+    text = _naming(packages, modules) if len(packages or modules) == 1 and "envs" not in packages else ""
+    if text and read_ini(tree, "setup.cfg").keys() & {"options", "options.packages.find"}:
         raise QaError(
-            f"setuptools would take envs/ for a package of yours. Add this to setup.cfg first:\n{setup_cfg}"
+            f"setuptools would take envs/ for a package of yours. Add this to setup.cfg first:\n{text}"
         )
-    if obstacle:
-        notes.decided.append(
-            f"The project is not installed, as {obstacle}. The tests import it from the checkout."
-        )
-        return Building(False, setup_cfg=setup_cfg)
-    extends = "ext_modules" in script.arguments or backend.startswith(("scikit_build", "mesonpy"))
-    compiles = extends and any(file.suffix == ".cu" for file in tree.files)
-    if compiles:
-        notes.decided.append(
-            "No suite is for a CPU, as the project compiles CUDA. Its runners need the CUDA toolkit."
-        )
-    return Building(True, compiles, setup_cfg)
+    return text
 
 
-def _discovers_automatically(tree: Tree, declared: Declared, script: SetupScript) -> bool:
-    """In a flat layout. With src/, it looks nowhere else."""
-    table = declared.document.get("tool", {}).get("setuptools", {})
-    keys = {
-        key.replace("-", "_")
-        for key in (*table, *script.arguments, *read_ini(tree, "setup.cfg").get("options", ()))
+def add_to_setup_cfg(root: Path, text: str, notes: Notes) -> None:
+    if text:
+        path = root / "setup.cfg"
+        earlier = files.read(path, path.name) if path.exists() else b""
+        files.write(path, earlier + b"\n" * bool(earlier) + text.encode(), NAMED)
+        notes.decided.append("setup.cfg now names your code, or setuptools would take envs/ for a package.")
+
+
+def _backend(document: dict[str, Any]) -> str:
+    return str(document.get("build-system", {}).get("build-backend", "setuptools"))
+
+
+def _discovered(tree: Tree) -> tuple[list[str], list[str]]:
+    """The packages and modules that setuptools finds by itself, in a flat layout."""
+    document, arguments = tree.toml("pyproject.toml"), read_setup_script(tree)
+    if not read_pyproject(tree.root).installable or not _backend(document).startswith("setuptools"):
+        return [], []
+    with reading("the table of setuptools"):
+        keys = [*document.get("tool", {}).get("setuptools", {}), *arguments]
+    keys += read_ini(tree, "setup.cfg").get("options", ())
+    explicit = {key.replace("-", "_") for key in keys} & {
+        "packages",
+        "py_modules",
+        "package_dir",
+        "ext_modules",
     }
-    understood = script.arguments or not tree.has("setup.py")
-    explicit = keys & {"packages", "py_modules", "package_dir", "ext_modules"}
-    return bool(understood) and not explicit and not (tree.root / "src").is_dir()
+    understood = arguments or not tree.has("setup.py")
+    return _top_level(tree) if understood and not explicit and not tree.is_folder("src") else ([], [])
 
 
 def _top_level(tree: Tree) -> tuple[list[str], list[str]]:
@@ -89,6 +91,6 @@ def _top_level(tree: Tree) -> tuple[list[str], list[str]]:
 
 def _naming(packages: list[str], modules: list[str]) -> str:
     if not packages:
-        return f"[options]\npy_modules = {modules[0]}\n" if modules else ""
+        return f"[options]\npy_modules = {modules[0]}\n"
     (name,) = packages
     return f"[options]\npackages = find_namespace:\n\n[options.packages.find]\ninclude = {name}, {name}.*\n"

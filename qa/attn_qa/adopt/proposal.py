@@ -1,99 +1,82 @@
-"""A whole first matrix for a project, with its environments' files."""
+"""A first matrix, and its text."""
 
-import re
-from dataclasses import dataclass
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from attn_qa.adopt import environments
-from attn_qa.adopt.extras import Needs
-from attn_qa.adopt.files import matrix_text
-from attn_qa.adopt.notes import listed
-from attn_qa.adopt.placement import Placement, Slot, place
-from attn_qa.adopt.project import Project
-from attn_qa.adopt.python_version import OWN_PYTHON
-from attn_qa.adopt.suites import KINDS, suite_name, suite_records
+import yaml
+
+COMPILED = frozenset({"flash-attn", "flash-attn-3"})  # They go in after the lock, as `external` packages.
+FA4_STACK = ("flash-attn-4", "nvidia-cutlass-dsl", "quack-kernels")
+PYTORCH_INDEX = "https://download.pytorch.org/whl"
+LEVELS = {"none": "L0", "fa2": "L0", "fa3": "L3", "fa4": "L3"}
+OWN_PYTHON = f"3.{sys.version_info.minor}"
+
+_INTRODUCTION = """\
+# Which tests run on which GPU, each suite with one FlashAttention generation.
+# `attn-qa check` checks this file, and `attn-qa schema` describes every field.
+# After a change, run `attn-qa lock` and `attn-qa generate`.
+"""
+_COMMENTS = {
+    "architectures": "# `runner` is `none`, or a CI runner's labels, such as [self-hosted, h100].\n",
+    "environments": "# Each is an `existing` Python, or a venv from a `uv_lock` or from envs/NAME.in.\n",
+    "suites": "# Each is a nox target. `directions: [forward, backward]` requires backward calls too.\n",
+}
 
 
-@dataclass(frozen=True)
+def without_empty(record: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in record.items() if value}
+
+
+@dataclass
 class Proposal:
-    matrix: str
-    files: dict[str, str]  # By their names in envs/.
-    placement: Placement
+    python: str
+    architectures: dict[str, dict[str, Any]] = field(default_factory=dict)
+    environments: dict[str, dict[str, Any]] = field(default_factory=dict)
+    suites: dict[str, dict[str, Any]] = field(default_factory=dict)
+    kernels: dict[str, dict[str, Any]] = field(default_factory=dict)
+    test_folders: list[str] = field(default_factory=list)
+    pass_variables: list[str] = field(default_factory=list)
+    submodules: bool = False
+    files: dict[str, str] = field(default_factory=dict)  # By their names in envs/.
+
+    def text(self, runner: Sequence[str], container: str | None, install: Sequence[str]) -> str:
+        """`runner` and `container` are the GPUs', or the CPU's where no suite needs a GPU."""
+        on_gpus = any(self.architectures.values())
+        machine = {"runner": list(dict.fromkeys(runner)) or "none" * on_gpus, "container": container}
+        # attn-qa itself needs 3.11.
+        python = OWN_PYTHON if self.python.startswith("3.10") else self.python
+        sections = {
+            "version": 1,
+            "architectures": {
+                name: record | without_empty(machine) if record or not on_gpus else record
+                for name, record in self.architectures.items()
+            },
+            "environments": self.environments,
+            "suites": self.suites,
+            **without_empty({"kernels": self.kernels, "pass_variables": self.pass_variables}),
+            "test_folders": self.test_folders,
+            "ci": without_empty({"install": list(install), "python": python, "submodules": self.submodules}),
+        }
+        parts = [_COMMENTS.get(name, "") + _dump({name: value}) for name, value in sections.items()]
+        return _INTRODUCTION + "\n".join(parts)
 
 
-def propose(project: Project, install: list[str]) -> Proposal:
-    placement = place(project)
-    suites = suite_records(project, placement)
-    used = [name for name in KINDS if any(slot.environment == name for slot in suites)]
-    drafts = {}
-    for name in used:
-        generation = Slot(name).generation
-        if generation != "none":
-            project.notes.decided.append(f"{generation.upper()}: {placement.supplies[generation].reason}.")
-        drafts[name] = environments.draft(
-            project, name, generation, placement.supplies, placement.tests(name)
-        )
-    python = OWN_PYTHON if project.python.startswith("3.10") else project.python  # attn-qa itself needs 3.11.
-    sections: dict[str, Any] = {
-        "version": 1,
-        "architectures": {
-            KINDS[name].architecture: _architecture(project, KINDS[name].capability) for name in used
-        },
-        "environments": {name: each.record for name, each in drafts.items()},
-        "suites": {suite_name(slot): record for slot, record in suites.items()},
-        "test_folders": [
-            folder for folder in project.sources.test_folders if (project.tree.root / folder).is_dir()
-        ],
-        "ci": {"install": install, "python": python}
-        | ({"submodules": True} if _needs_submodules(project) else {}),
-    }
-    _note_needs(project, {name: each.needs for name, each in drafts.items()})
-    _note_secrets(project)
-    files = {name: text for each in drafts.values() for name, text in each.files.items()}
-    return Proposal(matrix_text(sections), files, placement)
+class _Dumper(yaml.SafeDumper):
+    """Short lists stay on one line, and nothing becomes an alias."""
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
 
 
-def _architecture(project: Project, capability: str | None) -> dict[str, Any]:
-    runner = list(dict.fromkeys(project.choices.runner)) or "none"
-    return {"capability": capability, "runner": runner} if capability else {}
+def _represent_list(dumper: _Dumper, items: list[Any]) -> yaml.SequenceNode:
+    is_short = len(str(items)) < 100
+    return dumper.represent_sequence("tag:yaml.org,2002:seq", items, flow_style=is_short)
 
 
-def _needs_submodules(project: Project) -> bool:
-    """If the build may use them, or the dependencies name them."""
-    tree = project.tree
-    paths = re.findall(r"^\s*path\s*=\s*(.*\S)", tree.text(".gitmodules"), re.MULTILINE)
-    named = "\n".join(
-        map(tree.text, ["pyproject.toml", "setup.py", "uv.lock", *project.declared.listed.files])
-    )
-    needed = [path for path in paths if project.building.compiles_cuda or path in named]
-    if missing := [path for path in needed if not any((tree.root / path).glob("*"))]:
-        project.notes.needed.append(
-            f"The submodules {listed(missing)} are missing, and no venv can be built without them."
-        )
-        project.notes.commands.insert(0, "git submodule update --init --recursive")
-    return bool(needed)
+_Dumper.add_representer(list, _represent_list)
 
 
-def _note_needs(project: Project, needs: dict[str, Needs]) -> None:
-    notes = project.notes
-    if extras := [extra for each in needs.values() for extra in each.extras]:
-        notes.decided.append(
-            f"Extras that the tests or your CI use: {listed(extras, 12)}. --extra NAME adds one."
-        )
-    if added := [
-        name for each in needs.values() for name in each.undeclared if name not in ("pytest", "torch")
-    ]:
-        notes.decided.append(f"Added {listed(added, 12)}, which the tests need and you do not declare.")
-    if unknown := sorted(name for each in needs.values() for name in each.unknown):
-        notes.needed.append(
-            f"The tests import {listed(unknown, 12)}, which you do not declare. "
-            "Add any that no other package brings with --package NAME."
-        )
-
-
-def _note_secrets(project: Project) -> None:
-    given = {name for run in project.runs for name in run.recipe.secrets}
-    if read := sorted(name for name in given if re.search(f"[\"']{name}[\"']", project.sources.testing_text)):
-        project.notes.needed.append(
-            f"Your CI gives the tests {listed(read)}. A suite gets a secret only if `ci.secrets` names it."
-        )
+def _dump(data: dict[str, Any]) -> str:
+    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1 << 20)

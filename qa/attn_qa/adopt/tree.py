@@ -5,37 +5,25 @@ import contextlib
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path, PurePosixPath
+from typing import Any
 
+from attn_qa.envs.pyproject import read_toml
 from attn_qa.errors import QaError
-
-_NOT_OWN = {"build", "dist", "node_modules", "third_party", "3rdparty", "wheelhouse", "__pycache__"}
-_MARKS_OF_ANOTHER_TREE = ("pyvenv.cfg", "conda-meta", ".git")
 
 
 @dataclass(frozen=True)
 class Tree:
     root: Path
 
-    @cached_property
-    def files(self) -> tuple[PurePosixPath, ...]:
-        """Not those in hidden folders, venvs, submodules or build output."""
-        found: list[PurePosixPath] = []
-        for folder, children, names in os.walk(self.root):
-            children[:] = [
-                child
-                for child in children
-                if not child.startswith(".")
-                and child not in _NOT_OWN
-                and not any(Path(folder, child, mark).exists() for mark in _MARKS_OF_ANOTHER_TREE)
-            ]
-            paths = (Path(folder, name) for name in names)
-            found += (PurePosixPath(path.relative_to(self.root)) for path in paths if path.is_file())
-        return tuple(sorted(found))
+    def is_folder(self, path: str) -> bool:
+        return os.path.isdir(self.root / path)
 
     def has(self, path: str | PurePosixPath) -> bool:
         return os.path.isfile(self.root / path)
+
+    def toml(self, path: str) -> dict[str, Any]:
+        return read_toml(self.root / path) if self.has(path) else {}
 
     def text(self, path: str | PurePosixPath) -> str:
         """Empty if there is no such file. These are only searched, so a stray byte does no harm."""

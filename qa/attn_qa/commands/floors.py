@@ -6,7 +6,7 @@ from pathlib import Path
 from attn_qa import files
 from attn_qa.adopt.floors import NoCounts, count, with_floors
 from attn_qa.errors import QaError
-from attn_qa.matrix import choices, load
+from attn_qa.matrix import choices, editing, load
 from attn_qa.results import read_folder, results_folder
 
 
@@ -48,10 +48,7 @@ def run(args: argparse.Namespace) -> int:
                 )
         print(f"{name}: {', '.join(said)}" + "".join(f"; {remark}" for remark in counted.remarks))
     if changes:
-        try:
-            text = args.matrix.read_bytes().decode()  # With its own line endings and byte order mark.
-        except UnicodeDecodeError:
-            raise QaError(f"{args.matrix} is not UTF-8 text. Save it as UTF-8.") from None
+        text = editing.read_text(args.matrix)
         files.write(args.matrix, with_floors(text, matrix, changes), files.MATRIX)
         print(f"wrote {args.matrix}. Commit it: the gate needs results of the new matrix.")
     if uncounted and (args.suite or uncounted == names):

@@ -1,10 +1,18 @@
 """`attn-qa lock`: pin each environment's packages, with hashes."""
 
 import argparse
+import os
+from collections import defaultdict
 from collections.abc import Sequence
+from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
+from attn_qa.adopt.declared.requirements import chosen_package
+from attn_qa.adopt.notes import Notes
+from attn_qa.adopt.seen import locking
+from attn_qa.adopt.seen.reports import read_run
+from attn_qa.adopt.summary import summary
 from attn_qa.envs import BrokenEnvironment, current_lock
 from attn_qa.envs.lock import bad_stacks
 from attn_qa.envs.lock.locks import adds_to_uv_lock, gaps
@@ -33,9 +41,30 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="do not ask an external package's source for its hash",
     )
+    parser.add_argument(
+        "--from",
+        dest="reports",
+        action="extend",
+        nargs="+",
+        type=Path,
+        default=[],
+        metavar="RUN.json",
+        help="turn an existing environment into a venv with the packages that these runs used",
+    )
+    parser.add_argument(
+        "--package",
+        action="append",
+        default=[],
+        metavar="REQUIREMENT",
+        help="with --from: a version or wheel to use in place of the run's; may be repeated",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.reports:
+        return _from_reports(args)
+    if args.package:
+        raise QaError("--package goes with --from; or else name the package in envs/NAME.in")
     wanted = []
     for matrix, name in each_variant(load(args.matrix), args.environments):
         if matrix.environments[name].existing:
@@ -78,6 +107,23 @@ def _warn_of_bad_stacks(wanted: Sequence[tuple[Matrix, str]]) -> None:
     for matrix, name in wanted:
         for warning in bad_stacks.warnings(matrix, name):
             say(f"warning: {warning}")
+
+
+def _from_reports(args: argparse.Namespace) -> int:
+    if args.check or args.upgrade or args.upgrade_package:
+        raise QaError("--from locks what was seen, so it cannot go with --check or an upgrade")
+    matrix, notes = load(args.matrix), Notes(commands=["attn-qa generate"])
+    chosen, runs = list(map(chosen_package, args.package)), defaultdict(list)
+    for file in args.reports:
+        seen = read_run(file, matrix.root)
+        runs[locking.environment_of(matrix, seen, args.environments)].append(seen)
+    written = []
+    for name, own in runs.items():
+        for path in locking.lock(args.matrix, name, own, chosen, notes, network=not args.no_external_index):
+            print(f"wrote {os.path.relpath(path)}")
+            written.append(path)
+    print(summary(notes, load(args.matrix), written))
+    return 0
 
 
 def _require_pinned(wanted: Sequence[tuple[Matrix, str]], packages: Sequence[str]) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -24,8 +25,11 @@ RESOLVING = (
 )
 FETCHING_AND_BUILDING = (
     *("no-index", "index-strategy", "allow-insecure-host", "keyring-provider"),
-    *("build-constraint-dependencies", "extra-build-variables", "config-settings", "config-settings-package"),
+    *("build-constraint-dependencies", "config-settings", "config-settings-package"),
 )
+LEAVES_OUT = re.compile(r"FLASH_?ATTENTION_(?:DISABLE|SKIP)_(\w+)")
+# With the second, FA2 would fetch a ready-made wheel that nobody locked.
+_NOT_FROM_A_PROJECT = re.compile(f"{LEAVES_OUT.pattern}|FLASH_ATTENTION_FORCE_BUILD")
 
 
 class _Table(BaseModel):
@@ -85,6 +89,7 @@ class _Uv(_Table):
     exclude_dependencies: list[str] = []
     no_build_isolation_package: list[str] = []
     extra_build_dependencies: dict[str, list[PackageRequirement | _BuildDependency]] = {}
+    extra_build_variables: dict[str, dict[str, str]] = {}
 
 
 @dataclass(frozen=True)
@@ -128,6 +133,9 @@ class UvSettings:
         """The packages whose requirers do not get their way."""
         return {*self.excludes, *(canonicalize_name(override.name) for override in self.overrides)}
 
+    def build_variables(self, name: str) -> dict[str, str]:
+        return dict(self.building.get("extra-build-variables", {}).get(name, {}))
+
 
 def read_uv_settings(project: Path, root: Path, repository: Path) -> UvSettings:
     """Of `project` and the folders above it, as in a workspace. The nearest wins. Paths start at `root`."""
@@ -145,6 +153,8 @@ def read_uv_settings(project: Path, root: Path, repository: Path) -> UvSettings:
     excludes = sorted(canonicalize_name(name) for _, table in tables for name in table.exclude_dependencies)
     resolving = {key: others[key] for key in RESOLVING if key in others}
     building = {key: others[key] for key in FETCHING_AND_BUILDING if key in others}
+    if variables := _build_variables([table for _, table in tables]):
+        building["extra-build-variables"] = variables
     built_in_venv, isolated = _build_tools([table for _, table in tables])
     places = [
         f"{os.path.relpath(index.url, root) if index.url[0] == '/' else index.url} {index.explicit}"
@@ -233,6 +243,19 @@ def _member(name: str, tables: list[tuple[Path, _Uv]]) -> Path | None:
             if canonicalize_name(read_pyproject(member).name or "") == canonicalize_name(name):
                 return member
     return None
+
+
+def _build_variables(tables: list[_Uv]) -> dict[str, dict[str, str]]:
+    """Not those by which a project has FlashAttention's build skip its kernels, to speed `uv sync` up."""
+    declared = {
+        canonicalize_name(name): own
+        for table in tables[::-1]
+        for name, own in table.extra_build_variables.items()
+    }
+    return {
+        name: {key: value for key, value in own.items() if not _NOT_FROM_A_PROJECT.search(f"{key}={value}")}
+        for name, own in declared.items()
+    }
 
 
 def _build_tools(tables: list[_Uv]) -> tuple[dict[str, tuple[Requirement, ...]], dict[str, list[str]]]:

@@ -1,10 +1,15 @@
-"""Set a suite's field in the text of a matrix, and leave every other character where it is."""
+"""Set or remove a field in the text of a matrix, and leave every other character where it is."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import yaml
+
+from attn_qa import files
+from attn_qa.errors import QaError
+from attn_qa.matrix import document
 
 
 @dataclass
@@ -20,10 +25,57 @@ class _Span:
         return int(self.event.start_mark.index)
 
 
+def read_text(path: Path) -> str:
+    """With its own line endings and byte order mark."""
+    try:
+        return files.read(path, files.MATRIX).decode()
+    except UnicodeDecodeError:
+        raise QaError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
 def set_number(text: str, suite: str, name: str, number: int) -> str:
+    root = _root(text)
+    return _set(text, root, ["suites", suite, name], str(number), _anchors(root))
+
+
+def set_environment(text: str, source: Path, name: str, fields: Mapping[str, Any]) -> str:
+    """A field whose value is None is removed."""
+    expected = document.parse(text, str(source)).plain()
+    record = expected["environments"][name] | dict(fields)
+    record = {key: value for key, value in record.items() if value is not None}
+    expected["environments"] = expected["environments"] | {name: record}
+    for key, value in fields.items():
+        text, written = _without(text, ["environments", name], key), _on_one_line(value)
+        if value is not None:
+            root = _root(text)
+            text = _set(text, root, ["environments", name, key], written, _anchors(root))
+    if document.parse(text, str(source)).plain() != expected:
+        raise QaError(f"{source}: the environment {name} is tied to an anchor; write it out in full first")
+    return text
+
+
+def _on_one_line(value: Any) -> str:
+    return yaml.safe_dump([value], default_flow_style=True, sort_keys=False, width=1 << 20).strip()[1:-1]
+
+
+def _without(text: str, path: list[str], key: str) -> str:
+    span = _root(text)
+    for name in path:
+        span = span.entries[name][1] if name in span.entries else _Span(None, 0)
+    if key not in span.entries:
+        return text
+    start, end = span.entries[key][0].start_mark.index, span.entries[key][1].end
+    if span.event.flow_style:
+        rest = text[end:].lstrip()
+        return (
+            text[:start] + rest[1:].lstrip(" ") if rest[0] == "," else text[:start].rstrip(", ") + text[end:]
+        )
+    return text[: text.rfind("\n", 0, start) + 1] + text[text.find("\n", end - 1) + 1 or len(text) :]
+
+
+def _root(text: str) -> _Span:
     events = yaml.parse(text, Loader=yaml.SafeLoader)  # libyaml would not count a byte order mark.
-    root = _read(next(event for event in events if isinstance(event, yaml.NodeEvent)), events)
-    return _set(text, root, ["suites", suite, name], number, _anchors(root))
+    return _read(next(event for event in events if isinstance(event, yaml.NodeEvent)), events)
 
 
 def _read(event: Any, events: Iterator[Any]) -> _Span:
@@ -47,23 +99,23 @@ def _anchors(span: _Span) -> dict[str, _Span]:
     return found
 
 
-def _set(text: str, span: _Span, path: list[str], number: int, anchors: dict[str, _Span]) -> str:
+def _set(text: str, span: _Span, path: list[str], value: str, anchors: dict[str, _Span]) -> str:
     key, is_alias = path[0] if path else "", isinstance(span.event, yaml.AliasEvent)
     if not path:
         anchor = f"&{span.event.anchor} " if span.event.anchor and not is_alias else ""
-        return f"{text[: span.start]}{anchor}{number}{text[span.end :]}"
+        return f"{text[: span.start]}{anchor}{value}{text[span.end :]}"
     if key in span.entries:
-        return _set(text, span.entries[key][1], path[1:], number, anchors)
-    if len(path) > 1:  # The suite is written where an anchor is defined.
+        return _set(text, span.entries[key][1], path[1:], value, anchors)
+    if len(path) > 1:  # The record is written where an anchor is defined.
         home = next(each for each in _merged(span, anchors) if key in each.entries)
-        return _set(text, home, path, number, anchors)
+        return _set(text, home, path, value, anchors)
     if is_alias:
-        return f"{text[: span.start]}{{<<: *{span.event.anchor}, {key}: {number}}}{text[span.end :]}"
+        return f"{text[: span.start]}{{<<: *{span.event.anchor}, {key}: {value}}}{text[span.end :]}"
     last_key, last = list(span.entries.values())[-1]
     if span.event.flow_style:
-        return f"{text[: last.end]}, {key}: {number}{text[last.end :]}"
+        return f"{text[: last.end]}, {key}: {value}{text[last.end :]}"
     newline = "\r\n" if "\r\n" in text else "\n"
-    line = f"{' ' * last_key.start_mark.column}{key}: {number}"
+    line = f"{' ' * last_key.start_mark.column}{key}: {value}"
     line_end = text.find("\n", last.end - 1) + 1  # A block of text ends after its line's end.
     return f"{text[:line_end]}{line}{newline}{text[line_end:]}" if line_end else f"{text}{newline}{line}"
 
@@ -73,7 +125,7 @@ def _merged(span: _Span, anchors: dict[str, _Span]) -> Iterator[_Span]:
     if isinstance(span.event, yaml.AliasEvent):
         yield from _merged(anchors[str(span.event.anchor)], anchors)
     elif isinstance(span.event, yaml.SequenceStartEvent):
-        yield from (each for _, value in span.entries.values() for each in _merged(value, anchors))
+        yield from (each for _, item in span.entries.values() for each in _merged(item, anchors))
     else:
         yield span
         if "<<" in span.entries:

@@ -17,7 +17,7 @@ class Package(_Record):
     installer: str = ""  # Such as pip, uv or conda.
     url: str | None = None  # Its wheel, its folder or git+URL@COMMIT, unless it came from an index.
     editable: bool = False
-    requires: tuple[f.PackageRequirement, ...] = ()  # Those that apply under this Python, with no extra.
+    requires: tuple[f.PackageRequirement, ...] = ()  # Those that apply in this Python.
     used: bool = False  # Whether the run imported or loaded one of its files.
 
 
@@ -31,6 +31,7 @@ class Python(_Record):
 
 class PytestRun(_Record):
     arguments: tuple[str, ...]  # As they were given.
+    named: tuple[str, ...] = ()  # Those of them that name tests.
     paths: tuple[str, ...]  # Where it looked for tests, from the run's folder.
     root: str  # The folder that its tests' ids start from.
 

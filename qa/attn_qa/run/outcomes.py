@@ -37,6 +37,7 @@ class Outcomes:
     testing: bool = False  # Whether it got as far as looking for tests.
     root: str = ""  # The folder that its tests' ids start from.
     arguments: tuple[str, ...] = ()
+    named: tuple[str, ...] = ()  # The arguments that name tests.
     paths: tuple[str, ...] = ()  # Where it looked for tests.
     status: int | None = None  # pytest's exit status. None if it did not finish.
     rerun: set[str] = field(default_factory=set)
@@ -100,7 +101,7 @@ class Outcomes:
                 self.exit_reason = event["reason"]
             case "testing":
                 self.testing = True
-                self.root = event["root"]
+                self.root, self.named = event["root"], tuple(event["named"])
                 self.arguments, self.paths = tuple(event["arguments"]), tuple(event["paths"])
             case "finished":
                 self.status = event["status"]

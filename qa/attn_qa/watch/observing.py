@@ -42,7 +42,12 @@ def observe(
         capabilities=tuple(capabilities),
         ranks=max(calls.worlds, default=0),
         pytest_runs=tuple(
-            PytestRun(arguments=each.arguments, paths=tuple(map(_from_here, each.paths)), root=each.root)
+            PytestRun(
+                arguments=each.arguments,
+                named=each.named,
+                paths=tuple(map(_from_here, each.paths)),
+                root=each.root,
+            )
             for each in sessions
             if each.testing
         ),

@@ -4,10 +4,13 @@ import json
 import os
 import shutil
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from attn_qa.envs.audit.installed import on_path, requirements_of
 from attn_qa.envs.interpreter import markers_for
@@ -32,18 +35,38 @@ def _python(events: Sequence[Event]) -> Python:
     files = {*modules.values(), *(file for event in events for file in event["libraries"])}
     folders = dict.fromkeys(Path(folder) for event in events for folder in event["path"])
     found = on_path(folder for folder in folders if folder.name.endswith("-packages"))
+    requires = _requirements(found, markers_for(version))
     usual = shutil.which("python3") or shutil.which("python") or ""
     return Python(
         executable=executable,
         version=version,
         on_path=os.path.realpath(os.path.dirname(usual)) == os.path.realpath(os.path.dirname(executable)),
-        packages=tuple(_package(name, found[name], version, files, modules) for name in sorted(found)),
+        packages=tuple(_package(name, found[name], requires[name], files, modules) for name in sorted(found)),
         hidden=tuple(sorted(_hidden(modules))),
     )
 
 
+def _requirements(
+    installed: Mapping[str, metadata.Distribution], markers: Mapping[str, str]
+) -> dict[str, list[Requirement]]:
+    """Of each package, with the extras that another asks of it."""
+    extras: dict[str, set[str]] = defaultdict(set)
+    found = {name: list(requirements_of(each, markers)) for name, each in installed.items()}
+    for requirement in (each for own in found.values() for each in own):
+        extras[canonicalize_name(requirement.name)] |= requirement.extras
+    return found | {
+        name: list(requirements_of(each, markers, extras[name]))
+        for name, each in installed.items()
+        if extras[name]
+    }
+
+
 def _package(
-    name: str, installed: metadata.Distribution, python: str, files: set[str], modules: Collection[str]
+    name: str,
+    installed: metadata.Distribution,
+    requires: Sequence[Requirement],
+    files: set[str],
+    modules: Collection[str],
 ) -> Package:
     direct = json.loads(installed.read_text("direct_url.json") or "{}")
     installer = (installed.read_text("INSTALLER") or "").strip()
@@ -61,7 +84,7 @@ def _package(
         installer=installer,
         url=_url(direct) if installer != "conda" else None,  # conda keeps the folder that it was built in.
         editable=editable,
-        requires=tuple(str(each) for each in requirements_of(installed, markers_for(python)) if not each.url),
+        requires=tuple(str(each) for each in requires if not each.url),
         used=used or editable,
     )
 

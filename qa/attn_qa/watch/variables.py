@@ -22,6 +22,7 @@ _OF_THE_JOB = re.compile(
     r"(ATTN_QA|GITHUB|RUNNER|ACTIONS|CONDA|SLURM|MASTER)_\w+|\w+_(VERSION|BUILD_NUMBER)|(LOCAL_)?RANK|\w*WORLD_SIZE"
     r"|VIRTUAL_ENV|(OLD)?PWD|SHLVL|HOSTNAME|_"
 )
+_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{2,}")  # Any code holds shorter words by chance.
 _SWITCH = re.compile(r"(?i)-?\d{0,3}|true|false|yes|no|on|off")
 
 
@@ -35,14 +36,13 @@ def of_the_tests(
     shown, withheld = {}, []
     for name, value in sorted(variables.items()):
         of_a_library = _OF_A_LIBRARY.fullmatch(name)
-        if not name.isidentifier() or not name.isascii() or _OF_THE_JOB.fullmatch(name):
+        if not _NAME.fullmatch(name) or _OF_THE_JOB.fullmatch(name):
             continue
         if is_always_passed(name) or not (of_a_library or name in named):
             continue
         places = _in_the_repository(value, repository)
-        is_public = _SWITCH.fullmatch(value) or value in quoted or (of_a_library and "/" not in value)
-        if name == "PYTEST_ADDOPTS":
-            is_public = True
+        is_setting = of_a_library and ("/" not in value or name == "PYTEST_ADDOPTS")
+        is_public = is_setting or value in quoted or _SWITCH.fullmatch(value)
         if masking.mask(value) == value and (places or is_public):
             shown[name] = places or value
         else:

@@ -80,6 +80,7 @@ class Outcomes:
             "testing",
             root=str(config.rootpath),
             arguments=list(map(str, config.invocation_params.args)),
+            named=list(map(str, config.option.file_or_dir)),
             paths=[os.path.join(folder, path) for path in config.args],
         )
 

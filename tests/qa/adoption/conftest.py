@@ -112,7 +112,7 @@ def init(tmp_path, capsys, monkeypatch):
 
     def run(files, *options, lock=False):
         write_files(tmp_path, files)
-        done = attn_qa(capsys, "init", "--python", sys.executable, *(() if lock else ["--no-lock"]), *options)
+        done = attn_qa(capsys, "init", *(() if lock else ["--no-lock"]), *options)
         return Output(done.code, " ".join(done.text.split()))
 
     return run

@@ -8,47 +8,67 @@ from init_project import FA4_TEST, PLAIN_TEST, asked, checked, owned, pyproject
 
 from attn_qa.matrix import load
 
+FA4 = ("--generation", "fa4")
+MARKERS = "[tool.pytest.ini_options]\nmarkers = ['gpu: needs one', 'no_gpu', 'slow']\n"
+
 
 @pytest.mark.parametrize(
-    ("source", "suite"),
+    ("dependency", "suite"),
     [
-        ("import flash_attn", "l0_fa2"),
-        ("from flash_attn.bert_padding import pad_input", "l0_fa2"),
-        ("import flash_attn_interface", "l3_fa3"),
-        ("from flash_attn_3 import flash_attn_interface", "l3_fa3"),
-        ("from flash_attn import cute", "l3_fa4"),
-        ("import pytest; pytest.importorskip('flash_attn.cute.interface')", "l3_fa4"),
-        ("import ring_flash_attn", "l0_fa2"),
-        ("import flash_attn_like  # import flash_attn", "l0_cpu"),
-        ("print 'import flash_attn'", "l0_cpu"),
-        pytest.param("table = " + "1+" * 50_000 + "1", "l0_cpu", id="too deep to parse"),
+        ("flash_attn", "l0_fa2"),
+        ("flash-attn-3", "l3_fa3"),
+        ("flash-attn-4", "l3_fa4"),
+        ("flash-attn; sys_platform == 'win32'", "l0_cpu"),
+        ("einops", "l0_cpu"),
     ],
 )
-def test_the_generation_is_the_one_imported(init, tmp_path, source, suite):
-    venv = {"venv/pyvenv.cfg": "", "venv/lib/other.py": "import flash_attn_3"}
-    init({"tests/test_a.py": source, **venv}).succeeded(f"nox -s {suite}")
+def test_the_generation_is_the_one_that_is_required(init, dependency, suite):
+    init(pyproject(dependency) | FA4_TEST).succeeded(f"nox -s {suite}", "Not known", "--from RUN.json")
     assert owned() == {suite: ["tests"]}
 
 
-def test_each_test_goes_to_the_generations_that_it_reaches(init, tmp_path):
+def test_nothing_is_guessed_from_ci_dockerfiles_or_code(init, tmp_path):
+    extras = "[project.optional-dependencies]\nnpu = ['torch==2.1.0', 'torch-npu']\nfast = ['flash-attn']"
+    steps = "[{run: pip install -e .[npu] torch==2.17.0.dev1}, {run: ROLLOUT_NAME=vllm pytest tests}]"
     files = {
-        "src/mine/__init__.py": "",
-        "src/mine/old.py": "from .kernels import fa2",
-        "src/mine/kernels.py": "import flash_attn as fa2",
-        "tests/test_old.py": "from mine import old",
-        "tests/test_gpu.py": "DEVICE = 'cuda'",
-        "tests/test_plain.py": "import mine",
+        ".github/workflows/a.yml": f"on: push\njobs: {{a: {{runs-on: ascend, steps: {steps}}}}}",
+        "Dockerfile": "RUN pip install https://example.invalid/flash_attn-2.5.0-py3-none-any.whl",
+        "tests/test_a.py": "import pytest, flash_attn\npytest.skip('requires at least 2 gpus')",
     }
-    init(files | FA4_TEST | pyproject("flash-attn==2.7.4", "einops>=0.8")).succeeded()
-    assert owned() == {
-        "l0_cpu": ["tests/test_plain.py"],
-        "l0_fa2": ["tests/test_gpu.py", "tests/test_old.py"],
-        "l3_fa4": ["tests/test_a.py", "tests/test_gpu.py"],
-    }
-    environments = load("matrix.yaml").environments
-    assert environments["fa2"].external[0].version == "2.7.4"
-    assert "flash-attn" in environments["fa4"].exclude
-    assert asked(tmp_path, "cpu") == ["torch==2.11.0", "einops>=0.8", "pytest"]
+    init(files | pyproject("torch", rest=extras)).succeeded(
+        "what your CI installs and sets", "Whether your tests use flash-attn, which is optional"
+    )
+    ((name, suite),) = checked().suites.items()
+    assert (name, suite.variables, suite.allowed_skips) == ("l0_cpu", {}, ())
+    assert asked(tmp_path, "cpu") == ["torch==2.11.0", "pytest"]
+    init({}, "--force", "--generation", "fa2").succeeded("the extra fast")
+    assert checked().environments["fa2"].external[0].wheel is None
+
+
+def test_a_registered_marker_divides_the_testpaths_between_the_devices(init, tmp_path):
+    settings = MARKERS + "testpaths = 'mine/checks/'\naddopts = \"-n 2 -m 'not gpu and not slow'\""
+    files = {"mine/checks/a_test.py": PLAIN_TEST, "tools/test_elsewhere.py": PLAIN_TEST}
+    init(files | pyproject(rest=settings), "--generation=fa2").succeeded()
+    write_files(tmp_path, {"mine/checks/new_test.py": PLAIN_TEST})
+    assert owned() == {"l0_cpu": ["mine/checks"], "l0_fa2": ["mine/checks"]}
+    cpu, gpu = checked().suites.values()
+    assert (cpu.args, gpu.args) == (("-m", "not gpu and not slow"), ("-m", "gpu and not slow"))
+    assert gpu.allowed_skips == ("deselected by -m gpu and not slow",)
+    assert asked(tmp_path, "cpu") == ["torch==2.11.0", "pytest", "pytest-xdist"]
+    init(pyproject("flash-attn", rest=settings), "--force").succeeded()
+    assert {name: suite.args for name, suite in checked().suites.items()} == {"l0_fa2": ("-m", "not slow")}
+
+
+def test_an_inline_table_may_span_lines_as_it_may_for_uv(init, tmp_path):
+    source = "[tool.uv.sources]\nflash-attn = {\n  git = 'https://x.invalid/fa',\n  tag = 'v2.6.1',\n}"
+    init(pyproject("flash-attn", rest=source) | FA4_TEST).succeeded()
+    assert checked().environments["fa2"].external[0].sdist == "git+https://x.invalid/fa@v2.6.1"
+
+
+def test_what_setup_py_computes_is_said_to_be_unknown(init, tmp_path):
+    script = "needs = ['einops']\nneeds.append(choose())\nsetup(packages=[], install_requires=needs)"
+    init({"setup.py": script}).succeeded("The requirements that setup.py computes")
+    assert asked(tmp_path, "cpu") == ["torch==2.11.0", "pytest"]
 
 
 @pytest.mark.parametrize(
@@ -67,7 +87,7 @@ def test_each_test_goes_to_the_generations_that_it_reaches(init, tmp_path):
     ],
 )
 def test_it_keeps_the_torch_that_the_project_names(init, tmp_path, files, torch):
-    init(files | FA4_TEST).succeeded()
+    init(files | FA4_TEST, *FA4).succeeded()
     assert asked(tmp_path, "fa4")[0] == torch
     assert "nvidia-cutlass-dsl==4.9.0" in asked(tmp_path, "fa4")  # Without the CUDA 13 extra.
 
@@ -75,14 +95,12 @@ def test_it_keeps_the_torch_that_the_project_names(init, tmp_path, files, torch)
 @pytest.mark.parametrize(
     ("installed", "torch"), [("2.9.1+cu128", "2.9.1"), ("2.10.0a0+b558c98.nv25.11", "2.10.0")]
 )
-def test_it_keeps_the_torch_in_the_projects_venv(user, tmp_path, installed, torch):
+def test_it_keeps_the_torch_of_the_python_that_is_named(init, user, tmp_path, installed, torch):
     user.uv("venv", f"--python={sys.executable}", tmp_path / ".venv")
     (packages,) = tmp_path.glob(".venv/lib/*/site-packages")
     write_files(packages, {"torch-0.dist-info/METADATA": f"Name: torch\nVersion: {installed}\n"})
-    write_files(tmp_path, pyproject("torch>=2.8") | FA4_TEST)
-    done = user.run(sys.executable, "-m", "attn_qa", "init", "--no-lock", cwd=tmp_path)
-    done.succeeded(f"Your torch is the build {installed}")
-    assert asked(tmp_path, "fa4")[0] == f"torch=={torch}"
+    init(pyproject("torch>=2.8"), "--python=.venv/bin/python").succeeded()
+    assert asked(tmp_path, "cpu")[0] == f"torch=={torch}"
 
 
 def test_a_test_group_brings_the_groups_that_it_includes(init, tmp_path):
@@ -108,7 +126,7 @@ def test_another_fa4_is_not_given_our_dsl(init, tmp_path):
 
 def test_the_projects_own_uv_lock_can_be_the_environment(init, tmp_path):
     init(
-        pyproject() | FA4_TEST | {"uv.lock": ""}, "--uv-lock", "--extra", "gpu", "--runner", "gpu"
+        pyproject() | FA4_TEST | {"uv.lock": ""}, *FA4, "--uv-lock", "--extra", "gpu", "--runner", "gpu"
     ).succeeded()
     matrix = load("matrix.yaml")
     assert (matrix.environments["fa4"].uv_lock, matrix.environments["fa4"].extras) == ("uv.lock", ("gpu",))
@@ -122,7 +140,7 @@ def test_a_noxfile_of_their_own_is_told_the_matrixs_name(init):
 
 def test_force_replaces_its_own_files_alone(init, tmp_path):
     init(FA4_TEST | {"noxfile.py": "# mine\n"}).succeeded()
-    init({}, "--force", "--package", "torch==2.9.1", "--runner", "gpu").succeeded("kept noxfile.py")
+    init({}, *FA4, "--force", "--package", "torch==2.9.1", "--runner", "gpu").succeeded("kept noxfile.py")
     assert asked(tmp_path, "fa4")[0] == "torch==2.9.1"
     assert checked().architectures["sm90_up"].labels == ("gpu",)
 
@@ -135,7 +153,7 @@ def test_it_says_which_of_its_files_git_ignores(init, tmp_path):
 
 def test_it_overwrites_nothing(init, tmp_path, capsys):
     mine = dict.fromkeys(["noxfile.py", "envs/fa4.in", ".github/actionlint.yaml"], "# mine\n")
-    init(mine | FA4_TEST).succeeded("kept noxfile.py", "Add to your noxfile.py")
+    init(mine | FA4_TEST, *FA4).succeeded("kept noxfile.py", "Add to your noxfile.py")
     assert {name: (tmp_path / name).read_text() for name in mine} == mine
     attn_qa(capsys, "workflow", "--check").succeeded()
     before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
@@ -151,7 +169,7 @@ def test_it_overwrites_nothing(init, tmp_path, capsys):
         (pyproject(rest="[dependency-groups]\ntest = 3"), [], "dependency-groups"),
         (pyproject(rest="[dependency-groups]\na = [{include-group = 'a'}]"), [], "a includes itself"),
         ({"poetry.lock": "[[package]]\nname = 'torch'\nversion = 'new'"}, [], "poetry.lock"),
-        ({}, ["--python", "true"], "list of its packages"),
+        ({}, ["--python", "true"], "does not answer as Python"),
         ({}, ["--uv-lock"], "run `uv lock` first"),
         ({}, ["--extra", "gpu"], "no such extra"),
         ({}, ["--package", "two words"], "expected NAME==VERSION"),

@@ -42,16 +42,16 @@ def test_init_takes_a_project_that_calls_fa4_to_a_witnessed_suite(user, route, t
     root = shutil.copytree(user.checkout / "examples" / "direct_fa4", tmp_path / "project")
     write_files(root, STAND_INS)
     (root / "bin" / "nvidia-smi").chmod(0o755)
-    user.run(commands / "attn-qa", "init", cwd=root).succeeded("nox -s l3_fa4")
+    user.run(commands / "attn-qa", "init", "--runner=gpu", cwd=root).succeeded("nox -s l3_fa4")
     commit_all(root)
 
     path = f"{root / 'bin'}:{user.variables['PATH']}"
-    user.run(commands / "nox", "-s", "l0_cpu", "l3_fa4", cwd=root, PATH=path).succeeded()
+    user.run(commands / "nox", "-s", "l3_fa4", cwd=root, PATH=path).succeeded()
     result = read_result(root / ".nox" / "results" / "l3_fa4.sm90_up.json")
     assert result.calls_by_test == {"tests/test_kernel.py::test_it": {"fa4 forward": 1}}
     assert result.environments[0].versions["torch"] == "2.11.0"
     assert "attn" not in result.environments[0].versions
-    user.run(commands / "attn-qa", "gate", ".nox/results", cwd=root).succeeded("1 passed, 1 not covered")
+    user.run(commands / "attn-qa", "gate", ".nox/results", cwd=root).succeeded("Gate passed")
 
     (install,) = load(root / "matrix.yaml").ci.install
     if route == "git":

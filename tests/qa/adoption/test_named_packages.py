@@ -7,7 +7,7 @@ import sys
 import pytest
 import tiny_wheels
 from ci_project import commit_all, write_files
-from init_project import FA4_TEST, PLAIN_TEST, asked, checked, pyproject, workflow
+from init_project import FA4_TEST, PLAIN_TEST, asked, checked, pyproject
 from uv import find_uv_bin
 
 from attn_qa import envs
@@ -16,12 +16,7 @@ FA2_TEST = {"tests/test_a.py": "import flash_attn\n" + PLAIN_TEST}
 FA3_TEST = {"tests/test_a.py": "import flash_attn_interface\n" + PLAIN_TEST}
 WHEEL = "flash_attn-2.7.4.post1+cu12torch2.8cxx11abiTRUE-cp312-cp312-linux_x86_64.whl"
 URL = f"https://example.invalid/{WHEEL}"
-CLONE = "git clone https://example.invalid/flash-attention && cd flash-attention && git checkout ${SHA}"
 ROPE = {"rope/pyproject.toml": "[project]\nname = 'our-rope'\nversion = '0.1'\n"}
-HUB_TEST = {
-    "model.py": "import kernels\nkernels.get_kernel('someone/flash-attention-3')",
-    "tests/test_a.py": "import model, torch\ntorch.cuda.is_available()\n" + PLAIN_TEST,
-}
 
 
 @pytest.fixture(scope="module")
@@ -77,10 +72,9 @@ def test_a_local_package_wins_over_a_strangers_namesake(init, offline, tmp_path,
         {"requirements.txt": f"flash-attn @ {URL}"},
         {"requirements.txt": f"{URL} --hash=sha256:00"},
         pyproject("flash_attn", rest=f"[tool.uv.sources]\nflash-attn = {{url = '{URL}'}}"),
-        {"setup.py": f"wheel = ['flash-attn @ {URL}']\nsetup(packages=[], extras_require={{'gpu': wheel}})"},
-        {"docker/Dockerfile": f"ARG WHEEL={URL}\nRUN pip install --no-deps \\\n  $WHEEL"},
+        {"setup.py": f"needs = ['flash-attn @ {URL}']\nsetup(packages=[], install_requires=needs)"},
     ],
-    ids=["named", "bare", "uv", "setup.py", "Dockerfile"],
+    ids=["named", "bare", "uv", "setup.py"],
 )
 def test_a_prebuilt_wheel_is_kept_with_its_python_and_torch(init, tmp_path, files):
     init(files | FA2_TEST).succeeded()
@@ -99,20 +93,8 @@ def test_the_lock_holds_the_wheels_hash(init, offline, tmp_path):
 @pytest.mark.parametrize(
     ("files", "external"),
     [
-        (pyproject("flash-attn>=2.5,<2.7"), {"version": "2.6.3"}),
-        (workflow("a", "push", "gpu", "pip install flash-attn==2.8.2; pytest"), {"version": "2.8.2"}),
-        (
-            workflow("a", "push", "gpu", "pip install flash-attn==2.8.2; make docs"),
-            {"version": "2.8.3.post2"},
-        ),
-        (
-            {
-                "setup.py": "setup(install_requires=read('core.txt'))",
-                "requirements/core.txt": "flash-attn==2.4.2",
-            },
-            {"version": "2.4.2"},
-        ),
-        ({"Dockerfile.rocm": "RUN pip install flash-attn==2.6.1"}, {"version": "2.8.3.post2"}),
+        (pyproject("flash-attn>=2.5"), {"version": "2.8.3.post2"}),
+        ({"requirements/base.txt": "flash-attn==2.4.2"}, {"version": "2.4.2"}),
         ({"setup.cfg": "[options]\ninstall_requires =\n  flash-attn==2.5.8"}, {"version": "2.5.8"}),
         (
             pyproject("flash-attn @ git+https://example.invalid/fa@v2.6.1"),
@@ -126,51 +108,37 @@ def test_fa2_is_the_one_that_the_project_names(init, files, external):
     assert found.model_dump(exclude_defaults=True) == {"name": "flash-attn", **external}
 
 
-@pytest.mark.parametrize(
-    ("name", "title", "install", "torch"),
-    [
-        ("minimum_versions", "Tests", "torch==2.6.0", "2.11.0"),
-        ("tests", "Oldest supported", "torch==2.6.0", "2.11.0"),
-        ("tests", "min-deps", "-r ci/floor.txt", "2.11.0"),
-        ("tests", "Admin torch (10 min)", "torch==2.6.0", "2.6.0"),
-        ("tests", "Tests", "-r ci/floor.txt", "2.6.0"),
-    ],
-)
-def test_a_job_for_the_oldest_versions_does_not_choose_torch(init, tmp_path, name, title, install, torch):
-    ((path, text),) = workflow(name, "push", "gpu", f"pip install {install}; pytest").items()
-    files = {path: text.replace("  test:\n", f"  test:\n    name: {title}\n"), "ci/floor.txt": "torch==2.6.0"}
-    said = init(files | FA2_TEST).succeeded()
-    assert asked(tmp_path, "fa2")[0] == f"torch=={torch}"
-    assert ("oldest supported versions" in said) == (torch != "2.6.0")
-
-
 @pytest.mark.parametrize("requirement", ["torch==2.8.0", "torch>=2.4,<2.9", f"flash-attn @ {URL}"])
 def test_pytorchs_wheel_of_fa3_is_not_given_to_a_torch_that_cannot_load_it(init, requirement):
-    init({"requirements.txt": requirement} | FA3_TEST).failed("needs torch 2.9", "--package URL")
-    init({"requirements.txt": "torch>=2.4,<2.10"}).succeeded()
+    init({"requirements.txt": requirement} | FA3_TEST, "--generation=fa3").failed(
+        "needs torch 2.9", "--package URL"
+    )
+    init({"requirements.txt": "torch==2.9.1\nflash-attn-3"}).succeeded()
     assert checked().environments["fa3"].external[0].index.endswith("/cu128")
 
 
-def test_a_commit_of_unknown_version_is_asked_about_and_not_replaced(init):
-    files = FA3_TEST | {"Dockerfile": f"ARG SHA=abc1234\nRUN {CLONE} && cd hopper && python setup.py install"}
-    init(files).failed("--package flash-attn-3==VERSION")
-    init({}, "--package", "flash-attn-3==3.0.0b1").succeeded()
-    (external,) = checked().environments["fa3"].external
-    assert external.sdist == "git+https://example.invalid/flash-attention@abc1234#subdirectory=hopper"
+@pytest.mark.parametrize(
+    "requirement", ["flash-attn<2.7", "flash-attn @ git+https://example.invalid/fa@abc1234"]
+)
+def test_a_version_that_would_be_a_guess_is_asked_about(init, requirement):
+    init(pyproject(requirement) | FA2_TEST).failed("Name its wheel, or one version, with --package")
+    init({}, "--package", "flash-attn==2.6.3").succeeded()
+    (external,) = checked().environments["fa2"].external
+    assert (external.version, external.sdist) == ("2.6.3", requirement.partition(" @ ")[2] or None)
 
 
 def test_a_hub_kernel_gets_a_suite_once_its_commit_is_known(
     init, offline, wheels, tmp_path_factory, monkeypatch
 ):
-    init(HUB_TEST).succeeded("no FA3 suite yet", "--hub-kernel someone/flash-attention-3@COMMIT")
-    assert list(checked().suites) == ["l0_cpu"]
+    flag = "--hub-kernel=someone/flash-attention-3"
+    init(FA3_TEST, flag).failed("--hub-kernel someone/flash-attention-3@COMMIT")
     hub = tmp_path_factory.mktemp("hub")
     write_files(hub, {"someone/flash-attention-3/README.md": ""})
     commit = commit_all(hub / "someone" / "flash-attention-3")
     monkeypatch.setenv("HF_ENDPOINT", hub.as_uri())
     monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
     tiny_wheels.build_wheel(wheels, "kernels")
-    init({}, "--force", lock=True).succeeded()
+    init({}, flag, lock=True).succeeded()
     assert checked().environments["fa3"].hub_kernel.revision == commit
     assert "kernels" in locked("fa3")
 
@@ -194,27 +162,14 @@ def test_poetrys_ranges_and_locked_versions_are_kept(init, tmp_path):
     assert asked(tmp_path, "constraints") == ["sympy==1.13"]
 
 
-def test_an_undeclared_import_is_added_only_if_its_package_is_certain(init, tmp_path):
-    init({"tests/test_a.py": "import yaml, fancy_rope, os\n" + PLAIN_TEST}).succeeded(
-        "The tests import fancy_rope,"
-    )
-    assert asked(tmp_path, "cpu") == ["torch==2.11.0", "pyyaml", "pytest"]
-
-
 @pytest.mark.parametrize(
-    ("rest", "said"),
-    [
-        ("", "Your uv.lock has no pytest"),
-        ("[dependency-groups]\ndev = ['pytest']\n[tool.uv]\ndefault-groups = []", "leaves out the group dev"),
-    ],
+    "rest", ["", "[dependency-groups]\ndev = ['pytest']\n[tool.uv]\ndefault-groups = []"]
 )
 @pytest.mark.parametrize("options", [[], ["--uv-lock"]])
-def test_a_uv_lock_whose_export_lacks_pytest_is_used_with_it(
-    init, offline, wheels, tmp_path, rest, said, options
-):
+def test_a_uv_lock_whose_export_lacks_pytest_is_used_with_it(init, offline, wheels, tmp_path, rest, options):
     write_files(tmp_path, pyproject("torch", rest=rest))
     uv_lock(tmp_path, wheels)
-    init({"tests/test_a.py": PLAIN_TEST}, *options, lock=True).succeeded(said)
+    init({"tests/test_a.py": PLAIN_TEST}, *options, lock=True).succeeded()
     assert checked().environments["cpu"].uv_lock == "uv.lock"
     assert locked("cpu").keys() == {"torch", "pytest"}
 
@@ -234,8 +189,8 @@ def test_rival_builds_of_torch_are_chosen_by_a_flag(init):
     files = pyproject(rest=f"[project.optional-dependencies]\n{extras}{conflicts}") | {
         "uv.lock": "version = 1"
     }
-    init(files | FA2_TEST | {"tests/test_b.py": PLAIN_TEST}).failed(
-        "--extra fa2=NAME chooses among cpu, cu126, cu128"
-    )
-    init({}, "--extra", "fa2=cu128").succeeded()
+    init(
+        files | FA2_TEST | {"pytest.ini": "[pytest]\nmarkers = gpu"}, "--generation=fa2", "--extra=cpu=cpu"
+    ).failed("--extra fa2=NAME chooses among cpu, cu126, cu128")
+    init({}, "--generation=fa2", "--extra=cpu=cpu", "--extra=fa2=cu128").succeeded()
     assert [each.extras for each in checked().environments.values()] == [("cpu",), ("cu128",)]

@@ -45,9 +45,3 @@ def test_a_project_that_never_built_is_not_installed(init, tmp_path, files, reas
     assert environment.project == "none"
     assert environment.variables == ({"PYTHONPATH": ".:src"} if (tmp_path / "src").exists() else {})
     assert not (tmp_path / "setup.cfg").exists()
-
-
-def test_a_project_that_compiles_cuda_is_not_sent_to_a_cpu(init):
-    files = {"setup.py": "setup(ext_modules=find())", "csrc/a.cu": ""}
-    init(files | TESTS).succeeded("compiles CUDA")
-    assert list(checked().suites) == ["l0_gpu"]

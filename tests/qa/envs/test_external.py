@@ -140,6 +140,13 @@ def test_macros_given_to_nvcc_reach_the_host_compiler_too(project, fa2):
     assert evaluate(project.prepare(), "load('flash_attn').HOST") == "-Iown -DFLASHATTENTION_DISABLE_LOCAL"
 
 
+def test_uvs_build_variables_reach_fa2_but_for_one_that_leaves_the_kernels_out(project, fa2):
+    variables = "{\n  CPPFLAGS = '-Iours',\n  FLASH_ATTENTION_SKIP_CUDA_BUILD = 'TRUE',\n}"
+    project.write("pyproject.toml", f"[tool.uv.extra-build-variables]\nflash_attn = {variables}")
+    venv = project.prepare()
+    assert (evaluate(venv, "load('flash_attn').HOST"), venv.concessions) == ("-Iours", {})
+
+
 def test_a_failed_build_shows_the_compilers_error_above_the_traceback(project, fa2):
     project.set(COMPILER_ERROR="api.cpp:8: fatal error: cuda_runtime.h")
     assert "api.cpp:8: fatal error: cuda_runtime.h" in project.broken()

@@ -169,7 +169,7 @@ def copy_into(folder: Path, wheel: Wheel) -> None:
 
 def recipe(spec: Spec, external: External) -> str:
     """What the wheel depends on, but for the torch and the GPU."""
-    variables = external_build.build_variables(external).items()
+    variables = external_build.build_variables(external, spec.lock).items()
     source = external.wheel or external.sdist or external.index
     if (local := external_pins.local_file(spec.installer.root, external.sdist)) and local.exists():
         source = file_hash(local) if local.is_file() else spec.checkout().of_sdist(local)

@@ -12,6 +12,7 @@ from attn_qa.envs.build.buildtools import SDIST_BUILD_REQUIRES, build_tools, own
 from attn_qa.envs.build.spec import Spec
 from attn_qa.envs.lock import external_pins
 from attn_qa.envs.lock.lockfile import Lock
+from attn_qa.envs.uv_settings import LEAVES_OUT
 from attn_qa.envs.wheelhouse import manifest
 from attn_qa.envs.wheelhouse.manifest import Wheel
 from attn_qa.matrix import External
@@ -20,7 +21,6 @@ from attn_qa.process import say
 ARCHITECTURES = "FLASH_ATTN_CUDA_ARCHS"
 # These change how fast a build goes, and not what it makes.
 PACE = ("MAX_JOBS", "NVCC_THREADS")
-LEAVES_OUT = re.compile(r"FLASH_?ATTENTION_(?:DISABLE|SKIP)_(\w+)")
 # FA2's setup.py has no switch for its features: they go by macros, as in NVCC_APPEND_FLAGS.
 DEFINES = re.compile(r"-D\s*(\w+)")
 
@@ -32,7 +32,7 @@ def build(spec: Spec, external: External, folder: Path) -> Wheel:
     variables = {"FLASH_ATTENTION_FORCE_BUILD": "TRUE"}
     if spec.capability:
         variables[ARCHITECTURES] = f"{spec.capability[0]}0"
-    variables |= build_variables(external)
+    variables |= build_variables(external, spec.lock)
     # FA2 refuses a missing feature in host code. With a macro that only nvcc sees, it ignores the feature.
     if macros := [f"-D{macro}" for flags in variables.values() for macro in _macros(flags)]:
         variables["CPPFLAGS"] = " ".join([(os.environ | variables).get("CPPFLAGS", ""), *macros])
@@ -80,14 +80,15 @@ def left_out(variables: dict[str, str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(feature for each in variables.items() for feature in _left_out(*each)))
 
 
-def build_variables(external: External) -> dict[str, str]:
+def build_variables(external: External, lock: Lock) -> dict[str, str]:
     """The caller's own switches reach the build too, so they must count in its cache key and manifest."""
     inherited = {
         name: value
         for name, value in os.environ.items()
         if name == ARCHITECTURES or LEAVES_OUT.fullmatch(name) or _left_out(name, value)
     }
-    return {} if external.index or external.wheel else inherited | external.build_variables
+    declared = lock.uv_settings.build_variables(external.name)
+    return {} if external.index or external.wheel else declared | inherited | external.build_variables
 
 
 def _left_out(name: str, value: str) -> list[str]:

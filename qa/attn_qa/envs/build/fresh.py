@@ -112,11 +112,8 @@ def _build_in_venv(spec: Spec, names: set[str]) -> None:
         return
     # uv keeps one build of an sdist for each set of these variables, and knows nothing of the venv's torch.
     torch = by_name(spec.site_packages).get("torch")
-    declared = spec.lock.uv_settings.building.get("extra-build-variables", {})
-    declared = {canonicalize_name(name): variables for name, variables in declared.items()}
-    keyed = {
-        name: {**declared.get(name, {}), "BUILT_FOR_TORCH": torch.version if torch else ""} for name in names
-    }
+    built_for = {"BUILT_FOR_TORCH": torch.version if torch else ""}
+    keyed = {name: spec.lock.uv_settings.build_variables(name) | built_for for name in names}
     with build_tools(spec, tools_in_venv(spec.lock, names)) as variables:
         _install(
             spec,

@@ -144,7 +144,7 @@ def _ask(installer: Installer, external: External, python: str) -> tuple[str, ..
         with installer.scratch() as scratch:
             return (f"sha256:{file_hash(fetch_wheel(installer, external.wheel, scratch))}",)
     if git := GIT_URL.search(external.sdist or ""):
-        return (f"git:{_commit(installer, git['repository'], git['reference'] or 'HEAD')}",)
+        return (f"git:{commit_of(git['repository'], git['reference'] or 'HEAD', installer.log)}",)
     if external.sdist:
         try:  # pip and uv would both run its setup.py, which needs torch.
             with urllib.request.urlopen(external.sdist.split(" @ ")[-1], timeout=TIMEOUT) as response:
@@ -162,12 +162,12 @@ def _ask(installer: Installer, external: External, python: str) -> tuple[str, ..
     return tuple(digest for pin in lock.pins for digest in pin.hashes)
 
 
-def _commit(installer: Installer, repository: str, reference: str) -> str:
+def commit_of(repository: str, reference: str, log: Path | None = None) -> str:
     names = [f"refs/heads/{reference}", f"refs/tags/{reference}^{{}}", f"refs/tags/{reference}", reference]
     finished = process.run(
         ["git", "ls-remote", "--", repository, *names],
         title=f"Looking up {reference}",
-        log=installer.log,
+        log=log,
         env=os.environ | {"GIT_TERMINAL_PROMPT": "0"},
         timeout=TIMEOUT,
         check=False,

@@ -11,7 +11,7 @@ from attn_qa.envs.errors import BrokenEnvironment
 from attn_qa.envs.files import read_text
 from attn_qa.envs.uv_settings import UvSettings
 
-LONG_OPTIONS = {"-r": "--requirement", "-c": "--constraint", "-i": "--index-url", "-f": "--find-links"}
+_LONG_OPTIONS = {"-r": "--requirement", "-c": "--constraint", "-i": "--index-url", "-f": "--find-links"}
 
 
 @dataclass
@@ -24,6 +24,8 @@ class Inputs:
     uv_settings: UvSettings = field(default_factory=UvSettings)
     no_config: bool = False
     """Whether the project's uv settings are to be ignored."""
+    for_pip: bool = False
+    """Whether it is a project's requirements.txt, whose hashes and further options are passed over."""
 
     def lines(self) -> list[str]:
         """Comments, order and spelling leave these unchanged. Indexes are left out: a lock names none."""
@@ -31,8 +33,8 @@ class Inputs:
         return sorted({*map(str, self.requirements), *self.unnamed, *constraints})
 
 
-def read_inputs(path: Path) -> Inputs:
-    inputs = Inputs()
+def read_inputs(path: Path, *, for_pip: bool = False) -> Inputs:
+    inputs = Inputs(for_pip=for_pip)
     _read_into(inputs, inputs.requirements, path, (), set())
     return inputs
 
@@ -53,8 +55,9 @@ def _read_into(
     including = (*including, path.resolve())
     for raw in read_text(path).replace("\\\n", " ").splitlines():
         line = re.sub(r"(^|\s)#.*", "", raw).strip()
+        line = re.split(r"\s+--", line)[0] if inputs.for_pip else line
         option = re.fullmatch(r"(--[a-z-]+|-[a-z])[=\s]*(.*)", line)
-        flag, value = (LONG_OPTIONS.get(option[1], option[1]), option[2]) if option else (None, line)
+        flag, value = (_LONG_OPTIONS.get(option[1], option[1]), option[2]) if option else (None, line)
         if flag == "--requirement":
             _read_into(inputs, found, path.parent / value, including, done)
         elif flag == "--constraint":
@@ -72,11 +75,13 @@ def _read_into(
             inputs.index_options.append(flag)
         elif flag == "--no-config":
             inputs.no_config = True
-        elif flag:
+        elif flag and not inputs.for_pip:
             raise BrokenEnvironment(
                 f"{path}: `{flag}` is not supported. The options are -r, -c, -e, --index-url, "
                 "--extra-index-url, --find-links, --no-index and --no-config."
             )
+        elif flag:
+            continue
         elif re.match(r"[./]|[\w+]+://|[\w.+-]+(/|\.(whl|tar\.gz|zip)$)", line):
             inputs.unnamed.append(_with_dot(line))
         elif line:

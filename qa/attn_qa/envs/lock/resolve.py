@@ -26,10 +26,11 @@ def write_lock(
     upgrade: bool = False,
     upgrade_packages: Collection[str] = (),
     external_indexes: bool = True,
+    prefer: Sequence[Pin] = (),
 ) -> bool:
     """Lock one environment, moving as few pins as it can. Returns whether the file changed.
 
-    Beside a uv.lock it locks what the matrix adds, if anything.
+    Beside a uv.lock it locks what the matrix adds, if anything. `prefer` stands in for the earlier pins.
     """
     environment, path = environment_of(matrix, name), locks.own_lock_path(matrix, name)
     if not locks.has_own_lock(environment):
@@ -47,7 +48,7 @@ def write_lock(
     lock = resolve(
         *(installer, inputs, "--universal", f"--python-version={python}"),
         title=f"Locking {environment.label}",
-        prefer=kept,
+        prefer=prefer or kept,
         exclude=sorted(exclude),
         overrides=environment.overrides,
         commits=_locked_commits(before, kept),

@@ -191,7 +191,7 @@ class Wheelhouse:
 
     def _holds(self, package: External, target: external.Target) -> bool:
         """Whether each GPU asked for has a sound wheel. Our own build may lack only what a new one would."""
-        may_lack = set(external_build.left_out(external_build.build_variables(package)))
+        may_lack = set(external_build.left_out(external_build.build_variables(package, target.lock)))
         wheels = [
             wheel
             for wheel in manifest.wheels_in(self.folder)
@@ -199,7 +199,9 @@ class Wheelhouse:
             if not (wheel.manifest.cut_down and external_build.is_origin(wheel.manifest.origin))
             or may_lack.issuperset(wheel.manifest.lacks)
         ]
-        targets = [replace(target, capability=capability) for capability in _capabilities(package)]
+        targets = [
+            replace(target, capability=capability) for capability in _capabilities(package, target.lock)
+        ]
         return all(any(not each.refusal(package, wheel) for wheel in wheels) for each in targets)
 
     def _add_external(self, name: str, package: External, target: external.Target) -> None:
@@ -214,7 +216,7 @@ class Wheelhouse:
         with installer.scratch() as scratch:
             spec = replace(spec, installer=installer, environment=bare, folder=scratch / name)
             fresh.build(spec, {})
-            for capability in _capabilities(package):
+            for capability in _capabilities(package, target.lock):
                 external.copy_into(
                     self.folder, external.obtain(replace(spec, capability=capability), package)
                 )
@@ -225,9 +227,9 @@ def _wheels_of(pins: Sequence[Pin], folder: Path) -> list[Path]:
     return [wheel for wheel in folder.glob("*.whl") if manifest.name_and_version(wheel)[0] in names]
 
 
-def _capabilities(package: External) -> list[tuple[int, int] | None]:
+def _capabilities(package: External, lock: Lock) -> list[tuple[int, int] | None]:
     """Those that a build made now would be for. None alone if it would be for all."""
-    built = external_build.architectures(external_build.build_variables(package))
+    built = external_build.architectures(external_build.build_variables(package, lock))
     return [divmod(architecture, 10) for architecture in built] or [None]
 
 

@@ -9,7 +9,7 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
-from attn_qa.adopt.requirement_files import local
+from attn_qa.adopt.declared.requirements import local
 
 
 def requirements(table: Mapping[str, Any]) -> Iterator[tuple[Requirement, Mapping[str, Any]]]:

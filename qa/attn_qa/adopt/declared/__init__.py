@@ -1,0 +1,1 @@
+"""Plain `attn-qa init`: a first matrix from what a project declares."""

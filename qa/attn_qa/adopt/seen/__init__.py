@@ -1,0 +1,1 @@
+"""A first matrix, and later its locks, from the reports of `attn-qa run --json`."""
