@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import get_args
 
 from attn_qa import envs, repository
-from attn_qa.ci.github import annotations, summary, workflow
+from attn_qa.ci.github import annotations, job_summary, summary, workflow
 from attn_qa.ci.github.event import read_event
 from attn_qa.errors import QaError
 from attn_qa.gate import coverage, report
@@ -34,7 +34,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--summary",
         type=Path,
-        default=summary.summary_file(),
+        default=job_summary.summary_file(),
         metavar="FILE",
         help="append the view as Markdown; default: GitHub's job summary",
     )
@@ -61,5 +61,5 @@ def run(args: argparse.Namespace) -> int:
         lines = summary.error_annotations(verdict, folder, matrix.path.name)
         print(*lines, sep="\n", file=unguarded(sys.stdout))
     if args.summary:
-        summary.add_to(args.summary, blocks)
+        job_summary.add_to(args.summary, blocks)
     return 0 if verdict.passed else 1

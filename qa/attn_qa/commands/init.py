@@ -13,18 +13,17 @@ from attn_qa.adopt.declared.project import Choices, Project
 from attn_qa.adopt.declared.requirements import chosen_package
 from attn_qa.adopt.declared.supply import HUB_KERNEL
 from attn_qa.adopt.notes import Notes
-from attn_qa.adopt.origin import Origin, find_origin
+from attn_qa.adopt.origin import find_origin
 from attn_qa.adopt.seen import proposal as from_seen
 from attn_qa.adopt.seen.reports import read_run
 from attn_qa.adopt.summary import summary
 from attn_qa.adopt.tree import Tree
-from attn_qa.ci.github import workflow
+from attn_qa.ci.github import own_wheel, workflow
 from attn_qa.commands.workflow import WORKFLOW
 from attn_qa.envs import BrokenEnvironment, current_lock
 from attn_qa.envs.lock.locks import has_own_lock, own_lock_path
 from attn_qa.envs.lock.resolve import write_lock
 from attn_qa.envs.variants import each_variant
-from attn_qa.envs.wheelhouse.manifest import WHEEL
 from attn_qa.errors import QaError
 from attn_qa.matrix import Generation, Matrix, load, loads
 
@@ -87,8 +86,10 @@ def run(args: argparse.Namespace) -> int:
         raise QaError(f"{root} is no folder; run init in an existing repository")
     # Everything is drafted and checked before the first of our files is written.
     matrix, contents = _draft(args, Tree(root), notes)
-    texts = workflow.files(matrix, *repository.locate(matrix))
-    contents |= {path: text.encode() for path, text in texts.items()}
+    top, folder = repository.locate(matrix)
+    earlier = Tree(top).text(str(workflow.workflow_path(top, folder)))  # It may hold newer pins of actions.
+    contents |= {path: text.encode() for path, text in workflow.files(matrix, top, folder, earlier).items()}
+    contents |= own_wheel.wanted(matrix)
     has_envs = (root / "envs").exists() or any(path.parent == root / "envs" for path in contents)
     has_envs = has_envs or any(map(has_own_lock, matrix.environments.values()))
     setup_cfg = building.setup_cfg(Tree(root)) if has_envs else ""
@@ -99,8 +100,6 @@ def run(args: argparse.Namespace) -> int:
         _write(path, content, _kind(path, matrix), force=path in replaced)
     _register(matrix, notes)
     building.add_to_setup_cfg(root, setup_cfg, notes)
-    if not matrix.ci.install:
-        notes.needed.append(workflow.NO_INSTALL)
     try:
         _lock(matrix, notes, network=not args.no_lock)
     finally:
@@ -125,11 +124,9 @@ def _draft(args: argparse.Namespace, tree: Tree, notes: Notes) -> tuple[Matrix, 
         return matrix, {args.matrix.absolute(): b""} | contents
     else:
         proposal = from_declared.propose(Project(tree, _choices(args, root), notes))
-    origin = Origin(args.install) if args.install else find_origin(root)
-    text = proposal.text(args.runner, args.container, [origin.requirement] if origin else [])
+    origin = args.install or find_origin(root)
+    text = proposal.text(args.runner, args.container, [origin] if origin else [])
     contents = {root / "envs" / name: each.encode() for name, each in proposal.files.items()}
-    if origin and origin.wheel:
-        contents[root / origin.requirement] = origin.wheel.read_bytes()
     return loads(text, args.matrix), {args.matrix.absolute(): text.encode()} | contents
 
 
@@ -160,7 +157,7 @@ def _choices(args: argparse.Namespace, root: Path) -> Choices:
 def _kind(path: Path, matrix: Matrix) -> files.Kind:
     if path.name == matrix.path.name:
         return files.MATRIX
-    return {".yml": WORKFLOW, ".whl": WHEEL}.get(path.suffix, building.NAMED)
+    return {".yml": WORKFLOW, ".whl": own_wheel.KIND}.get(path.suffix, building.NAMED)
 
 
 def _write(path: Path, content: bytes, kind: files.Kind, *, force: bool = False) -> None:

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from attn_qa.compare.targets import SHOWN, Host
 from attn_qa.compare.worker import Target
-from attn_qa.envs.audit.installed import on_path
 from attn_qa.envs.interpreter import probe
 from attn_qa.errors import QaError
+from attn_qa.installed import on_path
 from attn_qa.matrix import Matrix
 from attn_qa.model.kernel import GENERATIONS
 from attn_qa.run import variables

@@ -6,11 +6,11 @@ import time
 
 from attn_qa.envs import settings
 from attn_qa.envs.audit import existing
-from attn_qa.envs.audit.installed import on_path
 from attn_qa.envs.errors import BrokenEnvironment, failed_audit
 from attn_qa.envs.interpreter import probe
 from attn_qa.envs.lock.locks import NO_LOCK
 from attn_qa.envs.venv import Venv
+from attn_qa.installed import on_path
 from attn_qa.matrix import Environment, Matrix
 
 

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from packaging.markers import default_environment
 from packaging.specifiers import SpecifierSet
 from packaging.tags import Tag, compatible_tags, cpython_tags
 from packaging.utils import parse_wheel_filename
 
 from attn_qa.envs.errors import BrokenEnvironment
 from attn_qa.envs.installer import Installer
+from attn_qa.installed import markers_for
 
 PROBE = """
 import sys
@@ -44,18 +44,6 @@ class Interpreter:
 
     def is_version(self, wanted: str | None) -> bool:
         return wanted is None or f"{self.version}.".startswith(f"{wanted}.")
-
-
-def markers_for(version: str) -> dict[str, str]:
-    """This platform, under another Python."""
-    major, minor, micro, *_ = [*version.split("."), "0"]
-    full = f"{major}.{minor}.{micro}"
-    own = {name: str(value) for name, value in default_environment().items()}
-    return own | {
-        "python_version": f"{major}.{minor}",
-        "python_full_version": full,
-        "implementation_version": full,
-    }
 
 
 def can_install(version: str, wheel: Path) -> bool:

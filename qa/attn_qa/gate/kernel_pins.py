@@ -10,10 +10,10 @@ from typing import NamedTuple
 from packaging.markers import Marker
 from packaging.utils import canonicalize_name
 
-from attn_qa.envs.interpreter import markers_for
 from attn_qa.envs.lock.lockfile import parse_lock
 from attn_qa.errors import QaError
 from attn_qa.gate.changes import is_upgrade
+from attn_qa.installed import markers_for
 from attn_qa.matrix import Matrix
 
 # Besides the families' own distributions: what compiles, wraps or connects their kernels.

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -12,9 +13,7 @@ from typing import Any
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from attn_qa.envs.audit.installed import on_path, requirements_of
-from attn_qa.envs.interpreter import markers_for
-from attn_qa.envs.lock.external_pins import public
+from attn_qa.installed import markers_for, on_path, requirements_of
 from attn_qa.model.observed import Package, Python
 
 Event = dict[str, Any]
@@ -93,10 +92,10 @@ def _url(direct: dict[str, Any]) -> str | None:
     """From the record that installers keep of what came from no index (PEP 610)."""
     if not direct:
         return None
-    url = direct["url"]
+    url = re.sub(r"(https?://)[^/]+@", r"\1", direct["url"])  # Without its credentials.
     if vcs := direct.get("vcs_info"):
         url = f"{vcs['vcs']}+{url}@{vcs['commit_id']}"
-    return public(url + (f"#subdirectory={direct['subdirectory']}" if "subdirectory" in direct else ""))
+    return url + (f"#subdirectory={direct['subdirectory']}" if "subdirectory" in direct else "")
 
 
 def _hidden(modules: dict[str, str]) -> Iterator[str]:

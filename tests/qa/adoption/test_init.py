@@ -131,7 +131,7 @@ def test_the_projects_own_uv_lock_can_be_the_environment(init, tmp_path):
     matrix = load("matrix.yaml")
     assert (matrix.environments["fa4"].uv_lock, matrix.environments["fa4"].extras) == ("uv.lock", ("gpu",))
     assert matrix.architectures["sm90_up"].labels == ("gpu",)
-    assert not (tmp_path / "envs").exists()
+    assert not list(tmp_path.glob("envs/fa4.*"))
 
 
 def test_a_noxfile_of_their_own_is_told_the_matrixs_name(init):
@@ -148,7 +148,7 @@ def test_force_replaces_its_own_files_alone(init, tmp_path):
 def test_it_says_which_of_its_files_git_ignores(init, tmp_path):
     write_files(tmp_path, {".gitignore": "env*/\n", "tests/test_a.py": PLAIN_TEST})
     commit_all(tmp_path)
-    init({}).succeeded("git ignores envs/cpu.in, envs/cpu.txt")
+    init({}).succeeded("git ignores envs/cpu.in,", "envs/cpu.txt, which CI needs")
 
 
 def test_it_overwrites_nothing(init, tmp_path, capsys):

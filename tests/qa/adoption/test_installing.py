@@ -53,11 +53,9 @@ def test_init_takes_a_project_that_calls_fa4_to_a_witnessed_suite(user, route, t
     assert "attn" not in result.environments[0].versions
     user.run(commands / "attn-qa", "gate", ".nox/results", cwd=root).succeeded("Gate passed")
 
-    (install,) = load(root / "matrix.yaml").ci.install
+    install = load(root / "matrix.yaml").ci.install
     if route == "git":
         commit = git(user.repository, "rev-parse", "HEAD")
-        assert install == f"attn-qa @ git+{user.repository.as_uri()}@{commit}#subdirectory=qa"
+        assert install == (f"attn-qa @ git+{user.repository.as_uri()}@{commit}#subdirectory=qa",)
     else:
-        assert (root / install).read_bytes() == (
-            user.folder / user.requirement("attn-qa", route)
-        ).read_bytes()
+        assert (install, len(list(root.glob("envs/attn_qa-*.whl")))) == ((), 1)

@@ -16,9 +16,9 @@ from attn_qa.adopt.declared.requirements import exact, wheel_of
 from attn_qa.adopt.notes import Notes
 from attn_qa.adopt.proposal import COMPILED, OWN_PYTHON
 from attn_qa.adopt.tree import Tree, reading
-from attn_qa.envs.audit.installed import on_path
-from attn_qa.envs.interpreter import markers_for, probe
+from attn_qa.envs.interpreter import probe
 from attn_qa.envs.uv_settings import read_uv_settings
+from attn_qa.installed import markers_for, on_path
 from attn_qa.matrix import Generation
 
 _LINUX = {"sys_platform": "linux", "platform_system": "Linux", "os_name": "posix"}

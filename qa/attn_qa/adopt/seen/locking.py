@@ -16,11 +16,11 @@ from attn_qa.adopt.proposal import FA4_STACK, without_empty
 from attn_qa.adopt.seen import commands, packages
 from attn_qa.adopt.seen.reports import Run
 from attn_qa.adopt.tree import Tree
-from attn_qa.envs.interpreter import markers_for
 from attn_qa.envs.lock import locks
 from attn_qa.envs.lock.lockfile import Pin
 from attn_qa.envs.lock.resolve import write_lock
 from attn_qa.errors import QaError
+from attn_qa.installed import markers_for
 from attn_qa.matrix import Environment, Matrix, choices, editing, load, loads
 from attn_qa.model.kernel import GENERATIONS
 
@@ -157,7 +157,7 @@ def _from_uv_lock(
 
 def _doubts(matrix: Matrix, name: str, wanted: packages.Wanted) -> Iterator[str]:
     if (python := matrix.environments[name].python) not in (None, matrix.ci.python):
-        yield f"CI installs only Python {matrix.ci.python}. The runners of {name} need python{python} on PATH."
+        yield f"CI installs only Python {matrix.ci.python}. {name} needs python{python} on the runner's PATH."
     for external in wanted.external:
         if not external.keys() & {"wheel", "sdist"}:
             source = external.get("index", "its published sources, which take hours to build")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from attn_qa import repository
-from attn_qa.ci.github import annotations, summary
+from attn_qa.ci.github import annotations, job_summary
 from attn_qa.errors import QaError
 from attn_qa.process import say, unguarded
 from attn_qa.report.page import Block
@@ -34,10 +34,10 @@ def publish(page: Iterable[Block], faults: list[Fault]) -> None:
     for fault in faults[:_SHOWN]:
         line = annotations.error(fault.title, clip(fault.message), _in_the_checkout(fault.file), fault.line)
         print(line, file=unguarded(sys.stderr), flush=True)
-    if not (file := summary.summary_file()):
+    if not (file := job_summary.summary_file()):
         return
     try:
-        summary.add_to(Path(file), page)
+        job_summary.add_to(Path(file), page)
     except (QaError, OSError) as error:  # A container of the job's own may not reach the file.
         say(f"attn-qa: no job summary was written: {error}")
 

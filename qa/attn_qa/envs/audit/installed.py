@@ -6,14 +6,14 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from importlib import metadata
 from importlib.metadata import PathDistribution
 from pathlib import Path
 
-from packaging.requirements import InvalidRequirement, Requirement
-from packaging.utils import canonicalize_name, is_normalized_name
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from attn_qa.envs.files import text_hash
+from attn_qa.installed import requirements_of
 from attn_qa.model.kernel import GENERATIONS
 
 KERNEL_TOOLCHAIN = ("nvidia-cutlass-dsl", "quack-kernels", "nvidia-cudnn-frontend")
@@ -63,31 +63,6 @@ class Distribution:
 
     def requires(self, markers: Mapping[str, str], extras: Iterable[str] = ()) -> Iterator[Requirement]:
         return requirements_of(self.metadata, markers, extras)
-
-
-def requirements_of(
-    distribution: metadata.Distribution, markers: Mapping[str, str], extras: Iterable[str] = ()
-) -> Iterator[Requirement]:
-    cases = [{**markers, "extra": extra} for extra in ("", *extras)]
-    for text in distribution.requires or ():
-        try:
-            requirement = Requirement(text)
-        except InvalidRequirement:
-            continue  # Old packages hold specifiers that installers repair and `packaging` refuses.
-        if not requirement.marker or any(requirement.marker.evaluate(case) for case in cases):
-            yield requirement
-
-
-def on_path(folders: Iterable[Path]) -> dict[str, metadata.Distribution]:
-    """What someone else's Python holds, eggs included. Of two with one name, it imports the first."""
-    found: dict[str, metadata.Distribution] = {}
-    for distribution in metadata.distributions(path=list(map(str, folders))):
-        name, *_ = distribution.metadata.get_all("Name") or [
-            ""
-        ]  # An uninstall that was cut short leaves none.
-        if is_normalized_name(canonicalize_name(name)) and distribution.version:
-            found.setdefault(canonicalize_name(name), distribution)
-    return found
 
 
 def distributions(folder: Path) -> list[Distribution]:

@@ -14,7 +14,6 @@ from attn_qa.envs import settings
 from attn_qa.envs.errors import BrokenEnvironment
 from attn_qa.envs.files import file_hash, read_text, text_hash
 from attn_qa.envs.installer import Installer
-from attn_qa.envs.interpreter import markers_for
 from attn_qa.envs.lock import external_pins, sources
 from attn_qa.envs.lock.inputs import Inputs, read_inputs
 from attn_qa.envs.lock.lockfile import Lock, local_path, parse_lock
@@ -22,6 +21,7 @@ from attn_qa.envs.lock.uv_lock import UvLock, with_additions
 from attn_qa.envs.pyproject import read_pyproject
 from attn_qa.envs.uv_settings import UvSettings, read_uv_settings
 from attn_qa.envs.variants import environment_of
+from attn_qa.installed import markers_for
 from attn_qa.matrix import Environment, Matrix
 
 OLDEST_PYTHON = "3.11"

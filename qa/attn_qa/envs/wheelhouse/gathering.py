@@ -20,7 +20,7 @@ from attn_qa.envs.build.spec import spec_for
 from attn_qa.envs.errors import BrokenEnvironment
 from attn_qa.envs.files import file_hash
 from attn_qa.envs.installer import Installer
-from attn_qa.envs.interpreter import can_install, markers_for
+from attn_qa.envs.interpreter import can_install
 from attn_qa.envs.lock import external_pins, locks
 from attn_qa.envs.lock.inputs import Inputs
 from attn_qa.envs.lock.lockfile import Lock, Pin
@@ -28,6 +28,7 @@ from attn_qa.envs.lock.pip_compile import resolve
 from attn_qa.envs.pyproject import read_pyproject
 from attn_qa.envs.variants import each_variant, environment_of
 from attn_qa.envs.wheelhouse import manifest
+from attn_qa.installed import markers_for
 from attn_qa.matrix import Environment, External, Matrix
 from attn_qa.process import say
 
