@@ -361,7 +361,9 @@ def test_with_no_ci_install_jobs_need_nothing_that_a_fork_lacks(project):
     assert "env" not in install
     assert "$" not in install["run"]
     wheel = project.root / shlex.split(install["run"])[-1]
-    assert b"def main(" in zipfile.ZipFile(wheel).read("attn_qa/cli.py")
+    held = zipfile.ZipFile(wheel).namelist()
+    assert {"attn_qa/cli.py", "attn_qa/fuzz/known.yaml", "attn_qa/envs/lock/bad_stacks.json"} <= set(held)
+    assert not any(name.endswith(".pyc") for name in held)
     project.run("workflow", "--check").succeeded()
     with zipfile.ZipFile(wheel, "a") as archive:
         archive.writestr("attn_qa/more.py", "")

@@ -50,7 +50,9 @@ def _installed() -> metadata.Distribution:
 
 
 def _sources() -> dict[str, bytes]:
-    paths = (path for path in sorted(_PACKAGE.rglob("*")) if path.suffix in (".py", ".json", ".typed"))
+    paths = (
+        path for path in sorted(_PACKAGE.rglob("*")) if path.is_file() and path.parent.name != "__pycache__"
+    )
     return {path.relative_to(_PACKAGE.parent).as_posix(): path.read_bytes() for path in paths}
 
 
