@@ -251,7 +251,7 @@ suites:
     environment: qa
     architectures: [cpu]
     tests: [tests/qa/canary, tests/qa/workflow]
-    min_passed: 17
+    min_passed: 22
     args: [-n, 2, --confcutdir=tests/qa]
     when: [nightly, manual]
   l1_tutorial: # It installs PyTorch twice, as a new user would.

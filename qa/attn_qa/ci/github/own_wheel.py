@@ -27,7 +27,11 @@ def place() -> str:
 def wanted(matrix: Matrix) -> dict[Path, bytes]:
     if matrix.ci.install or matrix.ci.workflow == "none":
         return {}
-    return {matrix.root / place(): _packed(_members())}
+    return {matrix.root / place(): content()}
+
+
+def content() -> bytes:
+    return _packed(_members())
 
 
 def is_current(path: Path) -> bool:
@@ -50,9 +54,7 @@ def _installed() -> metadata.Distribution:
 
 
 def _sources() -> dict[str, bytes]:
-    paths = (
-        path for path in sorted(_PACKAGE.rglob("*")) if path.is_file() and path.parent.name != "__pycache__"
-    )
+    paths = [path for path in sorted(_PACKAGE.rglob("[!.]*")) if path.is_file() and path.suffix != ".pyc"]
     return {path.relative_to(_PACKAGE.parent).as_posix(): path.read_bytes() for path in paths}
 
 
@@ -62,17 +64,17 @@ def _members() -> dict[str, bytes]:
     members = _sources() | {f"{about}/WHEEL": _WHEEL}
     for name in ("METADATA", "entry_points.txt", "licenses/LICENSE"):
         members[f"{about}/{name}"] = (installed.read_text(name) or "").encode()
-    record = [f"{name},sha256={_digest(content)},{len(content)}\n" for name, content in members.items()]
+    record = [f"{name},sha256={_digest(data)},{len(data)}\n" for name, data in members.items()]
     return members | {f"{about}/RECORD": "".join([*record, f"{about}/RECORD,,\n"]).encode()}
 
 
-def _digest(content: bytes) -> str:
-    return base64.urlsafe_b64encode(hashlib.sha256(content).digest()).rstrip(b"=").decode()
+def _digest(data: bytes) -> str:
+    return base64.urlsafe_b64encode(hashlib.sha256(data).digest()).rstrip(b"=").decode()
 
 
 def _packed(members: dict[str, bytes]) -> bytes:
     packed = io.BytesIO()
     with zipfile.ZipFile(packed, "w") as wheel:
-        for name, content in members.items():
-            wheel.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)  # With no date.
+        for name, data in members.items():
+            wheel.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED)  # With no date.
     return packed.getvalue()
