@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Iterator
+from pathlib import PurePosixPath
 from typing import Any
 
 from attn_qa import repository
 from attn_qa.gate import kernel_pins, locks
 from attn_qa.gate.base import Base
-from attn_qa.gate.diff import changes_since
+from attn_qa.gate.diff import Change, changes_since
 from attn_qa.gate.event import Event
 from attn_qa.gate.owned_tests import OwnedTests
 from attn_qa.matrix import Matrix, Suite
@@ -68,25 +69,35 @@ class _PullRequest:
                 self._moved_kernels[name] = next(self._kernel_moves(name, base.commit), None)
             yield from filter(None, [self._moved_kernels[name]])
         for change in self._changes:
-            is_code = change.path.suffix == ".py" or change.may_be_folder
-            is_settings = change.path.suffix in (".toml", ".ini", ".cfg")
-            counts = is_code or is_settings or change not in self._ignored
-            if counts and self._tests and self._tests.are_reached(suite, change):
-                yield f"{change.path} changes, which its tests use"
+            if self._counts(change) and self._tests and self._tests.are_reached(suite, change):
+                yield f"{change.path} changes, which it uses"
 
-    def _kernel_moves(self, environment: str, commit: str) -> Iterator[str]:
-        matrix = self._matrix
-        packages = kernel_pins.kernel_packages(matrix, environment)
-        for variant in matrix.environments[environment].variants or [None]:
-            for path_of in locks.kinds(matrix.environments[environment]):
-                path = path_of(matrix.for_variant(variant), environment)
+    def _kernel_moves(self, name: str, commit: str) -> Iterator[str]:
+        matrix, environment = self._matrix, self._matrix.environments[name]
+        packages = kernel_pins.kernel_packages(matrix, name)
+        given = (each.sdist or each.wheel for each in environment.external)
+        places = {matrix.root / place for place in given if place and "://" not in place}
+        for variant in environment.variants or [None]:
+            for path_of in locks.kinds(environment):
+                path = path_of(matrix.for_variant(variant), name)
                 shown = os.path.relpath(path, matrix.root)
                 try:
                     old, new = locks.builds(matrix, commit, path, path)
                 except locks.NotComparable as error:
                     yield f"{shown}: {error}"
-                else:
-                    yield from (f"{shown}: {move}" for move in kernel_pins.moves(old or {}, new, packages))
+                    continue
+                yield from (f"{shown}: {move}" for move in kernel_pins.moves(old or {}, new, packages))
+                places |= kernel_pins.local_places(locks.current(matrix, path), packages)
+        # The project may have a kernel's name, but which of its files matter is for `paths` to say.
+        places -= {matrix.root, matrix.root / environment.project_path, *matrix.root.parents}
+        for place in (PurePosixPath(os.path.relpath(place, matrix.root)) for place in sorted(places)):
+            changed = (each for each in self._changes if each.touches(place) and self._counts(each))
+            yield from (f"{each.path} changes, which a kernel package is built from" for each in changed)
+
+    def _counts(self, change: Change) -> bool:
+        """`ignore_paths` may hide a page among tests or a kernel's sources, but no code or settings."""
+        is_code = change.may_be_folder or change.path.suffix in (".py", ".toml", ".ini", ".cfg")
+        return is_code or change not in self._ignored
 
 
 def _records(matrix: Matrix, suite: Suite) -> dict[str, Any]:

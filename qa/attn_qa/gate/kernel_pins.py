@@ -1,5 +1,6 @@
 """How a lock's kernel packages differ from its base's. Only a later release is known to lose nothing."""
 
+import os
 import tomllib
 from collections import defaultdict
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from typing import NamedTuple
 from packaging.markers import Marker
 from packaging.utils import canonicalize_name
 
-from attn_qa.envs.lock.lockfile import parse_lock
+from attn_qa.envs.lock.lockfile import local_path, parse_lock
 from attn_qa.errors import QaError
 from attn_qa.gate.changes import is_upgrade
 from attn_qa.installed import markers_for
@@ -22,6 +23,7 @@ _KERNEL_PACKAGES = (
     *("*triton", "jax", "jaxlib", "nvidia-cudnn*", "nvidia-cutlass*", "nvidia-nccl*", "apache-tvm-ffi"),
 )
 _NO_KERNEL = ("ipykernel", "attn-qa")
+_LOCAL_SOURCES = ("editable", "directory", "path")
 # Where suites can run. A marker that tells only other machines apart changes nothing here.
 _MACHINES = [
     markers_for(f"3.{minor}")
@@ -36,6 +38,7 @@ class Build(NamedTuple):
     source: str  # All else that says where it comes from.
     hashes: frozenset[str]
     marker: str | None = None
+    place: Path | None = None  # Its folder or file, if it is on this machine.
 
     def __str__(self) -> str:
         return " ".join(filter(None, [self.version, self.source, self.marker and f"where {self.marker}"]))
@@ -60,7 +63,8 @@ def kernel_packages(matrix: Matrix, environment: str) -> set[str]:
 def read_builds(content: bytes, path: Path, root: Path) -> Builds:
     try:
         text = content.decode("utf-8-sig").replace("\r\n", "\n")
-        pairs = list(_uv_builds(text) if path.name == "uv.lock" else _pinned_builds(text, path, root))
+        is_uvs = path.name == "uv.lock"
+        pairs = list(_uv_builds(text, path.parent) if is_uvs else _pinned_builds(text, path, root))
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise QaError(f"{path} is no lock: {error}") from None
     builds: Builds = defaultdict(set)
@@ -69,19 +73,22 @@ def read_builds(content: bytes, path: Path, root: Path) -> Builds:
     return dict(builds)
 
 
-def _uv_builds(text: str) -> Iterator[tuple[str, Build]]:
+def _uv_builds(text: str, folder: Path) -> Iterator[tuple[str, Build]]:
     for package in tomllib.loads(text).get("package", ()):
         files = [package.get("sdist", {}), *package.get("wheels", ())]
         source = " ".join(f"from {place}" for place in package.get("source", {}).values())
         hashes = frozenset(file["hash"] for file in files if "hash" in file)
-        yield package["name"], Build(package.get("version", ""), source, hashes)
+        places = [place for kind, place in package.get("source", {}).items() if kind in _LOCAL_SOURCES]
+        place = Path(os.path.normpath(folder / places[0])) if places else None
+        yield package["name"], Build(package.get("version", ""), source, hashes, place=place)
 
 
 def _pinned_builds(text: str, path: Path, root: Path) -> Iterator[tuple[str, Build]]:
     lock = parse_lock(text, str(path), root)
     for pin in lock.pins:
         source = "" if pin.version else pin.requirement
-        yield pin.name, Build(pin.version or "", source, frozenset(pin.hashes), pin.marker)
+        place = local_path(source, root)
+        yield pin.name, Build(pin.version or "", source, frozenset(pin.hashes), pin.marker, place)
     for requirement, hashes in lock.external_hashes.items():
         name, _, version = requirement.partition("==")
         yield name, Build(version, "external", frozenset(hashes))
@@ -101,10 +108,21 @@ def losses(old: Builds, new: Builds, patterns: set[str]) -> Iterator[str]:
             yield _in_words(name, before, after)
 
 
+def local_places(builds: Builds, patterns: set[str]) -> set[Path]:
+    """Where kernel packages are built from, such as a submodule. Their pins stay the same as they change."""
+    return {
+        each.place for name in builds if _is_kernel(name, patterns) for each in builds[name] if each.place
+    }
+
+
+def _is_kernel(name: str, patterns: set[str]) -> bool:
+    return name not in _NO_KERNEL and any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
 def _changed(old: Builds, new: Builds, patterns: set[str]) -> Iterator[tuple[str, set[Build], set[Build]]]:
     for name in sorted(old | new):
         before, after = old.get(name, set()), new.get(name, set())
-        if before != after and name not in _NO_KERNEL and any(fnmatchcase(name, each) for each in patterns):
+        if before != after and _is_kernel(name, patterns):
             yield name, before, after
 
 

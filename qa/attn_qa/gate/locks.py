@@ -36,3 +36,11 @@ def builds(matrix: Matrix, commit: str, old: Path, new: Path) -> tuple[Builds | 
         return was, read_builds(after, new, matrix.root)
     except QaError as error:
         raise NotComparable(f"it cannot be compared with the base's: {error}") from None
+
+
+def current(matrix: Matrix, path: Path) -> Builds:
+    """Empty for a lock that is missing or garbled, which other checks report."""
+    try:
+        return read_builds(path.read_bytes(), path, matrix.root)
+    except (OSError, QaError):
+        return {}

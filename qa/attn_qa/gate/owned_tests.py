@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
@@ -12,7 +13,7 @@ from tomlkit.exceptions import TOMLKitError
 
 from attn_qa import files, repository
 from attn_qa.gate.diff import Change, is_inside
-from attn_qa.matrix import Matrix, Suite
+from attn_qa.matrix import Matrix, Step, Suite
 from attn_qa.matrix.ownership import files_in, is_test_file
 
 _PYTEST_FILES = ("conftest.py", "pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml")
@@ -24,6 +25,7 @@ class OwnedTests:
     def __init__(self, matrix: Matrix, base_commit: str) -> None:
         self._matrix, self._base_commit = matrix, base_commit
         self._owned = {name: set(_owned(matrix, suite)) for name, suite in matrix.suites.items()}
+        self._named = {name: _named(matrix, suite) for name, suite in matrix.suites.items()}
         self._all_owned = set[PurePosixPath]().union(*self._owned.values())
         self._test_folders = set(map(PurePosixPath, matrix.test_folders))
         # A suite's tests need not lie in `test_folders`.
@@ -34,7 +36,7 @@ class OwnedTests:
 
     def are_reached(self, suite: Suite, change: Change) -> bool:
         owned, path = self._owned[suite.name], change.path
-        if any(map(change.touches, owned)):
+        if any(map(change.touches, owned)) or any(is_inside(each, path) for each in self._named[suite.name]):
             return True
         if self._is_above(path, owned) and self._changes_pytest(path):
             return True
@@ -91,7 +93,8 @@ class OwnedTests:
         """What its tests and their conftests import, and what that imports within the test folders."""
         if suite.name not in self._imported:
             owned = self._owned[suite.name]
-            places = owned | {folder / "conftest.py" for path in owned for folder in path.parents}
+            conftests = {folder / "conftest.py" for path in owned for folder in path.parents}
+            places = owned | conftests | {path for path in self._named[suite.name] if path.suffix == ".py"}
             unread = {path for place in places for path in self._python_files(place)}
             read: set[PurePosixPath] = set()
             names: set[str] = set()
@@ -104,15 +107,22 @@ class OwnedTests:
 
 
 def _owned(matrix: Matrix, suite: Suite) -> Iterator[PurePosixPath]:
-    if suite.fuzz:
-        return
-    for step in (step for name in suite.environment for step in suite.steps_in(name)):
+    for step in () if suite.fuzz else _steps(suite):
         # A command that names no tests may run any.
         yield from (PurePosixPath(test.partition("::")[0]) for test in step.tests or matrix.test_folders)
-        for word in (*(step.command or ()), *step.args):
-            path = PurePosixPath(word.rpartition("=")[2].partition("::")[0])
-            if path.suffix and not path.is_absolute():  # Such as a script, or the file of `-c`.
-                yield path
+
+
+def _named(matrix: Matrix, suite: Suite) -> set[PurePosixPath]:
+    """The files that its commands and its machines' setup may name, such as a script or a list of pins."""
+    texts = [text for step in _steps(suite) for text in (*(step.command or ()), *step.args)]
+    for name in suite.architectures:
+        texts += matrix.architectures[name].setup + matrix.architectures[name].launcher
+    words = {word for text in texts for word in (text, *re.findall(r"[\w./+-]+", text))}
+    return {path for path in map(PurePosixPath, words) if path.name and not path.is_absolute()}
+
+
+def _steps(suite: Suite) -> list[Step]:
+    return [step for name in suite.environment for step in suite.steps_in(name)]
 
 
 def _tools(pyproject: bytes) -> Any:

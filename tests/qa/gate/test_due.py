@@ -148,6 +148,41 @@ def test_a_command_owns_the_files_that_it_names_and_any_test(pull, name):
     assert "l3" in pull.due()
 
 
+def test_what_a_machines_setup_installs_from_counts(pull):
+    pull.matrix["architectures"]["h100"]["setup"] = ["nvidia-smi; pip install -r 'ci/pins.txt'"]
+    pull.begin({"ci/pins.txt": ""})
+    pull.edit("ci/pins.txt")
+    assert "l3" in pull.due()
+    (pull.root / "ci/pins.txt").unlink()
+    assert "l3" in pull.due()
+
+
+def test_a_file_that_one_suite_names_does_not_make_its_folder_that_suites_alone(pull):
+    pull.l0["args"] = ["--cases=tests/data/a.json"]
+    pull.begin({"tests/data/a.json": ""})
+    pull.edit("tests/data/b.json")
+    assert "l3" in pull.due()
+
+
+@pytest.mark.parametrize("route", ["lock", "uv.lock", "external"])
+@pytest.mark.parametrize(("changed", "due"), [("vendor/fa/a.cu", True), ("vendor/other/a.cu", False)])
+def test_the_sources_of_a_kernel_package_in_the_repository_count(pull, route, changed, due):
+    environment = pull.matrix["environments"]["fa4"]
+    files = {"vendor/fa/pyproject.toml": "[project]\nname = 'flash-attn-4'\n"}
+    if route == "lock":
+        files["envs/fa4.txt"] = "-e ./vendor/fa\n"
+    elif route == "external":
+        environment["external"] = [{"name": "flash-attn-4", "version": "4.0.0b43", "sdist": "vendor/fa"}]
+    else:
+        environment["uv_lock"] = "uv.lock"
+        package = "[[package]]\nname = '{}'\nsource = {{editable = '{}'}}\n".format
+        files["uv.lock"] = package("flash-attn-4", "vendor/fa") + package("my-attn", ".")
+    pull.begin(files)
+    pull.edit(changed)
+    pull.project.commit()
+    assert ("nox -s l3" in pull.project.run("plan", "--base", pull.base).succeeded()) == due
+
+
 def test_a_search_for_faults_owns_no_test(pull):
     pull.matrix["suites"]["l3"] = {"level": "L3", "environment": "fa4", "architectures": ["h100"], "fuzz": 9}
     pull.begin()
