@@ -25,6 +25,10 @@ _COMMENTS = {
 }
 
 
+def lines_text(lines: Sequence[str]) -> str:
+    return "".join(f"{line}\n" for line in dict.fromkeys(lines))
+
+
 def without_empty(record: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in record.items() if value}
 

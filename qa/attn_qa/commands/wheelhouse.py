@@ -8,6 +8,8 @@ from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
 
+from attn_qa import files
+from attn_qa.ci.github import own_wheel
 from attn_qa.envs.variants import chosen_variant, each_variant
 from attn_qa.envs.wheelhouse.gathering import Wheelhouse
 from attn_qa.errors import QaError
@@ -71,8 +73,9 @@ def run(args: argparse.Namespace) -> int:
             replace(wheelhouse, matrix=at_variant).add_environment(name, externals=not args.no_external)
     if args.tools:
         wheelhouse.add_tools()
-    files = [file for file in folder.rglob("*") if file.is_file()]
-    print(f"{folder} holds {len(files)} files, {sum(file.stat().st_size for file in files) / 2**20:.1f} MiB.")
+        files.write(folder / Path(own_wheel.place()).name, own_wheel.content(), own_wheel.KIND)
+    held = [file for file in folder.rglob("*") if file.is_file()]
+    print(f"{folder} holds {len(held)} files, {sum(file.stat().st_size for file in held) / 2**20:.1f} MiB.")
     return 0
 
 

@@ -19,8 +19,9 @@ _OF_A_LIBRARY = re.compile(
 )
 # A shell, a CI runner, an image or a launcher sets these anew for each job.
 _OF_THE_JOB = re.compile(
-    r"(ATTN_QA|GITHUB|RUNNER|ACTIONS|CONDA|SLURM|MASTER)_\w+|\w+_(VERSION|BUILD_NUMBER)|(LOCAL_)?RANK|\w*WORLD_SIZE"
-    r"|VIRTUAL_ENV|(OLD)?PWD|SHLVL|HOSTNAME|_"
+    r"(ATTN_QA|GITHUB|RUNNER|ACTIONS|CONDA|SLURM|MASTER)_\w+|\w+_(VERSION|BUILD_NUMBER|VISIBLE_DEVICES)"
+    r"|(LOCAL_)?RANK|\w*WORLD_SIZE"
+    r"|VIRTUAL_ENV|(OLD)?PWD|SHLVL|HOSTNAME"
 )
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{2,}")  # Any code holds shorter words by chance.
 _SWITCH = re.compile(r"(?i)-?\d{0,3}|true|false|yes|no|on|off")
@@ -38,6 +39,8 @@ def of_the_tests(
         of_a_library = _OF_A_LIBRARY.fullmatch(name)
         if not _NAME.fullmatch(name) or _OF_THE_JOB.fullmatch(name):
             continue
+        if name.startswith(("CUDA_", "NCCL_")) and _SWITCH.fullmatch(value):
+            shown[name] = value
         if is_always_passed(name) or not (of_a_library or name in named):
             continue
         places = _in_the_repository(value, repository)

@@ -163,6 +163,17 @@ def test_a_script_is_repeated_from_its_folder_with_the_kernel_that_was_expected(
     team.passes_as("l0_cpu", report)
 
 
+def test_tests_that_ran_in_workers_are_counted_once(team):
+    write_files(team.root, {"tests/test_b.py": "import pytest\ndef test_it(): pytest.skip('later')"})
+    report = team.watch(
+        sys.executable, "-m", "pytest", "-n2", CUDA_LAUNCH_BLOCKING="1", CUDA_VISIBLE_DEVICES="0"
+    )
+    team.command("init", "--from", report).succeeded()
+    assert checked().suites["l0_cpu"].variables["CUDA_LAUNCH_BLOCKING"] == "1"
+    assert "CUDA_VISIBLE_DEVICES" not in report.read_text()
+    assert team.passes_as("l0_cpu", report).skip_reasons == {"later": 1}
+
+
 def test_a_checkout_that_would_hide_the_installed_package_stays_off_the_path(team):
     files = {
         "engine/__init__.py": "raise SystemExit('not built')",

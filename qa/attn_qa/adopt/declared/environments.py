@@ -11,7 +11,7 @@ from attn_qa.adopt.declared.project import Project
 from attn_qa.adopt.declared.requirements import as_line
 from attn_qa.adopt.declared.supply import PACKAGES, supply, torch_lines
 from attn_qa.adopt.notes import listed
-from attn_qa.adopt.proposal import OWN_PYTHON, without_empty
+from attn_qa.adopt.proposal import OWN_PYTHON, lines_text, without_empty
 from attn_qa.errors import QaError
 from attn_qa.matrix import Generation, choices
 from attn_qa.model.kernel import GENERATIONS
@@ -24,7 +24,7 @@ def draft(project: Project, name: str, generation: Generation) -> tuple[dict[str
     declared, supplied, chosen = project.declared, supply(project, generation), project.choices.packages
     kernels = [PACKAGES[generation]] if generation != "none" and "hub_kernel" not in supplied.fields else []
     extras, groups, needed = _needs(project, name, kernels)
-    names = {item.name for item in needed}
+    names = _names(needed)
     lines = [*supplied.lines, *(as_line(item) for item in chosen if item.name not in GENERATIONS)]
     lines += [each for each in ("pytest", *project.settings.plugins) if each not in names]
     record: dict[str, Any] = {
@@ -49,11 +49,11 @@ def draft(project: Project, name: str, generation: Generation) -> tuple[dict[str
     own = [item for item in needed if item.name not in apart]
     lines = [*torch_lines(project), *_own_lines(project, own, [*extras, *groups]), *lines]
     apart |= {item.name for item in own if item.url}
-    pins = [f"{each}=={package['version']}" for each, package in project.locked.items() if each not in apart]
-    pins = [*(str(item) for item in declared.constraints if item.name not in apart), *pins]
-    texts = {"constraints.in": pins, f"{name}.in": lines + ["-c constraints.in"] * bool(pins)}
-    return without_empty(record), {
-        file: "\n".join([*dict.fromkeys(each), ""]) for file, each in texts.items() if each
+    pins = [str(item) for item in declared.constraints if item.name not in apart]
+    pins += [f"{each}=={project.locked[each]['version']}" for each in sorted(project.locked_once - apart)]
+    files = {"constraints.in": lines_text(pins)} if pins else {}
+    return without_empty(record), files | {
+        f"{name}.in": lines_text(lines + ["-c constraints.in"] * bool(pins))
     }
 
 
@@ -62,10 +62,11 @@ def _needs(project: Project, name: str, kernels: list[str]) -> tuple[list[str], 
     declared = project.declared
     given = [text.rpartition("=") for text in project.choices.extras]
     extras = [str(canonicalize_name(extra)) for only, _, extra in given if only in ("", name)]
-    if not project.choices.uv_lock and (unknown := [each for each in extras if each not in declared.extras]):
-        raise QaError(
-            f"--extra {unknown[0]}: the project has no such extra; {choices(unknown[0], declared.extras)}"
-        )
+    for extra in extras:
+        if extra not in declared.extras and not project.choices.uv_lock:
+            raise QaError(
+                f"--extra {extra}: the project has no such extra; {choices(extra, declared.extras)}"
+            )
     tables = declared.extras | declared.groups
     usual: list[str] = [each for each in _FOR_TESTS if each in tables] or ["dev"]
     groups = [each for each in usual if each in declared.groups]
@@ -73,21 +74,22 @@ def _needs(project: Project, name: str, kernels: list[str]) -> tuple[list[str], 
     needed = [*declared.base, *(item for each in groups for item in declared.groups[each])]
     needed += [item for extra in extras for item in declared.extras.get(extra, ())]
     for item in needed:  # It grows, since `project[other]` stands for that other extra.
-        for extra in (
-            sorted({*map(canonicalize_name, item.extras)} - {*extras}) if item.name == declared.name else ()
-        ):
+        included = map(canonicalize_name, item.extras if item.name == declared.name else ())
+        for extra in sorted(set(included) - set(extras)):
             extras.append(extra)
             needed += declared.extras.get(extra, ())
-    for package in {"torch", *kernels} - {item.name for item in (*needed, *project.choices.packages)}:
-        offers = [
-            extra for extra, items in declared.extras.items() if package in {item.name for item in items}
-        ]
+    for package in {"torch", *kernels} - _names(needed + project.choices.packages):
+        offers = [extra for extra, items in declared.extras.items() if package in _names(items)]
         if offers[1:] or (offers and package == "torch"):  # One extra's torch may be for other hardware.
             flag = f"--extra {name}=NAME chooses among {listed(offers, 8)}"
             raise QaError(f"{package} comes only through an extra. {flag}")
         extras += offers
         needed += [item for extra in offers for item in declared.extras[extra]]
     return list(dict.fromkeys(extras)), groups, [item for item in needed if item.name != declared.name]
+
+
+def _names(requirements: Requirements) -> set[str]:
+    return {item.name for item in requirements}
 
 
 def _own_lines(project: Project, requirements: Requirements, conditions: list[str]) -> Iterator[str]:
@@ -98,15 +100,10 @@ def _own_lines(project: Project, requirements: Requirements, conditions: list[st
         yield re.sub(r"(git\+\w+://[^/]*/[^@#\s]*)(@[^#\s]+)?", rf"\1@{commit[0]}", line) if commit else line
     yield from project.declared.lines
     for name in ("torch", *(item.name for item in requirements)):
-        sources = project.uv.sources.get(name, ())
-        yield from (
-            f"--extra-index-url {each.index.url}"
-            for each in sources
-            if each.index and each.condition in conditions
-        )
+        for source in project.uv.sources.get(name, ()):
+            if source.index and source.condition in conditions:
+                yield f"--extra-index-url {source.index.url}"
         if index := project.declared.indexes.get(name):
             if not project.version(name):
-                raise QaError(
-                    f"{name} has no exact version, so a namesake could beat {index}. Run `poetry lock`"
-                )
+                raise QaError(f"{name} has no exact version, so a namesake could win. Run `poetry lock`")
             yield f"--extra-index-url {index}"

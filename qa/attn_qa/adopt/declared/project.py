@@ -1,6 +1,7 @@
 """What a repository declares and what the user's flags add, and the versions that follow from both."""
 
 import platform
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -50,6 +51,8 @@ class Project:
             packages = [each for each in tree.toml(self.lock).get("package", ()) if "version" in each]
             packages.sort(key=lambda each: ("+" not in each["version"], Version(each["version"])))
             self.locked = {str(canonicalize_name(each["name"])): each for each in packages}
+        counts = Counter(canonicalize_name(each["name"]) for each in packages)
+        self.locked_once = {str(name) for name, count in counts.items() if count == 1}
         replaced = {item.name for item in choices.packages} & self.locked.keys() - COMPILED
         self.uses_uv_lock = choices.uv_lock or (tree.text("uv.lock").startswith("version") and not replaced)
 

@@ -42,10 +42,8 @@ def torch_lines(project: Project) -> list[str]:
     if own.url or not version:
         return [as_line(own)]
     build = re.search(r"\+(cu\d+|cpu)$", version)
-    return [
-        f"torch=={version}",
-        *([f"--extra-index-url {PYTORCH_INDEX}/{build[1]}"] if build and not has_index else []),
-    ]
+    index = [f"--extra-index-url {PYTORCH_INDEX}/{build[1]}"] if build and not has_index else []
+    return [f"torch=={version}", *index]
 
 
 def _tested(project: Project, name: str) -> str | None:
@@ -86,9 +84,8 @@ def _fa4_lines(project: Project) -> list[str]:
     if all((project.version(name) or _tested(project, name)) == _TESTED[name] for name in FA4_STACK):
         cu13 = "[cu13]" if _torch(project)[1].startswith("cu13") else ""
         return [f"{name}{cu13 * name.endswith('dsl')}=={_TESTED[name]}" for name in FA4_STACK]
-    lines = [
-        as_line(own) for own in map(project.requirement, FA4_STACK) if own and (own.url or own.specifier)
-    ]
+    named = filter(None, map(project.requirement, FA4_STACK))
+    lines = [as_line(each) for each in named if each.url or each.specifier]
     lines += [f"{name}=={version}" for name in FA4_STACK if (version := project.version(name))]
     # FA4 has only pre-releases, which a resolver takes only when a requirement names one.
     return lines if any("flash-attn-4" in line for line in lines) else ["flash-attn-4>=4.0.0b1", *lines]
@@ -108,10 +105,8 @@ def _external(project: Project, name: str) -> dict[str, str]:
     if place:
         return {"version": version, "sdist": place}
     indexes = [each.index.url for each in project.uv.sources.get(name, ()) if each.index]
-    if (
-        not (index := project.declared.indexes.get(name) or next(iter(indexes), None))
-        and name == "flash-attn-3"
-    ):
+    index = project.declared.indexes.get(name) or next(iter(indexes), None)
+    if not index and name == "flash-attn-3":
         series, cuda = _torch(project)
         if not series or series < Version("2.9"):  # It is built on the stable ABI of that release.
             raise QaError(
@@ -125,13 +120,13 @@ def _external(project: Project, name: str) -> dict[str, str]:
 def _from_hub(project: Project, kernel: str) -> dict[str, Any]:
     repository, _, revision = kernel.partition("@")
     with reading("kernels.lock"):
-        locked = {
-            each["repo_id"]: each["sha"] for each in json.loads(project.tree.text("kernels.lock") or "[]")
-        }
-    if not re.fullmatch(r"[0-9a-f]{40}", revision := revision or locked.get(repository, "main")):
+        entries = json.loads(project.tree.text("kernels.lock") or "[]")
+        revision = revision or next(
+            (each["sha"] for each in entries if each["repo_id"] == repository), "main"
+        )
+    if not re.fullmatch(r"[0-9a-f]{40}", revision):
         if not project.choices.network or os.environ.get("HF_HUB_OFFLINE"):
             raise QaError(f"`{revision}` can move. Name its commit with --hub-kernel {repository}@COMMIT")
-        revision = commit_of(
-            f"{os.environ.get('HF_ENDPOINT', 'https://huggingface.co')}/{repository}", revision
-        )
+        hub = os.environ.get("HF_ENDPOINT", "https://huggingface.co")
+        revision = commit_of(f"{hub}/{repository}", revision)
     return {"hub_kernel": {"repository": repository, "revision": revision}}

@@ -48,11 +48,8 @@ def _pytest_arguments(run: Run) -> list[str] | None:
     """Without the tests that they name. None unless the command is pytest as a suite would start it."""
     if len(run.seen.pytest_runs) != 1 or run.folder != run.root_then:
         return None
-    words, arguments, named = (
-        run.report.command,
-        [*run.seen.pytest_runs[0].arguments],
-        run.seen.pytest_runs[0].named,
-    )
+    (pytest,) = run.seen.pytest_runs
+    words, arguments, named = run.report.command, list(pytest.arguments), pytest.named
     start = len(words) - len(arguments)
     head = " ".join(words[:start])
     entering = _ENTERING.match(head) and re.search(rf"(?<= ){_PYTEST.pattern}$", head)
@@ -82,7 +79,5 @@ def _as_folders(root: Path, paths: Sequence[str]) -> list[str]:
         if len(held := set(test_files_in(folder))) > 1
         and held == {path for path in named if path.is_relative_to(folder)}
     ]
-    widest = (
-        next((each for each in whole if (root / path).is_relative_to(each)), root / path) for path in paths
-    )
+    widest = (next(filter((root / path).is_relative_to, whole), root / path) for path in paths)
     return list(dict.fromkeys(str(path.relative_to(root)) for path in widest))

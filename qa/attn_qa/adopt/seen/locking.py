@@ -12,7 +12,7 @@ from attn_qa import files
 from attn_qa.adopt import building
 from attn_qa.adopt.declared.dependencies import read_declared
 from attn_qa.adopt.notes import Notes, listed
-from attn_qa.adopt.proposal import FA4_STACK, without_empty
+from attn_qa.adopt.proposal import FA4_STACK, lines_text, without_empty
 from attn_qa.adopt.seen import commands, packages
 from attn_qa.adopt.seen.reports import Run
 from attn_qa.adopt.tree import Tree
@@ -21,7 +21,7 @@ from attn_qa.envs.lock.lockfile import Pin
 from attn_qa.envs.lock.resolve import write_lock
 from attn_qa.errors import QaError
 from attn_qa.installed import markers_for
-from attn_qa.matrix import Environment, Matrix, choices, editing, load, loads
+from attn_qa.matrix import Matrix, choices, editing, load, loads
 from attn_qa.model.kernel import GENERATIONS
 
 _SHARING_FILES = {"fa2": "fa4", "fa4": "fa2"}
@@ -53,10 +53,8 @@ def lock(
         setup_cfg = building.setup_cfg(Tree(matrix.root))
         written = [matrix.root / "envs" / f"{name}.in", locks.own_lock_path(matrix, name)]
         if os.path.lexists(written[0]):
-            raise QaError(
-                f"{written[0]} would be lost. Remove it, or remove `existing` and run `attn-qa lock`"
-            )
-        files.write(written[0], "".join(f"{line}\n" for line in dict.fromkeys(lines)), building.NAMED)
+            raise QaError(f"{written[0]} would be lost. Remove it, or remove `existing` and lock that")
+        files.write(written[0], lines_text(lines), building.NAMED)
         seen = [Pin(each, f"{each}=={version}", version) for each, version in versions.items()]
         try:
             write_lock(matrix, name, prefer=seen, external_indexes=network)
@@ -66,9 +64,8 @@ def lock(
         building.add_to_setup_cfg(matrix.root, setup_cfg, notes)
     files.write(path, text, files.MATRIX)
     locked = locks.pinned_versions(matrix, name)
-    if unlike := [
-        f"{each} {locked[each]}" for each in versions if locked.get(each) not in (None, versions[each])
-    ]:
+    unlike = [f"{each} {locked[each]}" for each in versions if locked.get(each) not in (None, versions[each])]
+    if unlike:
         notes.needed.append(f"The lock of {name} differs from the run in {listed(unlike, 12)}.")
     return [*written, path]
 
@@ -80,9 +77,7 @@ def _draft(
     environment, first = matrix.environments[name], runs[0]
     for run in runs:
         if _versions(run) != _versions(first):
-            raise QaError(
-                f"{first.file} and {run.file} hold unlike packages; expected one environment's runs"
-            )
+            raise QaError(f"{first.file} and {run.file} hold unlike packages; expected one environment")
     # FA4 runs inside FA2's package, which is then imported and not needed.
     rival = _SHARING_FILES.get(environment.generation)
     unwanted = {rival, environment.generation if environment.hub_kernel else None}
@@ -93,17 +88,12 @@ def _draft(
         fields["alongside"] = [each for each in environment.alongside if each != rival] or None
     own = {name: each.version for name, each in wanted.packages.items() if not each.url}
     notes.needed += _doubts(matrix, name, wanted)
-    if from_uv := None if chosen else _from_uv_lock(text, matrix, environment, fields, first, wanted):
+    if from_uv := None if chosen else _from_uv_lock(text, matrix, name, fields, first, wanted):
         notes.decided.append(f"{name} is built from your uv.lock, which has the versions that the run used.")
         return from_uv, None, own
-    fields |= without_empty(
-        {
-            "external": wanted.external,
-            "overrides": sorted(set(wanted.overrides)),
-            "exclude": sorted(set(wanted.exclude)),
-            "groups": [list(FA4_STACK)] if wanted.packages.keys() >= set(FA4_STACK) else [],
-        }
-    )
+    departures = {"overrides": sorted(set(wanted.overrides)), "exclude": sorted(set(wanted.exclude))}
+    groups = [list(FA4_STACK)] if wanted.packages.keys() >= set(FA4_STACK) else []
+    fields |= without_empty({"external": wanted.external, **departures, "groups": groups})
     notes.decided.append(f"envs/{name}.in asks for the packages that the run used, at their versions.")
     return editing.set_environment(text, matrix.path, name, fields), wanted.lines, own
 
@@ -113,12 +103,7 @@ def _versions(run: Run) -> dict[str, str]:
 
 
 def _from_uv_lock(
-    text: str,
-    matrix: Matrix,
-    environment: Environment,
-    fields: dict[str, Any],
-    run: Run,
-    wanted: packages.Wanted,
+    text: str, matrix: Matrix, name: str, fields: dict[str, Any], run: Run, wanted: packages.Wanted
 ) -> str | None:
     """The matrix with the first choice of extras for which uv.lock gives what the run used."""
     tree = Tree(matrix.root)
@@ -126,31 +111,18 @@ def _from_uv_lock(
         return None
     declared, markers = read_declared(tree, Notes()), markers_for(run.python.version)
 
-    def installed(tables: dict[str, list[Requirement]]) -> list[str]:
-        return [
-            name
-            for name, items in tables.items()
-            if all(
-                item.name in run.packages
-                for item in items
-                if not item.marker or item.marker.evaluate(markers)
-            )
-        ]
+    def is_installed(item: Requirement) -> bool:
+        return item.name in run.packages or bool(item.marker and not item.marker.evaluate(markers))
 
-    used = {name: each for name, each in wanted.packages.items() if each.used and each != run.project}
-    extras = installed(declared.extras)
+    extras = [extra for extra, items in declared.extras.items() if all(map(is_installed, items))]
+    groups = [group for group, items in declared.groups.items() if all(map(is_installed, items))]
+    used = [each for each in wanted.packages.values() if each.used and each != run.project]
     for choice in ([], *([extra] for extra in extras), extras):
-        selection = {
-            "uv_lock": "uv.lock",
-            "extras": choice or None,
-            "dependency_groups": installed(declared.groups),
-        }
-        edited = editing.set_environment(text, matrix.path, environment.name, fields | selection)
+        selection = {"uv_lock": "uv.lock", "extras": choice or None, "dependency_groups": groups}
+        edited = editing.set_environment(text, matrix.path, name, fields | selection)
         with contextlib.suppress(QaError):  # uv refuses extras that conflict.
-            pins = locks.exported_lock(loads(edited, matrix.path), environment.name).select(markers)
-            if all(
-                name in pins and pins[name].version in (None, each.version) for name, each in used.items()
-            ):
+            pins = locks.exported_lock(loads(edited, matrix.path), name).select(markers)
+            if all(each.name in pins and pins[each.name].version in (None, each.version) for each in used):
                 return edited
     return None
 
@@ -165,9 +137,8 @@ def _doubts(matrix: Matrix, name: str, wanted: packages.Wanted) -> Iterator[str]
                 f"The run did not show where {external['name']} came from. The venv takes it from {source}. "
                 "`attn-qa wheelhouse --adopt` puts your own wheel in its place."
             )
-    if from_conda := [
-        each.name for each in wanted.packages.values() if each.used and each.installer == "conda"
-    ]:
+    from_conda = [each.name for each in wanted.packages.values() if each.used and each.installer == "conda"]
+    if from_conda:
         yield f"conda built {listed(from_conda)}. The venv gets the same versions from your package index."
     for suite in matrix.suites.values():
         if name in suite.environment and commands.chooses_its_own_python(suite.command or ()):

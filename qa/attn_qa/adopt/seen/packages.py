@@ -88,14 +88,12 @@ def _lines(run: Run, package: Package) -> list[str] | None:
     """None if an index's package of that name and version could be another, or a stranger's."""
     if place := _place(run, package):
         return [f"{package.name} @ {place}" if "://" in place else "-e " * package.editable + place]
+    if package.url:
+        return None
     pin = f"{package.name}=={package.version}"
-    if (
-        not package.url
-        and package.name.startswith("torch")
-        and (own := _PYTORCH_BUILD.fullmatch(package.version))
-    ):
+    if package.name.startswith("torch") and (own := _PYTORCH_BUILD.fullmatch(package.version)):
         return [pin, f"--extra-index-url {PYTORCH_INDEX}/{'nightly/' * bool(own['nightly'])}{own['build']}"]
-    return None if package.url or "+" in package.version else [pin]
+    return None if "+" in package.version else [pin]
 
 
 def _external(run: Run, package: Package, place: str | None) -> dict[str, Any]:
@@ -125,13 +123,9 @@ def _add_departures(
     """Images go against what their packages declare, as with a newer cuDNN than torch asks for."""
     for requirement in map(Requirement, package.requires):
         name = canonicalize_name(requirement.name)
-        if name in chosen:
-            continue
-        if name not in installed:
+        there = installed.get(name)
+        if name not in chosen and not there:
             found.exclude.append(name)
-        elif (
-            name not in COMPILED
-            and not installed[name].url
-            and not requirement.specifier.contains(installed[name].version, prereleases=True)
-        ):
-            found.overrides.append(f"{name}=={installed[name].version}")
+        elif there and name not in {*chosen, *COMPILED} and not there.url:
+            is_met = requirement.specifier.contains(there.version, prereleases=True)
+            found.overrides += [] if is_met else [f"{name}=={there.version}"]

@@ -114,6 +114,5 @@ def _explain(title: str, suite: dict[str, Any], run: Run, notes: Notes) -> None:
     if stray := {each.kernel for each in seen.kernels} & set(GENERATIONS.values()) - set(kernels):
         notes.needed.append(f"{title} does not count {listed(stray)}, which came from no installed package.")
     notes.unknown.append(
-        "Whether your tests need other variables than the matrix names. Those of kernel libraries are kept, "
-        "and those that your own code names."
+        "Whether your tests need more variables than the matrix names, as for a library that reads its own."
     )

@@ -1,10 +1,6 @@
 """Gathering into one folder all that a machine with no network needs."""
 
-import base64
-import hashlib
-import io
 import platform
-import zipfile
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -13,7 +9,6 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-import attn_qa
 from attn_qa import files
 from attn_qa.envs.build import external, external_build, fresh, image
 from attn_qa.envs.build.spec import spec_for
@@ -75,11 +70,9 @@ class Wheelhouse:
                 self._add_external(name, package, target)
 
     def add_tools(self) -> None:
-        """attn-qa with nox, uv and the rest, for `pip install --no-index`."""
-        own = metadata.distribution("attn-qa")
-        requirements = [Requirement(text) for text in own.requires or ()]
+        """nox, uv and all else that attn-qa requires, for `pip install --no-index`."""
+        requirements = [Requirement(text) for text in metadata.requires("attn-qa") or ()]
         self._add_resolved(self._installer("wheelhouse"), requirements, self._default_python)
-        _pack_attn_qa(own, self.folder)
 
     def adopt(
         self,
@@ -239,20 +232,3 @@ def _locked_torch(matrix: Matrix, name: str) -> str:
         raise BrokenEnvironment(f"Environment {name} varies torch. Say with --torch which this wheel is for.")
     locked = locks.pinned_versions(matrix, name).get("torch")
     return f"=={locked}" if locked else ""
-
-
-def _pack_attn_qa(own: metadata.Distribution, folder: Path) -> None:
-    """From the running code, which may have come from a checkout, a git URL or a wheel long gone."""
-    package, info = Path(attn_qa.__file__).parent, f"attn_qa-{own.version}.dist-info"
-    sources = (file for file in sorted(package.rglob("*")) if file.is_file() and file.suffix != ".pyc")
-    contents = {str(file.relative_to(package.parent)): file.read_bytes() for file in sources}
-    for name in ("METADATA", "WHEEL", "entry_points.txt", "licenses/LICENSE"):
-        contents[f"{info}/{name}"] = (own.read_text(name) or "").encode()
-    record = [f"{info}/RECORD,,"]
-    with zipfile.ZipFile(packed := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as wheel:
-        for name, data in contents.items():
-            wheel.writestr(name, data)
-            digest = base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode().rstrip("=")
-            record.append(f"{name},sha256={digest},{len(data)}")
-        wheel.writestr(f"{info}/RECORD", "\n".join(record))
-    files.write(folder / f"attn_qa-{own.version}-py3-none-any.whl", packed.getvalue(), manifest.WHEEL)
