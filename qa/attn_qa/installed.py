@@ -1,8 +1,11 @@
 """Read another Python's packages from their files. `attn-qa run` does that too, and must start without uv."""
 
+import json
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from importlib import metadata
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 from packaging.markers import default_environment
 from packaging.requirements import InvalidRequirement, Requirement
@@ -44,3 +47,19 @@ def on_path(folders: Iterable[Path]) -> dict[str, metadata.Distribution]:
         if is_normalized_name(canonicalize_name(name)) and distribution.version:
             found.setdefault(canonicalize_name(name), distribution)
     return found
+
+
+def source_url(distribution: metadata.Distribution) -> str | None:
+    """Where it was installed from, without credentials, unless that was an index (PEP 610)."""
+    if not (direct := json.loads(distribution.read_text("direct_url.json") or "{}")):
+        return None
+    url = re.sub(r"(https?://)[^/]+@", r"\1", direct["url"])
+    if vcs := direct.get("vcs_info"):
+        url = f"{vcs['vcs']}+{url}@{vcs['commit_id']}"
+    return url + (f"#subdirectory={direct['subdirectory']}" if "subdirectory" in direct else "")
+
+
+def source_path(distribution: metadata.Distribution) -> Path | None:
+    """The folder or wheel on this machine that it was installed from."""
+    url = urlsplit(source_url(distribution) or "")
+    return Path(unquote(url.path)).resolve() if url.scheme == "file" else None

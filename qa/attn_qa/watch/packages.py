@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -13,7 +12,7 @@ from typing import Any
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from attn_qa.installed import markers_for, on_path, requirements_of
+from attn_qa.installed import markers_for, on_path, requirements_of, source_url
 from attn_qa.model.observed import Package, Python
 
 Event = dict[str, Any]
@@ -81,21 +80,13 @@ def _package(
         name=name,
         version=installed.version,
         installer=installer,
-        url=_url(direct) if installer != "conda" else None,  # conda keeps the folder that it was built in.
+        url=source_url(installed)
+        if installer != "conda"
+        else None,  # conda keeps the folder that it was built in.
         editable=editable,
         requires=tuple(str(each) for each in requires if not each.url),
         used=used or editable,
     )
-
-
-def _url(direct: dict[str, Any]) -> str | None:
-    """From the record that installers keep of what came from no index (PEP 610)."""
-    if not direct:
-        return None
-    url = re.sub(r"(https?://)[^/]+@", r"\1", direct["url"])  # Without its credentials.
-    if vcs := direct.get("vcs_info"):
-        url = f"{vcs['vcs']}+{url}@{vcs['commit_id']}"
-    return url + (f"#subdirectory={direct['subdirectory']}" if "subdirectory" in direct else "")
 
 
 def _hidden(modules: dict[str, str]) -> Iterator[str]:

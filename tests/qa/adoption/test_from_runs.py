@@ -215,7 +215,7 @@ class TestOneReport:
             ({"counts": {}}, [], "no test passed"),
             ({"observed": None}, [], "Run the command again"),
             ({"pythons": []}, [], "no Python that could be watched"),
-            ({"command": ["train", "--token=****"]}, [], "held a secret"),
+            ({"command": ["train", "--token=****"]}, [], "which no matrix may"),
             ({"kernels": 3}, [], "is no report of `attn-qa run --json`: kernels"),
             ({}, ["--generation=fa2"], "cannot go with --from"),
         ],

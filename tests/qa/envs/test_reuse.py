@@ -140,7 +140,7 @@ def lose_site_packages(project, venv):
         (delete_a_record, "alpha 1.0 has no RECORD"),
         (garble_a_record, "alpha 1.0 has no RECORD"),
         (rename_the_metadata, "alpha old is installed, and 1.0 is locked"),
-        (drop_in_code, "no distribution owns local.pth, flash_attn/__init__.py"),
+        (drop_in_code, "no distribution owns flash_attn/__init__.py, local.pth"),
         (open_to_the_system, "pyvenv.cfg was changed"),
         (lose_python, "its Python"),
         (lose_site_packages, "alpha 1.0 is missing"),

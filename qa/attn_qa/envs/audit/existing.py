@@ -1,17 +1,17 @@
 """The audit of a Python that is not ours. An image patches and strips its files, and answers for that."""
 
-import json
 import os
 from collections.abc import Iterator, Mapping
 from importlib import metadata
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
 
-from attn_qa.envs.audit.integrity import is_hash, some
+from attn_qa.envs.audit.integrity import is_hash
 from attn_qa.envs.audit.packages import HUB_LOADER
 from attn_qa.envs.files import file_hash
+from attn_qa.installed import source_path
 from attn_qa.matrix import Environment
 from attn_qa.model.kernel import GENERATIONS
+from attn_qa.model.wording import some
 
 Installed = Mapping[str, metadata.Distribution]
 _FA4_FOLDER = "flash_attn/cute/"  # FA2 ships an early copy, and never runs it.
@@ -33,7 +33,7 @@ def problems(environment: Environment, installed: Installed, root: Path) -> Iter
         for name in own:
             yield from _overwritten(name, installed)
     project = (root / environment.project_path).resolve()
-    if environment.project != "none" and project not in map(_folder, installed.values()):
+    if environment.project != "none" and project not in map(source_path, installed.values()):
         yield (
             f"it says `project: {environment.project}`, and holds no package from {project}. "
             "Install that first, as in the architecture's `setup`"
@@ -58,8 +58,3 @@ def _overwritten(name: str, installed: Installed) -> Iterator[str]:
 
 def _hashes(distribution: metadata.Distribution) -> dict[str, str]:
     return {str(file): file.hash.value for file in distribution.files or () if file.hash}
-
-
-def _folder(distribution: metadata.Distribution) -> Path | None:
-    direct = json.loads(distribution.read_text("direct_url.json") or "{}")
-    return Path(unquote(urlsplit(direct["url"]).path)).resolve() if "dir_info" in direct else None

@@ -3,17 +3,15 @@
 import contextlib
 import csv
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import PathDistribution
 from pathlib import Path
 
-from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from attn_qa.envs.files import text_hash
-from attn_qa.installed import requirements_of
 from attn_qa.model.kernel import GENERATIONS
 
 KERNEL_TOOLCHAIN = ("nvidia-cutlass-dsl", "quack-kernels", "nvidia-cudnn-frontend")
@@ -60,9 +58,6 @@ class Distribution:
             for row in csv.reader(self.record.splitlines()):
                 if len(row) == 3 and not row[0].endswith(".pyc"):
                     yield row
-
-    def requires(self, markers: Mapping[str, str], extras: Iterable[str] = ()) -> Iterator[Requirement]:
-        return requirements_of(self.metadata, markers, extras)
 
 
 def distributions(folder: Path) -> list[Distribution]:

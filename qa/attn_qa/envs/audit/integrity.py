@@ -15,6 +15,7 @@ from stat import S_ISDIR
 
 from attn_qa.envs.audit.installed import Distribution
 from attn_qa.envs.files import file_hash
+from attn_qa.model.wording import some
 
 # Hashing torch's libraries would add seconds to every build. Outside the kernel packages, a file this
 # large is judged by its size at first, and hashed once any file of its package has been touched.
@@ -93,10 +94,6 @@ def _is_namespace(file: Path) -> bool:
         return False
     code = re.sub(rb'(?s)""".*?"""|#[^\n]*', b"", file.read_bytes())
     return not code.strip() or (len(code) < 300 and bool(re.search(rb"extend_path|declare_namespace", code)))
-
-
-def some(items: Sequence[str]) -> str:
-    return ", ".join(items[:3]) + (f" and {len(items) - 3} more" if len(items) > 3 else "")
 
 
 def _signature(site: Path, distribution: Distribution, kernel: bool) -> str:

@@ -10,6 +10,7 @@ from attn_qa.envs.audit.installed import Distribution, is_kernel_package
 from attn_qa.envs.build.image import not_borrowed
 from attn_qa.envs.build.spec import Spec
 from attn_qa.envs.build.stamp import Stamp
+from attn_qa.installed import requirements_of
 from attn_qa.model.kernel import GENERATIONS
 
 HUB_LOADER = "kernels"
@@ -91,11 +92,10 @@ def unmet_requirements(
         *(canonicalize_name(Requirement(text).name) for text in environment.overrides),
     }
     for distribution in requirers:
-        for requirement in distribution.requires(spec.interpreter.markers):
+        for requirement in requirements_of(distribution.metadata, spec.interpreter.markers):
             name = canonicalize_name(requirement.name)
-            met = name in installed and requirement.specifier.contains(
-                installed[name].version, prereleases=True
-            )
+            there = installed.get(name)
+            met = there and requirement.specifier.contains(there.version, prereleases=True)
             if not met and name not in waived:
                 yield distribution, requirement
 

@@ -20,6 +20,7 @@ from attn_qa.envs.files import text_hash
 from attn_qa.envs.lock.lockfile import Lock, Pin, file_name, local_path
 from attn_qa.envs.pyproject import read_pyproject
 from attn_qa.files import folders
+from attn_qa.installed import requirements_of
 from attn_qa.process import say
 
 
@@ -92,9 +93,7 @@ def tools_in_venv(lock: Lock, names: Iterable[str]) -> list[Requirement]:
 
 def _require_local_packages(spec: Spec) -> None:
     for pin in spec.pins.values():
-        path = (
-            local_path(pin.requirement, spec.installer.root) if pin.place and "://" not in pin.place else None
-        )
+        path = local_path(pin.requirement, spec.installer.root) if "://" not in pin.place else None
         if path and not (path.is_file() or read_pyproject(path).installable):
             raise BrokenEnvironment(
                 f"The lock takes {pin.name} from {pin.place}, where there is no package. "
@@ -136,9 +135,8 @@ def _install(
         # A commit is its own hash, and a project's uv.lock has none where its index gave none.
         groups[pin.indexes, bool(pin.hashes)].append(_carried(spec, pin).render())
     for (indexes, hashed), lines in groups.items():
-        file = (
-            spec.folder / f"pins-{text_hash(''.join(lines))[:8]}.txt"
-        )  # Kept, so that the command can be repeated.
+        # Kept, so that the command can be repeated.
+        file = spec.folder / f"pins-{text_hash(''.join(lines))[:8]}.txt"
         files.write(file, "".join(lines), files.OWN)
         installer = spec.installer.held_to(indexes, hashed=hashed)
         installer.uv(
@@ -174,7 +172,9 @@ def _too_old(spec: Spec, borrowed: dict[str, Distribution]) -> set[str]:
     unmet = packages.unmet_requirements(spec, installed, {item.name: item for item in installed} | borrowed)
     names: set[str] = {canonicalize_name(requirement.name) for _, requirement in unmet}
     names = (names & borrowed.keys() & spec.pins.keys()) - {"torch", *spec.environment.borrow}
-    for requirement in (item for lender in borrowed.values() for item in lender.requires(markers) if names):
+    for requirement in (
+        item for lender in borrowed.values() for item in requirements_of(lender.metadata, markers) if names
+    ):
         name = canonicalize_name(requirement.name)
         if name in names and not requirement.specifier.contains(
             spec.pins[name].version or "0", prereleases=True

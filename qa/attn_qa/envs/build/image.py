@@ -19,6 +19,7 @@ from attn_qa.envs.errors import BrokenEnvironment
 from attn_qa.envs.files import text_hash
 from attn_qa.envs.interpreter import Interpreter, probe
 from attn_qa.envs.lock.lockfile import Pin, asked_for, dependencies
+from attn_qa.installed import requirements_of
 from attn_qa.matrix import Environment
 
 # The image's own scripts start the image's Python, and `torchrun` would then test the image's packages.
@@ -57,7 +58,7 @@ class Image:
                 continue
             seen.add(item)
             lent[name] = self.distributions[name]
-            for requirement in lent[name].requires(self.interpreter.markers, extras):
+            for requirement in requirements_of(lent[name].metadata, self.interpreter.markers, extras):
                 waiting.append((canonicalize_name(requirement.name), frozenset(requirement.extras)))
         return lent
 

@@ -1,9 +1,7 @@
 """Installing the repository's own package, without moving anything that is locked."""
 
 import contextlib
-import json
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
 
 from packaging.utils import canonicalize_name
 
@@ -12,6 +10,7 @@ from attn_qa.envs.build.buildtools import build_tools, own_build_folder
 from attn_qa.envs.build.spec import Spec
 from attn_qa.envs.errors import BrokenEnvironment
 from attn_qa.envs.pyproject import read_pyproject
+from attn_qa.installed import source_path
 
 PROJECT = "the project"
 
@@ -53,18 +52,11 @@ def install(spec: Spec) -> str:
             "describes a package. Add one, or say `project: none`."
         )
     install_folder(spec, root, editable=mode == "editable", title=PROJECT)
-    own = next(
-        distribution
-        for distribution in distributions(spec.site_packages)
-        if _origin(distribution.metadata.read_text("direct_url.json")) == root.resolve()
-    )
+    installed = distributions(spec.site_packages)
+    own = next(each for each in installed if source_path(each.metadata) == root.resolve())
     if own.name in spec.pins or any(own.name == external.name for external in spec.environment.external):
         raise BrokenEnvironment(
             f"The project is {own}, and would replace the {own.name} that environment {name} pins. "
             f"List {own.name} under `exclude`, or say `project: none`."
         )
     return own.name
-
-
-def _origin(direct_url: str | None) -> Path | None:
-    return Path(unquote(urlsplit(json.loads(direct_url)["url"]).path)).resolve() if direct_url else None
