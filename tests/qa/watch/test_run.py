@@ -8,6 +8,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import time
 import venv
 
 import pytest
@@ -121,6 +122,47 @@ def test_signals_reach_the_command_once():
         assert (process.wait(), process.stdout.read()) == (128 + signal.SIGTERM, "")
     os.close(ours)
     os.close(theirs)
+
+
+COUNTS = """
+import signal
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+print("ready", flush=True)
+signal.sigwait([signal.SIGTERM])
+print("again" if signal.sigtimedwait([signal.SIGTERM], 1) else "once")
+"""
+
+
+def test_a_signal_to_the_whole_group_comes_once():
+    command = [*RUN, "--", sys.executable, "-c", COUNTS]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True) as process:
+        assert process.stdout.readline() == "ready\n"
+        os.kill(process.pid, signal.SIGSTOP)  # So that a second signal could not merge with the first.
+        os.killpg(process.pid, signal.SIGTERM)
+        time.sleep(0.1)
+        os.kill(process.pid, signal.SIGCONT)
+        assert (process.stdout.read(), process.wait()) == ("once\n", 0)
+
+
+def test_ctrl_c_ends_a_shells_loop_once_the_report_is_out():
+    ours, theirs = pty.openpty()
+    job = [*RUN, "--", sys.executable, "-c", "import time; print('ready', flush=True); time.sleep(5)"]
+    loop = ["setsid", "--ctty", "bash", "-c", 'for round in 1 2; do "$@"; done', "bash", *job]
+    with subprocess.Popen(
+        loop, stdin=theirs, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as shell:
+        assert shell.stdout.readline() == "ready\n"
+        os.write(ours, b"\x03")
+        more, report = shell.communicate()
+    assert (more, "the command exited with status 130" in report) == ("", True)
+    os.close(ours)
+    os.close(theirs)
+
+
+@pytest.mark.parametrize("budget", ["-1", "101", "nan", "much"])
+def test_a_budget_must_be_a_percentage(budget):
+    done = subprocess.run([*RUN, f"--budget={budget}", "--", "true"], capture_output=True, text=True)
+    assert (done.returncode, "expected a number from 0 to 100" in done.stderr) == (2, True)
 
 
 @pytest.mark.parametrize(
