@@ -83,7 +83,6 @@ x-kernels: &kernels
   args: [-n, 8]
   directions: [forward, backward]
   verify: true
-  allowed_unverified: [dropout]
   allowed_skips: [expected refusal, not in this build]
 
 # One process, since a test takes up to 30 GB. The tests judge attn's results: a kernel's own may need mending.
@@ -174,6 +173,15 @@ suites:
     verify: true
     min_passed: 30
     min_calling: 30
+    when: [label, nightly, manual]
+  l0_witness_gpu: # Whole jobs under `attn-qa run --verify`: late faults, memory and CUDA graphs.
+    level: L0
+    environment: cpu
+    architectures: [sm80, b200]
+    tests: [tests/witness_gpu]
+    paths: [qa/attn_qa/witness/verify/**, qa/attn_qa/witness/graphs.py, qa/attn_qa/witness/checking.py]
+    args: [-n, 6]
+    min_passed: 17
     when: [label, nightly, manual]
   l0_qa:
     level: L0

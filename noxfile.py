@@ -29,6 +29,7 @@ WITH_TORCH = (
     "qa/attn_qa/witness/recorder.py qa/attn_qa/witness/replay benchmarks/slowing.py "
     "examples/own_kernel/sliding.py examples/own_kernel/readers.py "
     "examples/silent_fault.py benchmarks/witness_overhead.py benchmarks/transformers_speed.py "
+    "benchmarks/witness_jobs.py benchmarks/planted_faults.py "
     "benchmarks/preferences.py benchmarks/cp_efficiency.py benchmarks/cp_replay.py"
 )
 # By suite: the folders whose tests build no venv and compile nothing.

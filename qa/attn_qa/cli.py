@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import itertools
 import os
 import sys
 import traceback
@@ -43,10 +44,11 @@ def _parser(arguments: Sequence[str]) -> argparse.ArgumentParser:
     parser = _Parser(prog="attn-qa", description="Test attention code from one matrix.")
     _add_matrix_option(parser, default=Path("matrix.yaml"))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    own = list(itertools.takewhile(lambda word: word != "--", arguments))  # The rest is the user's command.
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         _add_matrix_option(command, default=argparse.SUPPRESS)
-        if name in arguments:  # Only the command that runs pays for its imports.
+        if name in own:  # Only the command that runs pays for its imports.
             module = importlib.import_module(f"attn_qa.commands.{name}")
             module.configure(command)
             command.set_defaults(run=module.run)

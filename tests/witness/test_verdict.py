@@ -43,7 +43,7 @@ def test_every_way_past_the_verifier_is_named(witnessed):
     assert "dropout" in " ".join(math["fallback_reasons"]).lower()
     assert reasons(report) == {
         "a profiler is recording, in flash forward (cpu, float32, causal)",
-        "dropout, in math forward (cpu, float32, dropout)",
+        "dropout, with too few rows or answers to judge, in math forward (cpu, float32, dropout)",
         "NaN or infinity in the input, in flash forward (cpu, float16)",
         "a kernel with unknown arguments, in mine:attend forward (cpu)",
         "no call was verified, in mine:attend",
@@ -80,7 +80,7 @@ def test_a_check_that_fails_is_not_made_up_for_by_one_that_passed(witnessed):
         import sys, torch
         q = torch.randn(1, 2, 16, 16)
         torch.nn.functional.scaled_dot_product_attention(q, q, q)
-        sys.modules["attn_qa_plugin.verify.checker"].judge = lambda *args: bytearray(2**62)
+        sys.modules["attn_qa_plugin.verify.examination"].judge = lambda *args, **kwargs: bytearray(2**62)
         torch.nn.functional.scaled_dot_product_attention(q, q, q)
     """
     done, report = witnessed({"script.py": job}, "--verify")

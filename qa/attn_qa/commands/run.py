@@ -14,6 +14,7 @@ from attn_qa.matrix import load
 from attn_qa.model.kernel import BUILT_IN, KernelFamily
 from attn_qa.process import say
 from attn_qa.report import page
+from attn_qa.run.witnessing import BUDGET, new_seed
 from attn_qa.watch import expectations, report, summary
 from attn_qa.watch.witness import Request, witness
 
@@ -34,6 +35,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--forbid", action="append", default=[], metavar="KERNEL", help="fail if it ran; repeatable"
     )
     parser.add_argument("--verify", action="store_true", help="check the kernels' answers against float64")
+    parser.add_argument(
+        "--budget",
+        type=_percent,
+        metavar="PERCENT",
+        help=f"verify, with this share of the run's time for checks beyond the first (default: {BUDGET:g})",
+    )
+    parser.add_argument(
+        "--seed", type=int, help="verify, and choose rows as the run that printed this seed did"
+    )
     parser.add_argument(
         "--reader",
         action="append",
@@ -66,6 +76,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND")
 
 
+def _percent(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= (percent := float(text.removesuffix("%"))) <= 100:
+            return percent
+    raise argparse.ArgumentTypeError(f"{text!r} is no percentage; expected a number from 0 to 100")
+
+
 def run(args: argparse.Namespace) -> int:
     words = args.words[1:] if args.words[:1] == ["--"] else args.words
     _prepare_outputs(args)
@@ -84,7 +101,7 @@ def run(args: argparse.Namespace) -> int:
     if not shutil.which(words[0]):
         say(f"attn-qa: cannot start {words[0]}: there is no such executable file")
         return _NOT_FOUND
-    verify = args.verify or bool(args.save_faults or args.reader)
+    verify = bool(args.verify or args.save_faults or args.reader) or (args.budget, args.seed) != (None, None)
     request = Request(
         words=words,
         families=families,
@@ -94,6 +111,8 @@ def run(args: argparse.Namespace) -> int:
         allowed_unverified=args.allow_unverified,
         save_faults=args.save_faults,
         record=args.record,
+        budget=BUDGET if args.budget is None else args.budget,
+        seed=new_seed() if args.seed is None else args.seed,
         observe=bool(args.json),
     )
     found, calls, tests = witness(request)

@@ -70,18 +70,56 @@ class Verification(_Record):
     """What became of one kernel's calls when answers were checked."""
 
     verified: NonNegativeInt = 0
-    repeats: NonNegativeInt = 0  # Of a configuration whose first calls were checked.
+    in_part: NonNegativeInt = 0  # Under dropout, whose rows cannot be recomputed.
+    repeats: NonNegativeInt = 0  # Of a configuration that has been verified.
     wrong: NonNegativeInt = 0
     unverified: dict[str, int] = {}  # By reason.
+    backward: NonNegativeInt = 0  # How many of the calls were.
+    checks: dict[str, int] = {}  # The calls that had each: finite, identities and rows.
+
+    @property
+    def calls(self) -> int:
+        return self.verified + self.in_part + self.repeats + self.wrong + sum(self.unverified.values())
 
     @property
     def summary(self) -> str:
-        calls = self.verified + self.repeats + self.wrong + sum(self.unverified.values())
-        parts = [f"{self.verified} of {calls} verified"]
+        parts = [f"{self.verified} of {self.calls} verified"]
+        parts += [f"{self.in_part} verified in part (dropout)"] if self.in_part else []
         parts += [f"{self.wrong} wrong"] if self.wrong else []
         parts += [f"{self.repeats} repeats of a checked configuration"] if self.repeats else []
         return ", ".join(
             [*parts, *(f"{count} unverified ({reason})" for reason, count in self.unverified.items())]
+        )
+
+    @property
+    def shares(self) -> str:
+        """Of the calls under each check."""
+        finite, rows = (_share(self.checks.get(name, 0), self.calls) for name in ("finite", "rows"))
+        parts = [f"NaN and infinity in {finite} of calls", f"float64 rows in {rows}"]
+        if self.backward:
+            identities = _share(self.checks.get("identities", 0), self.backward)
+            parts.append(f"the identities in {identities} of backward calls")
+        return ", ".join(parts)
+
+
+def _share(part: int, whole: int) -> str:
+    """Only all of them are 100%."""
+    return "100%" if part >= whole else f"{min(100 * part / whole, 99.9):.3g}%"
+
+
+class Checking(_Record):
+    """What the checks of one run took, in the process that spent the most on them."""
+
+    seed: int
+    seconds: dict[str, float]  # By the checks: first, later and finite.
+
+    def summary(self, of_seconds: float) -> str:
+        total = sum(self.seconds.values())
+        first, later, finite = (self.seconds.get(name, 0) for name in ("first", "later", "finite"))
+        return (
+            f"the checks took {total:.2f} s of {of_seconds:.1f} s ({total / of_seconds:.1%}): "
+            f"{first:.2f} for the first ones, {later:.2f} for later ones and {finite:.2f} for NaN "
+            f"and infinity; seed {self.seed}"
         )
 
 
@@ -92,7 +130,7 @@ class CallKind(_Record):
     direction: Direction
     description: str  # The device, the dtype and the options in use.
     counts: bool  # Whether any of them is a call that counts, and not a probe.
-    verified: NonNegativeInt
+    verified: NonNegativeInt  # Those that were in part too.
     unverified: dict[str, int]  # By reason.
 
     @property
@@ -113,6 +151,8 @@ class Run(_Record):
     used_gpu: bool  # A kernel ran on one of the architecture, or a process had a CUDA context on it.
     kinds: tuple[CallKind, ...]
     unwatched: tuple[str, ...]
+    checking: Checking | None = None
+    seconds: float | None = None
 
 
 class Part(_Record):

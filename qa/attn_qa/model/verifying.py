@@ -24,6 +24,8 @@ _PASSING_OBSTACLES = {
     "too many different configurations",
     "an earlier check did not finish",
     "no rows",
+    "too little free memory",
+    "dropout, with too few rows or answers to judge",
 }
 
 

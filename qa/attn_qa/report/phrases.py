@@ -115,7 +115,10 @@ def verification(result: Result) -> list[Line]:
     for kernel, found in result.verification.items():
         wrong = f"{found.wrong} wrong"
         rest = f", {found.repeats} repeats, {sum(found.unverified.values())} unverified"
-        lines.append((f"{kernel}: {found.verified} verified, ", Bad(wrong) if found.wrong else wrong, rest))
+        in_part = f"{found.in_part} in part, " if found.in_part else ""
+        lines.append(
+            (f"{kernel}: {found.verified} verified, {in_part}", Bad(wrong) if found.wrong else wrong, rest)
+        )
         lines += by_reason(found.unverified, "unverified: ")
     return lines
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from attn_qa.model.fields import Direction
-from attn_qa.model.result import CallKind, KernelCalls, Verification
+from attn_qa.model.result import CallKind, Checking, KernelCalls, Verification
 from attn_qa.run.outcomes import Outcomes, Sessions
 
 # As numbered in witness/attempts.py.
@@ -58,12 +58,19 @@ class WrongAnswer(NamedTuple):
     test: str
     line: str | None
     rank: int | None
-    detail: str
+    detail: str  # Of the first.
+    direction: Direction
+    first: str  # Which call that was.
+    time: float
+    count: int  # type: ignore[assignment]  # How many were wrong there.
 
     def __str__(self) -> str:
         places = [self.test and f"in {self.test}", self.line and f"at {self.line}"]
         places.append(None if self.rank is None else f"in rank {self.rank}")
         heading = " ".join(filter(None, [f"wrong answer from {self.kernel} ({self.entry})", *places]))
+        heading += f", in {self.direction} {self.first}" + (
+            f" and {self.count - 1} more" if self.count > 1 else ""
+        )
         return "\n    ".join([f"{heading}:", *self.detail.splitlines()])
 
 
@@ -77,7 +84,11 @@ class Calls:
     uncounted: Counter[tuple[Call, str]] = field(default_factory=Counter)  # With the reason.
     ran: set[Call] = field(default_factory=set)  # Every real call, counted or not.
     verdicts: Counter[tuple[Call, str, str]] = field(default_factory=Counter)  # With a status and a reason.
-    wrong: list[WrongAnswer] = field(default_factory=list)
+    checks: Counter[tuple[Call, str]] = field(default_factory=Counter)
+    checking: dict[tuple[int, str], dict[str, float]] = field(
+        default_factory=dict
+    )  # By the seed and process.
+    wrong: list[WrongAnswer] = field(default_factory=list)  # The earliest first.
     callers: set[Caller] = field(default_factory=set)
     ranks: set[tuple[int | None, int | None]] = field(default_factory=set)  # Each with its world's size.
     processes: int = 0  # Of a command. Under a suite's own pytest only ranks announce themselves.
@@ -126,6 +137,9 @@ def credit(
             is_rank = event["world"] and event["world"] not in launchers
             if is_rank and not expected_to_fail and test not in tests.skipped:
                 calls.ranks.add((event["rank"], event["world"]))
+        elif kind == "checking":
+            seconds = calls.checking.setdefault((event["seed"], event["process"]), {})
+            seconds[event["checks"]] = round(event["count"] / 1e9, 4)
         elif kind == "wrong" and not expected_to_fail:
             calls.wrong.append(
                 WrongAnswer(test=test, **{key: event[key] for key in WrongAnswer._fields if key != "test"})
@@ -136,6 +150,7 @@ def credit(
             why_not = refusal(call)
             if event["verdict"] and not expected_to_fail:
                 calls.verdicts[call, event["verdict"][0], event["verdict"][1]] += event["count"]
+                calls.checks.update({(call, name): event["count"] for name in event["checks"].split()})
             elif event["verdict"] and event["verdict"][0] == "wrong":  # It can be accepted.
                 calls.verdicts[call, "unverified", _KNOWN_FAULT] += event["count"]
             if not event["returned"]:
@@ -153,6 +168,7 @@ def credit(
             else:
                 calls.counted[call] += event["count"]
                 calls.ranks.update([(call.rank, call.world)] if call.world else [])
+    calls.wrong.sort(key=lambda wrong: wrong.time)
     # A group in which no rank called anything may have had other work.
     worlds = calls.worlds
     joined = {(event["rank"], event["world"]) for kind, event in events if kind == "joined"}
@@ -219,8 +235,10 @@ def kinds(calls: Calls) -> list[CallKind]:
             direction=direction,
             description=description,
             counts=(kernel, direction, description) in counted,
-            verified=found["verified", ""],
-            unverified={reason: times for (status, reason), times in found.items() if status == "unverified"},
+            verified=max(0, found["verified", ""] + found["in part", ""]),
+            unverified={
+                reason: times for (status, reason), times in (+found).items() if status == "unverified"
+            },
         )
         for (kernel, direction, description), found in sorted(verdicts.items())
     ]
@@ -232,16 +250,34 @@ def _kind(call: Call) -> _Kind:
     return call.kernel, call.direction, ", ".join(filter(None, [device, call.kind]))
 
 
-def verification(verdicts: Iterable[tuple[tuple[Call, str, str], int]]) -> dict[str, Verification]:
+def verification(runs: Iterable[Calls]) -> dict[str, Verification]:
+    """A verdict that came late has taken the place of an earlier one, by a count of -1 under that."""
     statuses: dict[str, Counter[str]] = defaultdict(Counter)
     reasons: dict[str, Counter[str]] = defaultdict(Counter)
-    for (call, status, reason), times in verdicts:
-        statuses[call.kernel][status] += times
-        if status == "unverified":
-            reasons[call.kernel][reason] += times
+    checks: dict[str, Counter[str]] = defaultdict(Counter)
+    for run in runs:
+        for (call, status, reason), times in run.verdicts.items():
+            statuses[call.kernel].update({status: times, call.direction: times})
+            if status == "unverified":
+                reasons[call.kernel][reason] += times
+        for (call, name), times in run.checks.items():
+            checks[call.kernel][name] += times
     return {
         kernel: Verification(
-            verified=each["verified"], repeats=each["repeat"], wrong=each["wrong"], unverified=reasons[kernel]
+            verified=each["verified"],
+            in_part=each["in part"],
+            repeats=each["repeat"],
+            wrong=each["wrong"],
+            unverified=+reasons[kernel],
+            backward=each["backward"],
+            checks=dict(sorted(checks[kernel].items())),
         )
-        for kernel, each in sorted(statuses.items())
+        for kernel, each in sorted((kernel, +each) for kernel, each in statuses.items())
     }
+
+
+def checking(calls: Calls) -> Checking | None:
+    if not calls.checking:
+        return None
+    (seed, _), seconds = max(calls.checking.items(), key=lambda each: sum(each[1].values()))
+    return Checking(seed=seed, seconds=seconds)

@@ -53,7 +53,7 @@ def tally(matrix: Matrix, suite: Suite, runs: Sequence[Evidence]) -> dict[str, A
         "not_calling": not_calling,
         "uncounted": calls.reasons_uncounted(witnessed),
         "flaky": [test for run in runs for test in sorted(run.tests.flaky)],
-        "verification": calls.verification(each for run in witnessed for each in run.verdicts.items()),
+        "verification": calls.verification(witnessed),
         "world_sizes": sorted({size for run in witnessed for size in run.worlds}),
         "splits": [split for run in runs for split in run.tests.splits],
         "parts": [
@@ -91,6 +91,8 @@ def _figures(run: Evidence) -> Run:
         used_gpu=run.used_gpu,
         kinds=tuple(calls.kinds(run.calls)),
         unwatched=tuple(run.calls.blind_spots),
+        checking=calls.checking(run.calls),
+        seconds=round(run.process.seconds, 2),
     )
 
 
@@ -140,7 +142,9 @@ def describe(result: Result, kernels: Sequence[str], path: Path) -> str:
         lines += [f"  {test}" for test in result.not_calling[:_SHOWN]]
         if len(result.not_calling) > _SHOWN:
             lines.append(f"  and {len(result.not_calling) - _SHOWN} more, under not_calling in the result")
-    lines += [f"{kernel} answers: {each.summary}" for kernel, each in result.verification.items()]
+    for kernel, each in result.verification.items():
+        lines += [f"{kernel} answers: {each.summary}", f"{kernel} was checked for {each.shares}"]
+    lines += [run.checking.summary(run.seconds) for run in result.runs or () if run.checking and run.seconds]
     if result.counts.passed:
         lines.append(
             f"{result.counts.flaky} flaky" + (f", {result.gpu_minutes} GPU minutes" if result.gpus else "")

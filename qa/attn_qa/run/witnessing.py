@@ -3,6 +3,7 @@
 import json
 import mmap
 import os
+import secrets
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from attn_qa.witness import ranks
 from attn_qa.witness.events import ALARM_FILE, RUN_VARIABLE, SETTINGS_FILE
 
 PACKAGE = "attn_qa_plugin"
+BUDGET = 2.0  # percent of a run's time, for checks beyond the first
 _PTH = f"import os; {RUN_VARIABLE!r} in os.environ and __import__({PACKAGE!r}).start()\n"
 _BUILT_IN_ENTRIES = {
     entry: {
@@ -53,7 +55,8 @@ def through_path(folder: Path, settings: dict[str, Any], variables: Mapping[str,
 
 def _copy(folder: Path, starter: dict[str, bytes]) -> None:
     source = Path(witness.__path__[0])
-    contents = {f"{PACKAGE}/{path.relative_to(source)}": path.read_bytes() for path in source.rglob("*.py")}
+    paths = [*source.rglob("*.py"), *source.rglob("*.cu")]
+    contents = {f"{PACKAGE}/{path.relative_to(source)}": path.read_bytes() for path in paths}
     for name, content in (contents | starter).items():
         target = folder / name
         if not target.exists() or target.read_bytes() != content:
@@ -96,9 +99,14 @@ def _described(family: KernelFamily, entries: Mapping[str, list[str]], **facts: 
     }
 
 
+def new_seed() -> int:
+    return secrets.randbelow(10**6)
+
+
 def begin(folder: Path, settings: Mapping[str, object], variables: Mapping[str, str]) -> dict[str, str]:
     """Returns `variables`, with those that make a process report into `folder`."""
-    files.write(folder / SETTINGS_FILE, json.dumps(settings), files.OWN)
+    defaults = {"seed": new_seed(), "budget": BUDGET}
+    files.write(folder / SETTINGS_FILE, json.dumps({**defaults, **settings}), files.OWN)
     files.write(folder / ALARM_FILE, bytes(mmap.PAGESIZE), files.OWN)
     world = ranks.stated_rank(variables)[1]
     return {**variables, RUN_VARIABLE: str(folder), ranks.OUTER_WORLD_VARIABLE: str(world or "")}

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from attn_qa.model.observed import Observed
-from attn_qa.model.result import CallKind, KernelCalls, Verification
+from attn_qa.model.result import CallKind, Checking, KernelCalls, Verification
 from attn_qa.model.wording import some
 from attn_qa.report.page import Bad, Block, Cell, Good, Line, Paragraph, Table, Verbatim
 from attn_qa.run import calls as counting
@@ -52,6 +52,8 @@ class Report(BaseModel):
     unwatched: list[str]
     recording: list[str] = []  # What --record wrote, and what it left out.
     kinds: list[CallKind] = []
+    seconds: float | None = None  # The command's.
+    checking: Checking | None = None
     observed: Observed | None = None  # None in a report from before `attn-qa init --from`.
 
     @property
@@ -71,6 +73,8 @@ def kernels(calls: Calls) -> list[Kernel]:
         group(uncounted[0]).uncounted[uncounted] = times
     for verdict, times in calls.verdicts.items():
         group(verdict[0]).verdicts[verdict] = times
+    for check, times in calls.checks.items():
+        group(check[0]).checks[check] = times
     for caller in calls.callers:
         groups[caller.kernel, caller.origin, caller.device].callers.add(caller)
     return sorted((_kernel(*key, own) for key, own in groups.items()), key=lambda each: each.kernel)
@@ -93,7 +97,7 @@ def _kernel(name: str, origin: Origin, device: str | None, calls: Calls) -> Kern
         calls=counting.by_rank([calls]),
         uncounted=uncounted,
         tests=list(counting.by_test([calls])),
-        verification=counting.verification(calls.verdicts.items()).get(name),
+        verification=counting.verification([calls]).get(name),
         dtypes=sorted({caller.dtype for caller in calls.callers if caller.dtype}),
         called_from=sorted(
             {caller.line.removeprefix(f"{os.getcwd()}/") for caller in calls.callers if caller.line}
@@ -148,7 +152,7 @@ def _row(kernel: Kernel, report: Report) -> dict[str, Cell]:
         "Backward": [str(each["backward"]) for each in ranks.values()] or "0",
         "Tests": f"{len(kernel.tests)} of {len(report.passed_tests)}",
         "Verified": (
-            f"{checked.verified} right",
+            f"{checked.verified} right" + (f", {checked.in_part} in part" if checked.in_part else ""),
             *([", ", Bad(f"{checked.wrong} wrong")] if checked.wrong else []),
         ),
     }
@@ -162,6 +166,9 @@ def _notes(report: Report, expected: Sequence[str]) -> Iterator[str]:
             yield f"{kernel.kernel} was chosen because: {' '.join(kernel.fallback_reasons)}"
         if kernel.verification:
             yield f"{kernel.kernel} answers: {kernel.verification.summary}"
+            yield f"{kernel.kernel} was checked for {kernel.verification.shares}"
+    if report.checking and report.seconds:
+        yield report.checking.summary(report.seconds)
     for name in dict.fromkeys(expected):
         calling = {test for kernel in report.kernels if kernel.kernel == name for test in kernel.tests}
         if others := set(report.passed_tests) - calling:

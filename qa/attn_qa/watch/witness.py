@@ -16,7 +16,7 @@ from attn_qa.model.recording import Recording
 from attn_qa.process import say
 from attn_qa.report.text import printable
 from attn_qa.run import evidence, witnessing
-from attn_qa.run.calls import Calls, kinds, verification
+from attn_qa.run.calls import Calls, checking, kinds, verification
 from attn_qa.run.lookout import Lookout
 from attn_qa.run.outcomes import Outcomes
 from attn_qa.watch import command, expectations, observing, recording, report
@@ -33,6 +33,8 @@ class Request:
     allowed_unverified: Sequence[str]
     save_faults: Path | None
     record: Path | None
+    budget: float
+    seed: int
     observe: bool = False  # Whether the report is to hold what `attn-qa init --from` needs.
 
     @property
@@ -81,6 +83,8 @@ def witness(request: Request) -> tuple[report.Report, Calls, Outcomes]:
         unwatched=calls.blind_spots,
         recording=notes,
         kinds=kinds(calls),
+        seconds=round(seconds, 3),
+        checking=checking(calls),
     )
     if request.observe:
         try:
@@ -100,6 +104,8 @@ def _run(request: Request, folder: Path) -> tuple[int, set[str]]:
         "root": os.getcwd(),
         "observe": request.observe,
         "verify": request.verify,
+        "budget": request.budget,
+        "seed": request.seed,
         "record": bool(request.record),
         "save_faults": request.save_faults and str(request.save_faults.absolute()),
     }
@@ -120,7 +126,7 @@ def _problems(request: Request, calls: Calls, tests: Outcomes) -> Iterator[str]:
     for failure in tests.failures.values():
         if failure.message.startswith(evidence.MARKED):
             yield f"{failure.test}: {failure.message}"
-    yield from verifying.wrong_answers(verification(calls.verdicts.items()))
+    yield from verifying.wrong_answers(verification([calls]))
     yield from verifying.objections(
         _gaps(request, calls),
         request.allowed_unverified,

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import site
 import sys
 import sysconfig
 import threading
-import traceback
 from collections import Counter
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from . import events, tensors
@@ -19,6 +18,7 @@ if TYPE_CHECKING:
 
 _FIRST_CALLS = 64  # Walking the stack is slow, so later calls are looked at ever more rarely.
 _MOST_LINES = 20
+_is_own: dict[str, bool] = {}  # By file.
 
 
 class Callers:
@@ -53,19 +53,26 @@ class Callers:
 
 
 def calling_line() -> str | None:
-    """The innermost line outside every library. Autograd's own threads have no such line."""
-    libraries = _library_paths()
-    if tensors.torch is not None:
-        libraries += (os.path.dirname(tensors.torch.__file__),)
-    for start in (sys._getframe(), sys._current_frames().get(threading.main_thread().ident or 0)):
-        for frame, line in traceback.walk_stack(start):
+    """The innermost line outside every library. For autograd's own threads it is the main thread's."""
+    return _first_own(sys._getframe()) or _first_own(
+        sys._current_frames().get(threading.main_thread().ident or 0)
+    )
+
+
+def _first_own(frame: FrameType | None) -> str | None:
+    while frame is not None:
+        file = frame.f_code.co_filename
+        if (is_own := _is_own.get(file)) is None:
             is_generated = str(frame.f_globals.get("__name__")).startswith("torch.")
-            if not (is_generated or frame.f_code.co_filename.startswith(libraries)):
-                return f"{frame.f_code.co_filename}:{line}"
+            is_own = _is_own[file] = not (is_generated or file.startswith(_library_paths()))
+        if is_own:
+            return f"{file}:{frame.f_lineno}"
+        frame = frame.f_back
     return None
 
 
-@functools.cache
 def _library_paths() -> tuple[str, ...]:
-    folders = (*site.getsitepackages(), sysconfig.get_path("stdlib"), os.path.dirname(__file__))
+    folders = [*site.getsitepackages(), sysconfig.get_path("stdlib"), os.path.dirname(__file__)]
+    if tensors.torch is not None:  # It may be an image's, which a venv only borrows.
+        folders.append(os.path.dirname(tensors.torch.__file__))
     return (*folders, "<frozen", "<eval_with_key")

@@ -2,19 +2,24 @@
 
 import contextlib
 import functools
+import itertools
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib import _bootstrap
 from typing import Any
 
-from . import attempts, events, ranks, tensors
+from . import attempts, checking, events, graphs, ranks, tensors, untraced
 from .callers import Callers
+from .checking import Occasion
+from .compiled import IS_COMPILED
 from .entries import Entry
 from .families import FAMILIES
+from .graphs import Graph
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
+Verdict = tuple[str, str] | None
 
 _VERIFYING = "(verifying)"
 _MODULE_LOCKS: dict[str, Any] = getattr(_bootstrap, "_module_locks", {})
@@ -31,6 +36,7 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+_numbers: dict[tuple[str, str], Iterator[int]] = {}  # A kernel's calls in one direction are numbered from 1.
 
 
 class EntryPoint:
@@ -44,10 +50,14 @@ class EntryPoint:
         self._delegates = name.startswith("aten::")
         self._verify = bool(events.SETTINGS.get("verify"))
         self._record = bool(events.SETTINGS.get("record")) and not entry.calls_others
+        self._numbers = _numbers.setdefault((self.kernel, self.direction), itertools.count(1))
         self._check: Any = None
         self._recorder: Any = None
 
     def call(self, function: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
+        return untraced.run(type(self)._watch, self, function, args, kwargs)
+
+    def _watch(self, function: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
         outer = _thread.inside
         if outer in (self.kernel, _VERIFYING):  # One entry point reached through another is one call.
             return function(*args, **kwargs)
@@ -58,10 +68,17 @@ class EntryPoint:
             report_fault(self.name, error)
         if device is None:
             return function(*args, **kwargs)
-        kind, verdict = self._begin_check(args, kwargs, device) if self._verify else ("", None)
-        if isinstance(verdict, tuple) and verdict[0] == "wrong":  # Bad offsets: the call may never return.
-            self._count(device, kind, verdict, returned=False)
-            verdict = None
+        graph = graphs.joined_on(device) if graphs.capturing else None
+        kind, verdict, occasion = "", None, None
+        if self._verify:
+            occasion = Occasion(self, next(self._numbers), device, graph)
+            kind, verdict = _as_our_own("", self._begin_check, function, args, kwargs, occasion)
+            if (
+                isinstance(verdict, tuple) and verdict[0] == "wrong"
+            ):  # Bad offsets: the call may never return.
+                self._report_wrong(occasion, verdict[1])
+                self.count(device, kind, verdict, returned=False)
+                verdict = None
         _thread.inside, before = self.kernel, _thread.returned
         try:
             result = function(*args, **kwargs)
@@ -71,13 +88,12 @@ class EntryPoint:
             return result
         if not (self._delegates and _thread.returned != before):
             if callable(verdict):
-                kind, verdict = self._finish_check(verdict, kind, result)
-            self._count(device, kind, verdict)
-            if waiting := _thread.unjudged.get((self.kernel, self.direction)):
-                point, its_device = waiting.pop(0)
-                point._count(its_device, f"through {self.kernel}", verdict, returned=False)
+                kind, verdict = _as_our_own(kind, verdict, result)
+            if occasion and verdict and verdict[0] == "wrong":
+                self._report_wrong(occasion, verdict[1])
+            self._conclude(graph, device, kind, verdict, occasion.checks if occasion else "")
             if self._callers and self.direction == "forward":
-                self._note_caller(self._callers, device, args, kwargs)
+                _as_our_own("", self._note_caller, self._callers, device, args, kwargs)
             if self._record and not (_MODULE_LOCKS and _is_importing()):
                 self._record_call(args, kwargs)
         _thread.returned += 1
@@ -97,44 +113,45 @@ class EntryPoint:
                 return tensors.torch.compiler.disable(call)(function, args, kwargs)
             return call(function, args, kwargs)
 
+        untraced.hide(witnessed)
         return witnessed
 
-    def _begin_check(self, args: Arguments, kwargs: Keywords, device: int) -> Any:
+    def _begin_check(
+        self, function: Callable[..., Any], args: Arguments, kwargs: Keywords, occasion: Occasion
+    ) -> Any:
         """The call's kind, and its verdict or what gives one from its result."""
-        outer, _thread.inside = _thread.inside, _VERIFYING
-        try:
-            if judge := self.family and self.family.judged_by and self.family.judged_by(kwargs):
-                _thread.unjudged.setdefault((judge, self.direction), []).append((self, device))
-                return f"through {judge}", None
-            if self._check is None:
-                from . import checking
+        if judge := self.family and self.family.judged_by and self.family.judged_by(kwargs):
+            _thread.unjudged.setdefault((judge, self.direction), []).append((self, occasion.device))
+            return f"through {judge}", None
+        if self._check is None:
+            self._check = checking.watch(self.family, self._reader, self.name, self.function, self.direction)
+        # A compiled graph only shows us its results, and has no kernel that we could call.
+        again = None if IS_COMPILED in kwargs else functools.partial(function, *args, **kwargs)
+        return self._check(args, kwargs, occasion, again)
 
-                self._check = checking.watch(
-                    self.family, self._reader, self.name, self.function, self.direction
-                )
-            return self._check(args, kwargs)
-        except Exception as error:
-            return "", _failed_check(error)
-        finally:
-            _thread.inside = outer
-
-    def _finish_check(self, finish: Callable[[Any], Any], kind: str, result: Any) -> Any:
-        outer, _thread.inside = _thread.inside, _VERIFYING
+    def _report_wrong(self, occasion: Occasion, detail: str) -> None:
         try:
-            return finish(result)
+            occasion.remember_place()
+            occasion.report_wrong(detail)
         except Exception as error:
-            return kind, _failed_check(error)
-        finally:
-            _thread.inside = outer
+            report_fault(self.name, error)
+
+    def _conclude(self, graph: Graph | None, device: int, kind: str, verdict: Verdict, checks: str) -> None:
+        counted = [(self, device, kind, verdict, checks, True)]
+        if waiting := _thread.unjudged.get((self.kernel, self.direction)):
+            point, its_device = waiting.pop(0)
+            counted.append((point, its_device, f"through {self.kernel}", verdict, checks, False))
+        if graph is not None:
+            graph.calls.update(counted)
+            return
+        for point, device, kind, verdict, checks, returned in counted:
+            point.count(device, kind, verdict, checks, returned=returned)
 
     def _note_caller(self, callers: Callers, device: int, args: Arguments, kwargs: Keywords) -> None:
-        outer, _thread.inside = _thread.inside, _VERIFYING
         try:
             callers.note(device, args, kwargs)
         except Exception as error:
             report_fault(self.name, error)
-        finally:
-            _thread.inside = outer
 
     def _record_call(self, args: Arguments, kwargs: Keywords) -> None:
         try:
@@ -147,16 +164,23 @@ class EntryPoint:
         except Exception as error:
             report_fault(self.name, error)
 
-    def _count(self, device: int, kind: str, verdict: tuple[str, str] | None, returned: bool = True) -> None:
+    def count(
+        self,
+        device: int,
+        kind: str,
+        verdict: Verdict,
+        checks: str = "",
+        *,
+        times: int = 1,
+        returned: bool = True,
+    ) -> None:
+        """Unless it has `returned`, only its verdict and its checks count."""
         try:
             number, phase = attempts.current[0], attempts.current[1]
             if verdict and verdict[0] == "wrong":
-                from . import checking
-
-                checking.report_wrong(self.kernel, self.name, attempts.label(number), verdict[1])
                 verdict = "wrong", ""
             importing, rank = bool(_MODULE_LOCKS) and _is_importing(), ranks.rank()
-            key = self, number, phase, importing, device, rank, kind, verdict, returned
+            key = self, number, phase, importing, device, rank, kind, verdict, checks, returned
             page, place = events.counters.get(key) or events.add_counter(
                 key,
                 kernel=self.kernel,
@@ -170,10 +194,11 @@ class EntryPoint:
                 outer_world=ranks.outer_world(),
                 kind=kind,
                 verdict=verdict,
+                checks=checks,
                 origin=self.origin(),
                 **tensors.describe(device),
             )
-            page[place] += 1
+            page[place] += times
         except Exception as error:
             report_fault(self.name, error)
 
@@ -181,7 +206,7 @@ class EntryPoint:
 class Unwatchable(EntryPoint):
     """Attention whose calls cannot be read. It is reported, unless it hands its work to a watched kernel."""
 
-    def call(self, function: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
+    def _watch(self, function: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
         before = _thread.returned
         result = function(*args, **kwargs)
         if _thread.returned == before and _thread.inside is None:
@@ -197,9 +222,43 @@ def entry_point(entry: Entry, name: str, function: Any, origin: Callable[[], dic
     return (EntryPoint if is_watched else Unwatchable)(entry, name, function, origin)
 
 
-def _failed_check(error: Exception) -> tuple[str, str]:
-    message = " ".join(str(error).split())[:120]  # One line, as an entry of allowed_unverified is.
-    return "unverified", ": ".join(filter(None, ["the check itself failed", type(error).__name__, message]))
+untraced.hide(EntryPoint.call, tensors.is_compiling)
+
+
+def replay(graph: Graph, launch: Callable[[], None]) -> None:
+    """Each of the graph's calls counts once more."""
+    conclude = _check_replay(graph.checker.before_replay) if graph.checker else None
+    was_launched = False
+    try:
+        launch()
+        was_launched = True
+        for (point, device, kind, verdict, checks, returned), times in graph.calls.items():
+            point.count(device, kind, verdict, checks, times=times, returned=returned)
+        _thread.returned += 1
+    finally:
+        if conclude:
+            _check_replay(conclude, was_launched)
+
+
+def _check_replay(step: Callable[..., Any], *arguments: Any) -> Any:
+    found = _as_our_own("", step, *arguments)
+    if not isinstance(found, tuple):
+        return found
+    report_unseen("a CUDA graph", f"was replayed, and {found[1][1]}")
+    return None
+
+
+def _as_our_own(kind: str, check: Callable[..., Any], *arguments: Any) -> Any:
+    """Its kernel calls are not the job's. If it raises, that is the verdict of a call of this `kind`."""
+    outer, _thread.inside = _thread.inside, _VERIFYING
+    try:
+        return check(*arguments)
+    except Exception as error:
+        message = " ".join(str(error).split())[:120]  # One line, as an entry of allowed_unverified is.
+        reason = ": ".join(filter(None, ["the check itself failed", type(error).__name__, message]))
+        return kind, ("unverified", reason)
+    finally:
+        _thread.inside = outer
 
 
 _unseen: set[str] = set()

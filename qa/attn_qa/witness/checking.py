@@ -1,26 +1,135 @@
-"""Hand calls to the verifier, and report a wrong answer with the line that asked for it."""
+"""Hand calls to the verifier, and report what it finds."""
 
-from typing import Any
+from __future__ import annotations
 
-from . import events, ranks, tensors
+import atexit
+import contextlib
+import functools
+import os
+import time
+from typing import TYPE_CHECKING, Any
+
+from . import attempts, events, ranks, tensors
 from .callers import calling_line
 from .families.family import Family
 from .reading.user_reader import UserReader
 
-_REPORTED = 20  # In one process. The rest are only counted.
-_reports = iter(range(_REPORTED))
+if TYPE_CHECKING:
+    from .calls import EntryPoint
+
+_MOST_PLACES = 20  # that a process tells of. Wrong answers elsewhere are only counted.
+_PATIENCE_SECONDS = 30.0  # for a GPU that ends no scan, when the process is ending
+_places: set[object] = set()
+_session: Any = None
+
+
+class Occasion:
+    """One call. verify/verdict.py has what the verifier asks of it."""
+
+    __slots__ = ("checks", "device", "graph", "line", "number", "point", "rank")
+
+    def __init__(self, point: EntryPoint, number: int, device: int, graph: Any) -> None:
+        self.point, self.number, self.device, self.graph = point, number, device, graph
+        self.checks = ""
+        self.line: str | None = None
+        self.rank = ranks.rank()
+
+    def remember_place(self) -> None:
+        self.line = calling_line()
+
+    def revise(self, kind: str, old: Any, new: Any, checks: str = "", replay: int = 0) -> None:
+        if new[0] == "wrong":
+            self.report_wrong(new[1], replay)
+        self.point.count(self.device, kind, old, times=-1, returned=False)
+        self.point.count(self.device, kind, new, checks, returned=False)
+
+    def report_wrong(self, detail: str, replay: int = 0) -> None:
+        """The first at each place is told at once. The rest there are counted with it."""
+        point, attempt = self.point, attempts.label(attempts.current[0])
+        key = "wrong", point, self.line, attempt
+        if key not in events.counters:
+            if len(_places) >= _MOST_PLACES:
+                return
+            _places.add(key)
+            when = f"call {self.number}" + (f", in replay {replay} of its CUDA graph" if replay else "")
+            events.add_counter(
+                key,
+                "wrong",
+                kernel=point.kernel,
+                entry=point.name,
+                direction=point.direction,
+                detail=detail,
+                line=self.line,
+                rank=self.rank[0],
+                attempt=attempt,
+                first=when,
+                time=time.time(),
+            )
+            places = [self.line and f"at {self.line}", f"in rank {self.rank[0]}" if self.rank[1] else None]
+            heading = " ".join(filter(None, [f"wrong answer from {point.kernel} {point.direction}", *places]))
+            _say(f"attn-qa: {heading}, in {when}: {detail.splitlines()[0]}")
+        page, place = events.counters[key]
+        page[place] += 1
 
 
 def watch(family: Family | None, reader: str | None, entry: str, function: Any, direction: str) -> Any:
     if tensors.torch is None:
-        return lambda args, kwargs: ("", ("unverified", "torch was not imported"))
+        return lambda *call: ("", ("unverified", "torch was not imported"))
     from . import verify
 
+    global _session
+    if _session is None:
+        seed = events.SETTINGS["seed"]
+        _session = verify.Session(
+            verify.Budget(events.SETTINGS["budget"], seed),
+            seed,
+            save_to=events.SETTINGS.get("save_faults"),
+            current_test=lambda: attempts.current[0],
+            record_time=_record_time,
+            before_scanning=_wait_at_exit,
+        )
     way = UserReader(reader, events.SETTINGS["root"], function, direction) if reader else family
-    return verify.watch(way, entry, function, events.SETTINGS.get("save_faults"))
+    return verify.watch(way, entry, direction, function, _session)
 
 
-def report_wrong(kernel: str, entry: str, attempt: str | None, detail: str) -> None:
-    if next(_reports, None) is not None:
-        fields = {"kernel": kernel, "entry": entry, "detail": detail, "line": calling_line()}
-        events.write("wrong", attempt=attempt, rank=ranks.rank()[0], **fields)
+def _record_time(checks: str, seconds: float) -> None:
+    page, place = events.counters.get(checks) or events.add_counter(
+        checks, "checking", checks=checks, seed=events.SETTINGS["seed"], process=events.process_name()
+    )
+    page[place] += int(seconds * 1e9)
+
+
+def _say(line: str) -> None:
+    """Past whatever the job has put in the place of sys.stderr."""
+    shown = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)
+    with contextlib.suppress(OSError):
+        os.write(2, f"{shown}\n".encode(errors="replace"))
+
+
+def _wait_at_exit() -> None:
+    """A process's last calls may still be on the GPU. multiprocessing ends a worker with `os._exit`."""
+    end, process = os._exit, os.getpid()
+
+    def wait() -> None:
+        if os.getpid() != process:
+            return
+        # After an error on the GPU nothing can be read there, and the job has seen that error.
+        with contextlib.suppress(RuntimeError):
+            finished = [scanner.finish(_PATIENCE_SECONDS) for scanner in _session.scanners.values()]
+            if not all(finished):
+                events.write("unwatched", reason="a process ended while its last calls were still on the GPU")
+            _session.hear_from_gpus()
+
+    @functools.wraps(end)
+    def wait_and_end(status: int) -> None:
+        try:
+            if not status:  # A job that fails must not be held up.
+                wait()
+        finally:
+            end(status)
+
+    atexit.register(wait)
+    os._exit = wait_and_end  # type: ignore[assignment]
+
+
+os.register_at_fork(after_in_child=_places.clear)

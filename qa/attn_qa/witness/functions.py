@@ -5,7 +5,7 @@ import inspect
 from types import FunctionType
 from typing import Any
 
-from . import origins
+from . import origins, untraced
 from .calls import EntryPoint, entry_point, report_fault
 from .entries import Entry
 
@@ -51,4 +51,5 @@ def _wrap_triton(kernel: Any, point: EntryPoint) -> None:
     def witnessed(*args: Any, **kwargs: Any) -> Any:
         return run(*args, **kwargs) if kwargs.get("warmup") else point.call(run, args, kwargs)
 
+    untraced.hide(witnessed)
     kernel.run = witnessed

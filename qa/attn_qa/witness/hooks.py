@@ -83,9 +83,10 @@ def stay_first() -> None:
 
 
 def _watch_torch(watched: list[entries.Entry], torch: Any) -> None:
-    from . import operators
+    from . import graphs, operators, untraced
 
     stay_first()
+    untraced.begin(torch)
     operators.watch_extensions(torch, [each for each in watched if each.owner != "aten"])
     tensors.torch = torch
     ranks.distributed = torch.distributed if torch.distributed.is_available() else None
@@ -93,6 +94,7 @@ def _watch_torch(watched: list[entries.Entry], torch: Any) -> None:
         _watch_process_groups(torch.distributed.distributed_c10d)
     if own := [each for each in watched if each.owner == "aten"]:
         operators.watch_pytorch(torch, own)
+    graphs.watch(torch)
 
 
 def _watch_process_groups(c10d: Any) -> None:

@@ -5,7 +5,7 @@ import functools
 import sys
 from typing import Any
 
-from . import origins
+from . import origins, untraced
 from .calls import entry_point, report_compiled, report_fault
 from .entries import Entry
 
@@ -27,6 +27,7 @@ def watch_extensions(torch: Any, entries: list[Entry]) -> None:
                     report_fault(f"{namespace.name}::{name}", error)
         return packet
 
+    untraced.hide(look_up_and_wrap)
     torch._ops._OpNamespace.__getattr__ = look_up_and_wrap
 
 
@@ -66,6 +67,7 @@ def _register(torch: Any, operator: Any, entry: Entry) -> None:
     def before_the_backend(keyset: Any, *args: Any, **kwargs: Any) -> Any:
         return point.call(functools.partial(operator.redispatch, keyset & below), args, kwargs)
 
+    untraced.hide(before_the_backend)
     _libraries[-1].impl(operator, before_the_backend, "BackendSelect", with_keyset=True)
     if operator.has_kernel_for_dispatch_key(keys.CompositeImplicitAutograd):
         # Outside inference mode it is taken apart at autograd's level, and never gets that far.
@@ -76,6 +78,7 @@ def _register(torch: Any, operator: Any, entry: Entry) -> None:
                 report_compiled(entry.kernel)
             return point.call(parts, args, kwargs)
 
+        untraced.hide(before_it_is_taken_apart, _is_joining_a_graph)
         for key in ("AutogradCPU", "AutogradCUDA"):
             _libraries[-1].impl(operator, before_it_is_taken_apart, key)
 

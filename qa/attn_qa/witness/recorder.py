@@ -57,10 +57,13 @@ class Recorder:
         facts = self._reader.family.recorded_with(self._reader.name, values)
         trains, deterministic = facts.get("with_backward", False), facts.get("deterministic", False)
         with isolated():
+            if any(map(_is_wrapped, tensors)):
+                args, kwargs = tuple(map(_unwrapped, args)), {key: _unwrapped(x) for key, x in kwargs.items()}
+                values = (*args, *kwargs.values())
             seen = (trains, deterministic, *kwargs, *map(_identity, values))
             if (found := self._remembered.get(seen)) is None:
                 call = self._reader.bind(args, kwargs)
-                described = _describe(self._reader.read(call.without("dropout_p")), call)
+                described = _describe(self._reader.read(call), call)
                 if (trains or self._direction == "backward") and (deterministic or call["deterministic"]):
                     described["deterministic"] = True
                 fields = {"call": described, "with_backward": trains}
@@ -68,6 +71,18 @@ class Recorder:
                     self._remembered.clear()
                 found = self._remembered[seen] = _digest(fields), fields
         return found
+
+
+def _is_wrapped(x: Any) -> bool:
+    return isinstance(x, Tensor) and torch._C._functorch.is_functorch_wrapped_tensor(x)
+
+
+def _unwrapped(x: Any) -> Any:
+    """A tensor of the same shape, from under torch.func's transforms. Of a batch it is the first."""
+    if not _is_wrapped(x):
+        return x
+    inner, axis = _unwrapped(torch._C._functorch.get_unwrapped(x)), torch._C._functorch.maybe_get_bdim(x)
+    return inner if axis < 0 else inner.select(axis, 0)
 
 
 def _digest(fields: dict[str, Any]) -> bytes:
@@ -101,7 +116,7 @@ def _describe(problem: Problem, call: Arguments) -> dict[str, Any]:
         "top_left": masked and not problem.bottom_right and queries != keys,
         "chunk": problem.chunk,
         "softcap": problem.softcap,
-        "dropout": call["dropout_p"],
+        "dropout": problem.dropout,
         "alibi": problem.alibi_slopes is not None,
         "sinks": problem.sinks is not None,
         "bias": problem.bias is not None and _axes(problem.bias),

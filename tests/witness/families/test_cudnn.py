@@ -78,7 +78,10 @@ def test_an_answer_to_another_graph_is_wrong(change):
 
 def test_what_cannot_be_read_is_named():
     assert forward(score_mod=print) == ("unverified", "the argument score_mod")
-    assert forward(dropout=(0.1, None, None)) == ("unverified", "dropout")
+    assert forward(dropout=(0.1, None, None)) == (
+        "unverified",
+        "dropout that is not given as a probability below 1",
+    )
     assert "raw pointers" in forward(lambda graph: dict.fromkeys(graph.buffers, 4096)).detail
 
 

@@ -7,7 +7,7 @@ from torch._higher_order_ops import flex_attention_backward as backward
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
 from attn_qa.witness import compiled
-from witness.verify.watching import Watched, random
+from witness.verify.watching import Watched, job, random
 
 DOCUMENTS, TABLE = torch.arange(48) // 20, torch.linspace(-2, 2, 4 * 96).view(4, 96)
 EAGER = torch._C.DispatchKey.CompositeExplicitAutograd
@@ -24,8 +24,8 @@ def capped_with_bias(score, batch, head, query, key):
 
 @pytest.fixture
 def watch(monkeypatch):
-    def watched(operator, spoil=None):
-        kernel = Watched("flex", f"torch:{operator.name()}", operator.py_kernels[EAGER], spoil)
+    def watched(operator, spoil=None, **options):
+        kernel = Watched("flex", f"torch:{operator.name()}", operator.py_kernels[EAGER], spoil, **options)
         monkeypatch.setitem(operator.py_kernels, EAGER, kernel)
         monkeypatch.setattr(operator, "_dispatch_cache", {})
         return kernel
@@ -65,7 +65,7 @@ def test_a_block_mask_with_no_function_is_the_mask_of_a_compiled_call():
 
 
 def test_each_layers_mask_has_first_calls_of_its_own(watch):
-    kernel, inputs = watch(forward), random(*[(1, 1, 48, 16)] * 3)
+    kernel, inputs = watch(forward, session=job(0)), random(*[(1, 1, 48, 16)] * 3)
 
     def blocks(documents):
         return create_block_mask(

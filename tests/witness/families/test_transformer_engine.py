@@ -117,9 +117,9 @@ def test_values_must_be_in_the_pages_of_their_keys():
     assert swapped == ("unverified", "values in other pages than their keys")
 
 
-def test_dropout_and_quantized_tensors_are_named():
+def test_dropout_is_verified_in_part_and_quantized_tensors_are_named():
     call = answer(), (Q, K, V), "BSHD_BSHD_BSHD", "NO_MASK"
-    assert forward(*call, dropout=0.1) == ("unverified", "dropout")
+    assert forward(*call, window=(-1, -1), dropout=0.1) == ("in part", "")
     quantized = type("Float8Tensor", (torch.Tensor,), {"__module__": "transformer_engine.pytorch.tensor"})
     assert forward(call[0], (Q.as_subclass(quantized), K, V), *call[2:]) == ("unverified", "FP8")
 

@@ -20,55 +20,6 @@ def tensors(length=20):
     return random(*[(1, 1, length, 16)] * 3)
 
 
-def test_the_first_calls_of_each_configuration_are_checked():
-    kernel = operator(CPU_FLASH)
-    for length, causal in [(20, False)] * 5 + [(21, False), (20, True), (20, False)]:
-        kernel(*tensors(length), 0.0, causal)
-    assert kernel.statuses == ["verified"] * 3 + ["repeat"] * 2 + ["verified"] * 2 + ["repeat"]
-
-
-def test_each_test_has_its_own_first_calls(monkeypatch):
-    kernel = operator(CPU_FLASH)
-    for name in "aaaab":
-        monkeypatch.setenv("PYTEST_CURRENT_TEST", name)
-        kernel(*tensors())
-    assert kernel.statuses[-2:] == ["repeat", "verified"]
-
-
-def test_ever_new_lengths_cost_a_bounded_number_of_checks(monkeypatch):
-    monkeypatch.setattr(verify.schedule, "_SHARE_OF_TIME", 0)
-    monkeypatch.setattr(verify.schedule, "_FREE_SECONDS", 0)
-    kernel = operator(CPU_FLASH)
-    for length in [*range(64, 128), 300]:
-        kernel(*tensors(length))
-    assert kernel.statuses == ["verified"] * 9 + ["unverified"] * 55 + ["verified"]
-    assert kernel.verdicts[20].detail == "too many different configurations"
-
-
-def test_a_configuration_that_began_with_nan_is_tried_again():
-    kernel, (q, k, v) = operator(CPU_FLASH), tensors()
-    for value in [torch.nan] * 5 + [1.0] * 3:
-        kernel(q, k, v * value)
-    assert kernel.statuses == ["unverified"] * 7 + ["verified"]
-
-
-def test_a_call_that_comes_during_a_check_says_so():
-    kernel, inputs = operator(CPU_FLASH), tensors()
-    function = kernel.function
-
-    def overtaken(*args):
-        kernel.function = function
-        kernel(*args)
-        return function(*args)
-
-    kernel.function = lambda *args: 1 / 0
-    with pytest.raises(ZeroDivisionError):
-        kernel(*inputs)
-    kernel.function = overtaken
-    kernel(*inputs)
-    assert kernel.verdicts == [("unverified", "an earlier check did not finish"), ("verified", "")]
-
-
 def test_no_generator_and_no_tensor_is_touched():
     kernel, inputs = operator(CPU_FLASH), tensors(200)
     before = torch.get_rng_state(), lot.getstate(), [x._version for x in inputs]
@@ -110,19 +61,6 @@ def test_nothing_is_read_during_graph_capture_whichever_argument_comes_first(mon
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
     kernel(causal=True, q=q, k=k, v=v)
     assert kernel.verdict == ("unverified", "graph capture")
-
-
-def test_ever_new_numbers_of_sequences_are_bounded_too(monkeypatch):
-    monkeypatch.setattr(verify.schedule, "_SHARE_OF_TIME", 0)
-    monkeypatch.setattr(verify.schedule, "_FREE_SECONDS", 0)
-    kernel, (q, k, v) = (
-        Watched("fa4", "m:f", flash_like.fa4_forward),
-        (x[0] for x in random(*[(1, 12, 1, 8)] * 3)),
-    )
-    for count in range(1, 13):
-        offsets = torch.arange(count + 1)
-        kernel(cu_seqlens_q=offsets, cu_seqlens_k=offsets, q=q, k=k, v=v)
-    assert kernel.statuses == ["verified"] * 9 + ["unverified"] * 3
 
 
 def test_transformed_tensors_are_not_read():
@@ -181,11 +119,57 @@ def test_nothing_is_saved_unasked_and_a_failed_save_still_reports_the_fault(tmp_
     assert os.listdir() == ["file"]
 
 
-def test_a_kind_gets_its_check_though_the_allowance_went_on_calls_that_could_not_be_judged(monkeypatch):
-    monkeypatch.setattr(verify.schedule, "_SHARE_OF_TIME", 0)
-    monkeypatch.setattr(verify.schedule, "_FREE_SECONDS", 0)
-    kernel = operator(CPU_FLASH)
-    for length in range(64, 80):
-        q, k, v = tensors(length)
-        kernel(q, k, v * (torch.nan if length < 78 else 1))
-    assert kernel.statuses == ["unverified"] * 14 + ["verified", "unverified"]
+def again_and_again(faulty_runs, spoil=lambda out, run: out[0, 3, 1].zero_()):
+    """The verdict on a call whose kernel is wrong in these runs, from 0, and the job's output."""
+    runs = iter(range(10))
+    kernel = Watched("fa4", "m:f", flash_like.fa4_forward, reruns=True)
+    kernel.spoil = lambda result: (run := next(runs)) in faulty_runs and spoil(result[0], run)
+    return kernel(*random(*[(1, 20, 2, 16)] * 3))[0], kernel.verdict.detail
+
+
+@pytest.mark.parametrize(
+    ("faulty_runs", "said"),
+    [((0, 1, 2, 3), "repeats bit for bit"), ((0, 2), "comes and goes (1 wrong)"), ((0,), "is gone")],
+)
+def test_a_wrong_call_is_run_again(faulty_runs, said):
+    out, detail = again_and_again(faulty_runs)
+    assert f"run 3 times more, the fault {said}" in detail
+    assert not out[0, 3, 1].any()
+
+
+def test_a_fault_that_repeats_in_other_bits_is_told_apart():
+    _, detail = again_and_again(range(4), lambda out, run: out[0, 3, 1].fill_(run))
+    assert "the fault repeats, in other bits" in detail
+
+
+def test_running_again_changes_neither_the_callers_buffers_nor_the_generator():
+    q, k, v, dout = random(*[(1, 20, 2, 16)] * 4)
+    out, lse, *_ = flash_like.fa2_forward(q, k, v, None, None, 0.0, 0.25, False, -1, -1, 0.0, False, None)
+    kernel = Watched("fa2", "flash_attn_2_cuda:bwd", flash_like.fa2_backward, reruns=True)
+    kernel.spoil = lambda result: result[0].uniform_()
+    found = []
+    for call in (kernel, lambda *args: kernel.spoil(kernel.function(*args))):
+        torch.manual_seed(0)
+        gradients = [torch.empty_like(q) for _ in range(3)]
+        call(dout, q, k, v, out, lse, *gradients, None, 0.0, 0.25, False, -1, -1, 0.0, False, None, None)
+        found.append((*gradients, torch.get_rng_state()))
+    assert "the fault repeats" in kernel.verdict.detail
+    assert all(map(torch.equal, *found))
+
+
+def test_a_job_that_is_short_of_memory_gets_smaller_blocks_and_then_no_check(monkeypatch):
+    kernel, judge, asked = operator(CPU_FLASH), verify.examination.judge, []
+
+    def within(most):
+        def short_of_memory(*args, memory):
+            asked.append(memory)
+            if memory > most:
+                raise torch.cuda.OutOfMemoryError("CUDA out of memory")
+            return judge(*args, memory=memory)
+
+        monkeypatch.setattr(verify.examination, "judge", short_of_memory)
+        kernel(*tensors())
+        return kernel.verdict
+
+    assert within(2**24) == ("verified", "")
+    assert within(0) == ("unverified", "too little free memory")

@@ -19,8 +19,8 @@ def tensors(dtype=torch.bfloat16, queries=70, keys=90):
 def masks(dtype):
     (bias,) = random((1, 4, 70, 90), dtype=dtype)
     visible = bias[0, 0] > 0
-    visible[0] = visible[-1] = False
     padding = torch.zeros_like(bias[0, 0]).masked_fill(~visible, torch.finfo(dtype).min)
+    visible[0] = visible[-1] = False
     return {"none": None, "bias": bias, "boolean with empty rows": visible, "lowest number": padding}
 
 
@@ -35,6 +35,22 @@ def both_ways(q, k, v, dout, **options):
 def test_the_cpu_flash_kernel_passes(dtype, mask):
     verdicts = both_ways(*tensors(dtype), attn_mask=masks(dtype)[mask], is_causal=mask == "none")
     assert verdicts == [("verified", "")] * 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("hiding", [-1e9, "lowest"])
+@pytest.mark.parametrize("length", [12, 64])
+def test_rows_that_a_huge_bias_hides_whole_get_wrong_gradients_unless_none_goes_through(
+    dtype, hiding, length
+):
+    """The kernel's LSE has lost the number of keys, so backward gives each a weight of 1."""
+    q, k, v, dout = tensors(dtype, length, length)
+    mask = torch.zeros(length, length, dtype=dtype)
+    mask[:8] = mask[:, :8] = torch.finfo(dtype).min if hiding == "lowest" else hiding
+    forward, backward = both_ways(q, k, v.requires_grad_(), dout, attn_mask=mask)
+    assert (forward.status, backward.status, "dv: error" in backward.detail) == ("verified", "wrong", True)
+    dout[:, :, :8] = 0
+    assert both_ways(q, k, v, dout, attn_mask=mask) == [("verified", "")] * 2
 
 
 def test_the_cpu_kernels_sums_in_bfloat16_raise_no_alarm():

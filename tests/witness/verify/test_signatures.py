@@ -120,7 +120,6 @@ def test_an_unknown_argument_leaves_every_such_call_unverified(keywords):
 def test_what_cannot_be_checked_says_why():
     fp8 = [x.to(torch.float8_e4m3fn) for x in (Q, K, V)]
     entry = "flash_attn_2_cuda:fwd"
-    assert verdict("fa2", entry, None, Q, K, V, None, 0.1, *MASK, False, None).detail == "dropout"
     assert verdict("fa2", entry, None, *fp8, None, 0.0, *MASK, False, None).detail == "FP8"
     assert verdict("fa2", entry, None, Q, K, V, None).detail == "an unknown signature"
     assert verdict("fa2", entry, [Q, LSE], Q, K, V, Q, 0.0, *MASK, False, None).detail == (

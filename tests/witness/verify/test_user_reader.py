@@ -8,7 +8,7 @@ import torch
 
 from attn_qa.witness.reading.user_reader import UserReader
 from witness.verify import flash_like
-from witness.verify.watching import Watched, int32, random
+from witness.verify.watching import Watched, int32, job, random
 
 
 def into_its_arguments(Q, K, V, Out, window=9):
@@ -22,9 +22,9 @@ def forward_reader(arguments, result):
 
 @pytest.fixture
 def watch(monkeypatch):
-    def watched(kernel, reader, direction="forward"):
+    def watched(kernel, reader, direction="forward", **options):
         monkeypatch.setitem(sys.modules, "readers", SimpleNamespace(mine=reader))
-        return Watched(UserReader("readers:mine", ".", kernel, direction), "mine:attend", kernel)
+        return Watched(UserReader("readers:mine", ".", kernel, direction), "mine:attend", kernel, **options)
 
     return watched
 
@@ -33,11 +33,11 @@ def tensors():
     return random(*[(2, 30, 2, 16)] * 4)
 
 
-def test_the_first_calls_of_each_configuration_are_read_once_they_have_returned(watch):
-    kernel = watch(into_its_arguments, forward_reader)
-    for window in [(), (), (), (), (3,)]:
+def test_calls_are_read_once_they_have_returned(watch):
+    kernel = watch(into_its_arguments, forward_reader, session=job())
+    for window in [(), (), (), (3,)]:
         kernel(*tensors(), *window)
-    assert kernel.statuses == ["verified"] * 3 + ["repeat", "verified"]
+    assert kernel.statuses == ["verified", "verified", "repeat", "verified"]
     assert kernel.kind == "bfloat16, causal, window"
 
 
@@ -64,10 +64,27 @@ def test_an_option_inside_an_object_makes_a_kind_of_its_own(watch):
             "causal": arguments["config"].causal,
         }
 
-    kernel = watch(never_causal, reader)
-    for causal in [False] * 4 + [True]:
+    kernel = watch(never_causal, reader, session=job())
+    for causal in [False] * 3 + [True]:
         kernel(*tensors()[:3], SimpleNamespace(causal=causal))
     assert (kernel.statuses[-2:], kernel.kind) == (["repeat", "wrong"], "bfloat16, causal")
+
+
+def test_nan_in_one_late_call_is_found_and_a_second_run_leaves_the_job_its_bits(watch):
+    calls = []
+
+    def flaky(Q, K, V, Out, window=9):
+        calls.append(None)
+        into_its_arguments(Q, K, V, Out)
+        if len(calls) == 7:
+            Out[1, 20, 1, 3] = torch.nan
+
+    kernel, arguments = watch(flaky, forward_reader, session=job(0), reruns=True), tensors()
+    for _ in range(7):
+        kernel(*arguments)
+    assert kernel.statuses == ["verified", *["repeat"] * 5, "wrong"]
+    assert "the fault is gone" in kernel.verdict.detail
+    assert arguments[3].isnan().sum() == 1
 
 
 def test_a_call_under_a_profiler_has_the_kind_of_its_like(watch):

@@ -1,5 +1,7 @@
 """Calls kernels through the verifier, as the witness does."""
 
+from types import SimpleNamespace
+
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -7,24 +9,47 @@ from attn_qa.witness import verify
 from attn_qa.witness.families import FAMILIES
 
 
+class Clock:
+    """It stands still unless a test moves it."""
+
+    now = 1000.0
+
+    def __call__(self):
+        return self.now
+
+
+def job(percent=2, clock=None, seed=0, **options):
+    """A session outside pytest, where not every call is checked."""
+    return verify.Session(verify.Budget(percent, seed, clock or Clock()), seed, **options)
+
+
 class Watched:
     """Calls `function`, and keeps each verdict. `spoil` may change the result in place first."""
 
-    def __init__(self, family, entry, function, spoil=None, save_to=None):
-        self.function, self.spoil, self.verdicts = function, spoil, []
-        self._begin = verify.watch(FAMILIES.get(family, family or None), entry, function, save_to)
+    def __init__(self, family, entry, function, spoil=None, save_to=None, session=None, reruns=False):
+        self.function, self.spoil, self.verdicts, self.checks = function, spoil, [], []
+        self._reruns = reruns
+        direction = "backward" if "backward" in entry or "bwd" in entry else "forward"
+        session = session or verify.Session(verify.Budget(2, 0), 0, save_to=save_to, current_test=lambda: 1)
+        self._begin = verify.watch(FAMILIES.get(family, family or None), entry, direction, function, session)
 
     def __call__(self, *args, **kwargs):
-        self.kind, step = self._begin(args, kwargs)
+        def run():
+            result = self.function(*args, **kwargs)
+            if self.spoil:
+                self.spoil(result)
+            return result
+
+        occasion = SimpleNamespace(checks="", graph=None)
+        self.kind, step = self._begin(args, kwargs, occasion, run if self._reruns else None)
         if isinstance(step, verify.Verdict) and step.status == "wrong":
             self.verdicts.append(step)
             return None
-        result = self.function(*args, **kwargs)
-        if self.spoil:
-            self.spoil(result)
+        result = run()
         if not isinstance(step, verify.Verdict):
             self.kind, step = step(result)
         self.verdicts.append(step)
+        self.checks.append(occasion.checks)
         return result
 
     @property

@@ -10,7 +10,7 @@ from ..fuzzing.case import WITH_SPARE_ROWS, Case
 from ..lazy import torch
 from ..reading import options
 from ..reading.arguments import IDENTITY, PLAN, Arguments, by_name
-from ..reading.layout import read_layout
+from ..reading.layout import integers, read_layout
 from ..reading.problem import Problem, lse_as_rows
 from .family import Family, Library
 
@@ -66,8 +66,8 @@ def _read_launch(call: Arguments) -> Problem:
     def unpack(result: Any) -> dict[str, Tensor]:
         return {"out": result[0]} | ({"lse": lse_as_rows(result[1])} if planned.needs_lse else {})
 
-    lengths = [longest] * batch if call["seqused_k"] is None else call["seqused_k"]
-    keys = read_layout("k", k, used=torch.as_tensor(lengths, device="cpu"), pages=call["page_table"])
+    lengths = integers([longest] * batch) if call["seqused_k"] is None else call["seqused_k"]
+    keys = read_layout("k", k, used=lengths, pages=call["page_table"])
     problem = Problem(q, k, v, read_layout("q", q), keys, unpack, scale=planned.scale)
     problem = replace(problem, left=planned.left, softcap=planned.softcap)
     return problem if call["bias"] is None else options.with_mask(problem, call["bias"])

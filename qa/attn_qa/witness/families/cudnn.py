@@ -11,7 +11,7 @@ from ..lazy import torch
 from ..reading import alibi
 from ..reading.arguments import IDENTITY, LEAVE_THE_ANSWER_ALONE, PLAN, Arguments
 from ..reading.errors import BadOffsets, Unverifiable
-from ..reading.layout import Layout, integers, read_layout
+from ..reading.layout import Layout, Source, integers, read_layout
 from ..reading.problem import Problem
 from .family import Family, Library, entries
 
@@ -198,21 +198,26 @@ def _view(buffer: Tensor, name: str, sizes: list[int], strides: list[int]) -> Te
 def _sequences(call: Arguments, name: str) -> Layout:
     plan: _Plan = call[PLAN]
     rows = plan.tensors[name].get_dim()[2]
-    lengths = None
+    lengths, source = None, Source()
     if call[f"seqused_{name}"] is not None:
-        lengths = integers(_dense(call, f"seqused_{name}")).flatten()
+        given = _dense(call, f"seqused_{name}").flatten()
+        lengths, source = integers(given), Source(lengths=given)
     elif call[f"cu_seqlens_{name}"] is not None:
-        lengths = integers(_dense(call, f"cu_seqlens_{name}")).flatten().diff()
+        given = _dense(call, f"cu_seqlens_{name}").flatten()
+        lengths, source = integers(given).diff(), Source(sums=given)
     if name not in plan.offsets:
         is_paged = name == "k" and call["page_table"] is not None
         pages = _dense(call, "page_table").flatten(1) if is_paged else None
-        return read_layout(name, _dense(call, name).transpose(1, 2), used=lengths, pages=pages)
+        layout = read_layout(name, _dense(call, name).transpose(1, 2), used=lengths, pages=pages)
+        return replace(layout, source=source._replace(pages=pages))
     if lengths is None or lengths.max() > rows:
         raise BadOffsets(
             f"the graph has room for sequences of {rows} rows in {name}, and one is longer or has no length"
         )
-    starts = _starts(call, name, lengths)
-    return Layout(torch.zeros_like(starts), starts, lengths, is_packed=True)
+    starts, described = _starts(call, name, lengths), plan.tensors[name]
+    unit, rest = divmod(described.get_stride()[2], getattr(described, "ragged_offset_multiplier", 1))
+    source = source._replace(starts=plan.offsets[name].as_strided((len(lengths),), (1,)), unit=unit)
+    return Layout(torch.zeros_like(starts), starts, lengths, is_packed=True, source=None if rest else source)
 
 
 def _starts(call: Arguments, name: str, lengths: Tensor) -> Tensor:
@@ -235,8 +240,11 @@ def _rows(call: Arguments, name: str, layout: Layout) -> Tensor:
         raise Unverifiable("a cuDNN frontend graph whose tensors place their sequences differently")
     described = call[PLAN].tensors[name]
     (_, heads, _, dim), (_, by_head, by_token, by_element) = described.get_dim(), described.get_stride()
-    tokens = int((layout.starts + layout.lengths).max())
-    return _view(call[name], name, [1, tokens, heads, dim], [0, by_token, by_head, by_element])
+    buffer = call[name]
+    last = sum((size - 1) * stride for size, stride in zip(buffer.shape, buffer.stride(), strict=True))
+    room = (last - (heads - 1) * by_head - (dim - 1) * by_element) // by_token + 1
+    tokens = max(room, int((layout.starts + layout.lengths).max()))
+    return _view(buffer, name, [1, tokens, heads, dim], [0, by_token, by_head, by_element])
 
 
 FAMILY = Family(

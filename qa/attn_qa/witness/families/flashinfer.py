@@ -11,7 +11,7 @@ from ..reading import alibi
 from ..reading.arguments import IDENTITY, LEAVE_THE_ANSWER_ALONE, PLAN, Arguments, by_name
 from ..reading.errors import BadOffsets, Misuse, Unverifiable
 from ..reading.flash_attention import DESCALES, with_descales
-from ..reading.layout import Layout, arange, integers, read_layout
+from ..reading.layout import Layout, arange, integers, on_host, read_layout
 from ..reading.problem import Problem, as_rows
 from ..reading.scalar_function import ScalarFunction
 from .family import Family, Library, entries
@@ -163,7 +163,7 @@ def _key_layout(call: Arguments, k: Tensor) -> Layout:
 def _packed_mask(call: Arguments, keys: Layout) -> ScalarFunction:
     """A bit for each query and key, the lowest first. Each sequence starts on a byte of its own."""
     bits, starts = (
-        call["packed_mask"].cpu(),
+        on_host(call["packed_mask"]),
         integers([0] if call["mask_offsets"] is None else call["mask_offsets"]),
     )
 

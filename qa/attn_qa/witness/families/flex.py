@@ -12,7 +12,7 @@ from ..lazy import torch
 from ..reading import matmul
 from ..reading.arguments import IDENTITY, PLAN, Arguments
 from ..reading.errors import Unverifiable
-from ..reading.layout import arange, read_layout
+from ..reading.layout import arange, integers, read_layout
 from ..reading.problem import Problem, lse_as_rows
 from ..reading.scalar_function import ScalarFunction
 from .family import Family, Library
@@ -103,7 +103,7 @@ def _source(function: Any) -> str:
 
 
 def _read(name: str, call: Arguments) -> Problem:
-    call.require_no_dropout_or_fp8()
+    call.require_no_fp8()
     given, is_compiled, is_backward = call[PLAN], call["compiled"], name.endswith("backward")
     q, k, v = (call[each].transpose(1, 2) for each in "qkv")
     if is_backward and len(k) != len(q):
@@ -164,9 +164,9 @@ def _mask(call: Arguments) -> ScalarFunction | None:
     listed = torch.zeros((*lists[0].shape, len(every_block)), dtype=torch.bool, device="cpu")
     for counts, blocks in (lists[:2], lists[2:4]):
         if counts is not None:
-            is_used = arange(blocks.shape[-1]) < counts.cpu()[..., None]
+            is_used = arange(blocks.shape[-1]) < integers(counts)[..., None]
             *row, column = is_used.nonzero(as_tuple=True)
-            listed[(*row, blocks.cpu().long()[(*row, column)])] = True
+            listed[(*row, integers(blocks)[(*row, column)])] = True
 
     def sees(sequence: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return listed[sequence % listed.shape[0], head % listed.shape[1], query // rows, key // columns]

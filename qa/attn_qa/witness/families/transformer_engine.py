@@ -10,7 +10,7 @@ from ..lazy import torch
 from ..reading import alibi
 from ..reading.arguments import IDENTITY, PLAN, Arguments, names_by_count
 from ..reading.errors import Unverifiable
-from ..reading.layout import Layout, arange, integers, read_layout, require_at_most
+from ..reading.layout import Layout, Source, arange, integers, read_layout, require_at_most
 from ..reading.problem import Problem, as_rows, lse_as_rows
 from .family import Family, Library
 
@@ -105,7 +105,7 @@ def _scores(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _read(function: str, call: Arguments) -> Problem:
-    call.require_no_dropout_or_fp8()
+    call.require_no_fp8()
     call.require_one_page_table()
     plan: _Plan = call[PLAN]
 
@@ -160,12 +160,13 @@ def _layout(call: Arguments, name: str, x: Tensor) -> Layout:
         starts = call[f"starts_{name}"]
         layout = read_layout(name, x, offsets if starts is None else starts, integers(offsets).diff())
         require_at_most(layout, f"max_seqlen_{name}", call[f"max_seqlen_{name}"])
-        return layout
+        return replace(layout, source=Source(starts=offsets if starts is None else starts, sums=offsets))
     if (sums := call[f"seqused_{name}"]) is None:
         return read_layout(name, x)
     lengths: Tensor = torch.diff(integers(sums))
     pages = call["page_table"] if name == "k" else None
-    return read_layout(name, x, used=lengths, slots=arange(len(lengths)), pages=pages)
+    layout = read_layout(name, x, used=lengths, slots=arange(len(lengths)), pages=pages)
+    return replace(layout, source=Source(sums=sums, pages=pages))
 
 
 FAMILY = Family(

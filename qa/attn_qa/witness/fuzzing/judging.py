@@ -14,10 +14,10 @@ from torch import Tensor
 from ..reading import matmul
 from ..reading.layout import Layout, read_layout
 from ..reading.problem import Problem, as_rows, lse_as_rows, read_answers, with_sums_in_dtype
-from ..verify import sample
-from ..verify.judge import Row, judge
+from ..verify.judge import Judgement, Row, judge
 from ..verify.report import describe
-from . import kit, program
+from ..verify.sample import Depth
+from . import program
 from .case import Case
 from .subject import Subject
 
@@ -37,32 +37,15 @@ def wrong_answer(
     sequences = _sequences(case, whole)
     for key_heads in _key_heads(case):
         problem, own = _part(whole, rows, sequences, key_heads)
-        judged = _verified(problem, {name: x for name, x in own.items() if name not in _GRADIENTS}, case.seed)
-        if case.backward and judged[0].excess <= 1:
+        outputs = {name: x for name, x in own.items() if name not in _GRADIENTS}
+        judged = judge(problem, outputs, case.seed, Depth.FIRST)
+        if case.backward and not judged.is_wrong:
             heads = slice(key_heads.start * case.group, key_heads.stop * case.group)
             problem = _for_backward(problem, own["out"], t, heads)
-            problem = replace(problem, lse=_lse(case, subject, t, sequences, key_heads)[:, :, heads])
-            judged = _verified(problem, {name: own[name] for name in _GRADIENTS}, case.seed)
-        if judged[0].excess > 1:
+            judged = judge(problem, {name: own[name] for name in _GRADIENTS}, case.seed, Depth.FIRST)
+        if judged.is_wrong:
             return _fault(case, judged, sequences, key_heads.start)
     return None
-
-
-def _verified(problem: Problem, answers: dict[str, Tensor], seed: int) -> list[Row]:
-    return judge(problem, answers, seed, sample.Depth.THOROUGH)
-
-
-def _lse(case: Case, subject: Subject, t: dict[str, Any], sequences: list[int], key_heads: range) -> Tensor:
-    scope = dict(vars(kit))
-    exec(program.adjust(case, subject), scope)
-    forward = {name: x for name, x in t.items() if name != "dout"}
-    lse = t["q"].new_zeros((*t["q"].shape[:-1], 1), dtype=torch.float64)
-    for sequence in sequences:
-        for head in key_heads if case.queries[sequence % len(case.queries)] else ():
-            adjust = scope["adjusting"](t, sequence)
-            exact = kit.in_float64(forward, sequence, head, program.scale(case), adjust)["lse"]
-            lse[..., head * case.group : (head + 1) * case.group, :][kit.rows_of(t, "q", sequence)] = exact
-    return as_rows(lse)
 
 
 def _problem(case: Case, subject: Subject, t: dict[str, Any]) -> Problem:
@@ -162,18 +145,18 @@ def _part(
     return problem, {name: x[:, :, of_k if name in ("dk", "dv") else of_q] for name, x in answers.items()}
 
 
-def _fault(case: Case, rows: list[Row], sequences: list[int], first_key_head: int) -> dict[str, Any]:
+def _fault(case: Case, judged: Judgement, sequences: list[int], first_key_head: int) -> dict[str, Any]:
     def in_the_whole(row: Row) -> Row:
         head = row.head + first_key_head * (1 if row.name in ("dk", "dv") else case.group)
         return row._replace(sequence=sequences[row.sequence], head=head)
 
-    rows = [in_the_whole(row) for row in rows]
+    rows = [in_the_whole(row) for row in judged.rows]
     worst = rows[0]
     is_finite = math.isfinite(worst.error)
     answer = "gradients" if worst.name in _GRADIENTS else "LSE" if worst.name == "lse" else "output"
     return {
         "symptom": f"wrong {answer}" if is_finite else f"{answer} not finite",
-        "detail": "\n".join(describe(rows)),
+        "detail": "\n".join(describe(replace(judged, rows=rows))),
         "excess": min(worst.excess, 1e30) if is_finite else None,
         "row": {
             "answer": worst.name,

@@ -10,7 +10,8 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from ..lazy import torch
-from .errors import Unverifiable
+from .errors import UnknownArgument, Unverifiable
+from .layout import integers
 
 _SPELLINGS = {
     "q": "query",
@@ -71,24 +72,27 @@ class Arguments:
             if value is not None and (isinstance(value, torch.Tensor) or value != self._defaults.get(name))
         }
 
+    def names(self) -> list[str]:
+        """In the order of the positional arguments, and then of the keywords."""
+        return list(self._values)
+
     def without(self, *names: str) -> Arguments:
         return Arguments({key: x for key, x in self._values.items() if key not in names}, self._defaults)
 
     def require_one_page_table(self) -> None:
-        if self["page_table_v"] is not None and not self["page_table_v"].equal(self["page_table"]):
+        keys, values = self["page_table"], self["page_table_v"]
+        if values is not None and not integers(values).equal(integers(keys)):
             raise Unverifiable("values in other pages than their keys")
 
-    def require_no_dropout_or_fp8(self, *, takes_fp8: bool = False) -> None:
-        if self["dropout_p"]:
-            raise Unverifiable("dropout")
+    def require_no_fp8(self, *, takes_fp8: bool = False) -> None:
         if self["v"].element_size() == 1 and not (takes_fp8 and self["v"].is_floating_point()):
             raise Unverifiable("FP8")
 
     def require_known(self, known: Collection[str], *, takes_fp8: bool = False) -> None:
-        self.require_no_dropout_or_fp8(takes_fp8=takes_fp8)
+        self.require_no_fp8(takes_fp8=takes_fp8)
         for name in self.given():
             if name not in known:
-                raise Unverifiable(f"the argument {name}")
+                raise UnknownArgument(name)
 
     def __str__(self) -> str:
         shown = self.without(PLAN, IDENTITY).given()
@@ -147,7 +151,7 @@ def identity(x: Any) -> object:
     if type(x) in _SCALARS:
         return x
     if isinstance(x, torch.Tensor):
-        return x.shape, x.stride(), x.dtype, x.is_cuda
+        return x.shape, x.stride(), x.dtype, x.is_cuda, type(x)
     if isinstance(x, (tuple, list)):
         return tuple(map(identity, x))
     if isinstance(x, (enum.Enum, torch.dtype)):

@@ -5,6 +5,12 @@ class Unverifiable(Exception):
     """This call cannot be judged. The message is a short reason, the same for all such calls."""
 
 
+class UnknownArgument(Unverifiable):
+    def __init__(self, name: str) -> None:
+        super().__init__(f"the argument {name}")
+        self.name = name
+
+
 class WrongForm(Exception):
     """The kernel's result lacks an answer, or has one of another shape."""
 

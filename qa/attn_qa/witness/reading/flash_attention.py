@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ..lazy import torch
 from .arguments import LEAVE_THE_ANSWER_ALONE, Arguments
 from .errors import Misuse, Unverifiable
-from .layout import arange, integers, read_layout, require_at_most
+from .layout import arange, integers, on_host, read_layout, require_at_most
 from .problem import Problem, Rotary, as_rows, lse_as_rows
 
 if TYPE_CHECKING:
@@ -45,8 +45,8 @@ def with_descales(problem: Problem, scales: Sequence[Tensor | float | None]) -> 
     if problem.rotary is not None:
         raise Unverifiable("FP8 with rotary embedding")
     shape = len(problem.queries.lengths), problem.k.shape[2]
-    factors = [torch.as_tensor(1.0 if x is None else x, dtype=torch.float64, device="cpu") for x in scales]
-    q, k, v = (x.expand(shape) for x in factors)
+    factors = (on_host(x) if isinstance(x, torch.Tensor) else 1.0 if x is None else x for x in scales)
+    q, k, v = (torch.as_tensor(x, dtype=torch.float64, device="cpu").expand(shape) for x in factors)
     return replace(problem, descales=(q, k, v))
 
 

@@ -5,8 +5,11 @@ A slot is a batch entry or a page. A packed tensor has one slot.
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..lazy import torch
 from .errors import BadOffsets, Misuse
@@ -15,12 +18,41 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
+_reads_values = ContextVar("reads_values", default=True)
+
+
+@contextlib.contextmanager
+def shapes_only() -> Iterator[None]:
+    """Read a call without waiting for the GPU. All values that are there read as zero."""
+    token = _reads_values.set(False)
+    try:
+        yield
+    finally:
+        _reads_values.reset(token)
+
+
+def on_host(x: Tensor) -> Tensor:
+    if x.is_cuda and not _reads_values.get():
+        return torch.zeros(x.shape, dtype=x.dtype, device="cpu")
+    return x.cpu()
+
+
 def arange(*bounds: int) -> Tensor:
     return torch.arange(*bounds, device="cpu")
 
 
 def integers(x: Tensor | list[int]) -> Tensor:
-    return torch.as_tensor(x, device="cpu").long()
+    return (on_host(x) if isinstance(x, torch.Tensor) else torch.tensor(x, device="cpu")).long()
+
+
+class Source(NamedTuple):
+    """The arguments that say which rows are used, so that the GPU can tell without the host."""
+
+    starts: Tensor | None = None  # of packed sequences; otherwise each has the slot of its number
+    lengths: Tensor | None = None
+    sums: Tensor | None = None  # of the lengths before each, where those are not given
+    pages: Tensor | None = None
+    unit: int = 1  # how many of `starts` make a row
 
 
 @dataclass(frozen=True)
@@ -32,17 +64,7 @@ class Layout:
     page_size: int = 0
     is_packed: bool = False  # it was given offsets
     is_cut: bool = False  # it was given lengths
-
-    def locate(self, sequence: int, positions: Tensor) -> tuple[Tensor, Tensor]:
-        rows = self.starts[sequence] + positions
-        if self.pages is None:
-            return self.slots[sequence].expand_as(rows), rows
-        return self.pages[self.slots[sequence], rows // self.page_size], rows % self.page_size
-
-    def take(self, x: Tensor, sequence: int, positions: Tensor, heads: Tensor | int) -> Tensor:
-        """Rows of `x`, in float64 on the host."""
-        slots, rows = self.locate(sequence, positions)
-        return x[slots, rows, heads].cpu().double()
+    source: Source | None = None  # None if more than that decides
 
     def find(self, slot: int, row: int) -> tuple[int, int]:
         """The sequence and position of a used row."""
@@ -69,7 +91,8 @@ class Layout:
         return slots[filled], starts[filled], ends[filled]
 
     def one_slot_each(self) -> Layout:
-        return Layout(arange(len(self.lengths)), torch.zeros_like(self.starts), self.lengths)
+        source = self.source and self.source._replace(starts=None)
+        return Layout(arange(len(self.lengths)), torch.zeros_like(self.starts), self.lengths, source=source)
 
 
 def read_layout(
@@ -85,6 +108,9 @@ def read_layout(
 ) -> Layout:
     """Copies the lengths to the host, and raises BadOffsets unless all sequences lie inside `x`."""
     count, rows = x.shape[:2]
+    source = Source(offsets if pages is None else None, used, offsets if used is None else None, pages)
+    is_in_order = slots is None or (not slots.is_cuda and slots.equal(arange(len(slots))))
+    is_plain = is_in_order and left_padding is None and appended is None
     if pages is not None:
         count, rows = len(pages), pages.shape[1] * x.shape[1]
     if offsets is not None and pages is None:
@@ -109,12 +135,14 @@ def read_layout(
         read = layout.spans()[0]
         if len(outside := read[(read < 0) | (read >= len(x))]):
             raise BadOffsets(f"the page table names page {int(outside[0])}, but {name} has {len(x)} pages")
-    return layout
+    return replace(layout, source=source) if is_plain else layout
 
 
 def require_at_most(layout: Layout, name: str, declared: int | Tensor | None) -> None:
     """Kernels size their grids by the declared length, and leave out the rows beyond it."""
-    if declared is not None and len(layout.lengths) and (longest := int(layout.lengths.max())) > declared:
+    if declared is None or not len(layout.lengths) or not _reads_values.get():
+        return
+    if (longest := int(layout.lengths.max())) > declared:
         raise BadOffsets(
             f"sequence {int(layout.lengths.argmax())} has {longest} rows, but {name} is {declared}"
         )

@@ -10,7 +10,7 @@ from ..lazy import torch
 from . import matmul
 from .arguments import Arguments
 from .errors import Misuse, Unverifiable
-from .layout import Layout, integers, read_layout
+from .layout import Layout, Source, integers, read_layout
 from .problem import Problem, as_rows, lse_as_rows
 from .scalar_function import ScalarFunction
 
@@ -52,7 +52,7 @@ def gather(options: Mapping[str, Any]) -> dict[str, Any]:
 
 def read(call: Arguments, find_answers: Callable[[Any], Mapping[str, Any]]) -> Problem:
     """`find_answers` takes the kernel's result, and gives its answers in the call's own formats."""
-    call.require_no_dropout_or_fp8()
+    call.require_no_fp8()
     q = _rows(call, call["q"])
     k, v = (call[name] if call["page_table"] is not None else _rows(call, call[name]) for name in "kv")
     if k.shape[:3] != v.shape[:3] or q.shape[3] != k.shape[3] or q.shape[2] % k.shape[2]:
@@ -131,14 +131,16 @@ def _layout(call: Arguments, name: str, x: Tensor) -> Layout:
     if is_packed and call[f"cu_seqlens_{name}"] is None and call[f"seqused_{name}"] is None:
         side = "k" if name == "q" else "q"  # A side that is left out is laid out like the other.
     offsets, lengths = call[f"cu_seqlens_{side}"], call[f"seqused_{side}"]
+    source = Source(None, lengths, offsets if lengths is None else None, pages)
     if lengths is None and offsets is not None:
         lengths = integers(offsets).diff()
     if not is_packed:
-        return read_layout(name, x, used=lengths, pages=pages)
+        return replace(read_layout(name, x, used=lengths, pages=pages), source=source)
     if lengths is None:
         raise Misuse("packed input has no lengths; expected cu_seqlens_q or seqlens_q")
     lengths, starts = integers(lengths), call[f"starts_{side}"]
     if starts is None:
         starts = lengths.cumsum(0) - lengths if offsets is None else offsets[:-1]
-    starts = integers(starts)
-    return read_layout(name, x, torch.cat((starts, starts[-1:])), lengths)
+    first_rows = integers(starts)
+    layout = read_layout(name, x, torch.cat((first_rows, first_rows[-1:])), lengths)
+    return replace(layout, source=source._replace(starts=starts))

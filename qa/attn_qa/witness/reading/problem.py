@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
-from .errors import WrongForm
+from .errors import Unverifiable, WrongForm
 from .layout import Layout
 from .scalar_function import ScalarFunction
 
@@ -52,6 +52,8 @@ class Problem:
     score_mod: ScalarFunction | None = None  # of a score and those four
     descales: tuple[Tensor, Tensor, Tensor] | None = None  # factors of q, k and v, each (batch, key heads)
     sinks: Tensor | None = None
+    dropout: float = 0.0
+    unread: str = ""  # why the weights are unknown, though q, k, v and the layouts are known
     empty_lse_is_infinite: bool = True
     operand_error: float = 0.0  # relative, where the kernel rounds q or k again before their product
     # Appending to a cache:
@@ -62,7 +64,7 @@ class Problem:
     # Backward:
     dout: Tensor | None = None
     out: Tensor | None = None
-    lse: Tensor | None = None
+    lse: Tensor | None = None  # if backward has none, it is taken to be that of this whole attention
     dlse: Tensor | None = None
     dq_roundings: int = 1  # how often the kernel rounds a gradient's running sum to the dtype
     dkv_roundings: int = 1
@@ -101,6 +103,14 @@ def read_answers(problem: Problem, result: Any) -> dict[str, Tensor]:
                 f"{name}: its (batch, rows, heads, dim) are {tuple(x.shape)}, and not {tuple(shapes[name])}"
             )
     return answers
+
+
+def with_dropout(problem: Problem, probability: object) -> Problem:
+    if probability is None:
+        return problem
+    if not isinstance(probability, int | float) or not 0 <= probability < 1:
+        raise Unverifiable("dropout that is not given as a probability below 1")
+    return replace(problem, dropout=float(probability))
 
 
 def with_sums_in_dtype(problem: Problem) -> Problem:

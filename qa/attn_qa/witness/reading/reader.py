@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from .arguments import Arguments, Signature
-from .problem import Problem
+from .errors import UnknownArgument
+from .problem import Problem, with_dropout
 
 if TYPE_CHECKING:
     from ..families.family import Family
+
+# FA4's own. They change the weights in a way that only its compiler can read.
+_FUNCTIONS = ("score_mod", "score_mod_bwd", "mask_mod", "aux_tensors", "aux_scalars", "block_sparse_tensors")
 
 
 class Reader:
@@ -29,4 +34,13 @@ class Reader:
 
     def read(self, call: Arguments) -> Problem:
         assert self.family.read is not None
-        return self.family.read(self.name, call)
+        return with_dropout(self.family.read(self.name, call.without("dropout_p")), call["dropout_p"])
+
+    def read_in_part(self, call: Arguments) -> Problem:
+        """Some checks need no weights, so they still apply where those cannot be read."""
+        try:
+            return self.read(call)
+        except UnknownArgument as reason:
+            if reason.name not in _FUNCTIONS:
+                raise
+            return replace(self.read(call.without(*_FUNCTIONS)), unread=str(reason))

@@ -13,7 +13,7 @@ from ..lazy import torch
 from . import options
 from .arguments import Arguments, by_name
 from .errors import Unverifiable
-from .problem import Problem
+from .problem import Problem, with_dropout
 
 _GRADIENTS = ("dq", "dk", "dv")
 
@@ -53,7 +53,7 @@ class UserReader:
     def read(self, call: Arguments) -> Problem:
         names = ("out", "lse") if call["dout"] is None else _GRADIENTS
         problem = options.read(call, lambda result: {name: call[name] for name in names})
-        return replace(problem, empty_lse_is_infinite=False)
+        return with_dropout(replace(problem, empty_lse_is_infinite=False), call["dropout_p"])
 
     def _load(self) -> Any:
         module, _, function = self._name.partition(":")

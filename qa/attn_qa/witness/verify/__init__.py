@@ -1,4 +1,4 @@
-"""Check sampled rows of real kernel calls against float64. docs/verify.md gives the method."""
+"""Check the answers of real kernel calls. docs/verify.md gives the method."""
 
 from __future__ import annotations
 
@@ -8,20 +8,28 @@ from typing import Any
 from ..families.family import Family
 from ..reading.reader import Reader
 from ..reading.user_reader import UserReader
-from .checker import FamilyChecker
+from .budget import Budget
+from .family_checker import FamilyChecker
+from .session import Session
 from .user_checker import UserChecker
-from .verdict import Finish, Verdict
+from .verdict import Finish, Occasion, Verdict
 
-__all__ = ["Finish", "Verdict", "watch"]
+__all__ = ["Budget", "Finish", "Session", "Verdict", "watch"]
 
-Begin = Callable[[tuple[Any, ...], dict[str, Any]], tuple[str, Finish | Verdict]]
-"""Called before a kernel. It gives the call's kind, and its verdict or what takes the kernel's result."""
+Begin = Callable[
+    [tuple[Any, ...], dict[str, Any], Occasion, Callable[[], Any] | None], tuple[str, Finish | Verdict]
+]
+"""Called before a kernel, with its arguments and, if it can be run again, a way to do that.
+
+It gives the call's kind, and its verdict or what takes the kernel's result.
+"""
 
 
-def watch(way: Family | UserReader | None, entry: str, function: Any, save_to: str | None) -> Begin:
-    """Reproducers hold the user's tensors, so they are written only if `save_to` names a folder."""
+def watch(
+    way: Family | UserReader | None, entry: str, direction: str, function: Any, session: Session
+) -> Begin:
     if isinstance(way, UserReader):
-        return UserChecker(way, entry, save_to).begin
+        return UserChecker(way, entry, direction, session).begin
     if way is not None:
-        return FamilyChecker(Reader(way, entry, function), entry, save_to).begin
-    return lambda args, kwargs: ("", Verdict("unverified", "a kernel with unknown arguments"))
+        return FamilyChecker(Reader(way, entry, function), entry, direction, session).begin
+    return lambda *call: ("", Verdict("unverified", "a kernel with unknown arguments"))

@@ -13,7 +13,7 @@ from torch import Tensor
 
 _ACCUMULATOR_STEPS = 16  # for the order of summation, and the fast exponential
 _TERMS_PER_ADDITION = 16  # tensor cores truncate their accumulator once for so many terms
-_INDEPENDENT_MARGIN = 1.5  # times the largest rounding errors, so 3.5 standard deviations of typical ones
+INDEPENDENT_MARGIN = 1.5  # times the largest rounding errors, so 3.5 standard deviations of typical ones
 _FP8_ROUNDOFF = 2.0**-4
 _FP8_UNDERFLOW = 2.0**-18  # of a row's largest weight, which is scaled to 2**8
 _FP8_ACCUMULATOR_STEP = 2.0**-13
@@ -30,6 +30,7 @@ class Precision:
         self.dtype = dtype
         self.largest = info.max
         self.roundoff = info.eps / 2
+        self.weight_roundoff = _FP8_ROUNDOFF if self.is_fp8 else self.roundoff
         # float16 has subnormal numbers. Kernels flush those of the wider exponents to zero.
         self.underflow = info.tiny * (self.roundoff if dtype == torch.float16 else 1)
         self.accumulator_step = torch.finfo(torch.promote_types(dtype, torch.float32)).eps
@@ -48,21 +49,27 @@ class Precision:
         """What rounding can do to the weights that multiply the values. `largest` is each row's."""
         if not self.is_fp8:
             return self.rounding_error(weights)
-        return (weights * _FP8_ROUNDOFF).maximum(largest[:, None] * _FP8_UNDERFLOW).minimum(weights)
+        return (weights * _FP8_ROUNDOFF).maximum(largest * _FP8_UNDERFLOW).minimum(weights)
 
-    def summation_error(self, count: int) -> float:
+    def summation_error(self, count: Tensor) -> Tensor:
         """Relative, of a sum of so many terms."""
         if self.is_fp8:
-            return _FP8_ACCUMULATOR_STEP * min(count, _FP8_MOST_TERMS) / _FP8_TERMS_PER_ADDITION
-        return float(self.accumulator_step * count / _TERMS_PER_ADDITION)
+            return _FP8_ACCUMULATOR_STEP / _FP8_TERMS_PER_ADDITION * count.clamp(max=_FP8_MOST_TERMS).double()
+        return float(self.accumulator_step) / _TERMS_PER_ADDITION * count.double()
 
 
 class Expected(NamedTuple):
     """For some rows of one answer."""
 
-    exact: Tensor  # (rows, dim)
-    bound: Tensor  # (rows,), on the Euclidean distance from `exact`
-    overflows: Tensor  # (rows,): the dtype cannot hold this row, or a step on the way to it
+    exact: Tensor  # (pairs, rows, dim)
+    bound: Tensor  # (pairs, rows), on the Euclidean distance from `exact`
+    overflows: Tensor | None = None  # the dtype cannot hold this row, or a step on the way to it
+    spread: Tensor | None = None  # of the output: the root of the summed squares of its terms
+
+
+def with_roundings(floor: Expected, roundings: int) -> Expected:
+    """Those of a running sum add up like a random walk."""
+    return floor._replace(bound=floor.bound * (2 + roundings / 4) ** 0.5) if roundings > 1 else floor
 
 
 class Weights(NamedTuple):
@@ -72,37 +79,36 @@ class Weights(NamedTuple):
     plain_error: Tensor  # what rounding its score to the dtype can do to each weight
 
     def transposed(self) -> Weights:
-        return Weights(*(x.T for x in self))
+        return Weights(*(x.mT for x in self))
 
 
 class WeightedSum:
     """`weights @ terms`, added up block by block."""
 
-    def __init__(self, precision: Precision, rows: int, dim: int) -> None:
+    def __init__(self, precision: Precision, like: Tensor, dim: int) -> None:
+        """`like` has an element for each row."""
         self._precision = precision
-        self._sums = torch.zeros(3, rows, dim, dtype=torch.float64, device="cpu")
-        self._variance = self._sums.new_zeros(rows)
-        self._largest_plain_error = self._sums.new_zeros(rows)
-        self._count = 0
+        self._sums = like.new_zeros(3, *like.shape, dim)
+        self._variance, self._largest_plain_error = like.new_zeros(2, *like.shape)
 
     def add(self, weights: Weights, terms: Tensor) -> None:
-        sizes = norm(terms)
-        self._sums += torch.stack((weights.exact, weights.plain, weights.error)) @ terms
-        self._variance += weights.error.square() @ sizes.square()
-        self._largest_plain_error = self._largest_plain_error.maximum((weights.plain_error * sizes).amax(1))
-        self._count += len(terms)
+        sizes = norm(terms)[:, None]
+        for total, each in zip(self._sums, (weights.exact, weights.plain, weights.error), strict=True):
+            total.baddbmm_(each, terms)
+        self._variance += (weights.error * sizes).square_().sum(-1)
+        self._largest_plain_error = self._largest_plain_error.maximum((weights.plain_error * sizes).amax(-1))
 
-    def expected(self, scale: float = 1.0, roundings: int = 1) -> Expected:
+    def expected(self, count: Tensor, scale: float = 1.0, roundings: int = 1) -> Expected:
+        """`count` is the number of terms."""
         precision = self._precision
         exact, plain, aligned = self._sums * scale
         plain_error = norm(precision.round(plain) - exact)
         # Equal weights round alike, so their errors need not cancel.
-        of_weights = norm(aligned).maximum(_INDEPENDENT_MARGIN * abs(scale) * self._variance.sqrt())
-        relative = precision.roundoff + precision.summation_error(self._count)
-        floor = of_weights + relative * norm(exact) + precision.underflow * exact.shape[1] ** 0.5
-        if roundings > 1:  # of the running sum: these add up like a random walk
-            floor *= (2 + roundings / 4) ** 0.5
-        overflows = ~plain_error.isfinite() | (exact.abs().amax(1) > precision.largest / 4)
+        of_weights = norm(aligned).maximum(INDEPENDENT_MARGIN * abs(scale) * self._variance.sqrt())
+        relative = precision.roundoff + precision.summation_error(count)
+        floor = of_weights + relative * norm(exact) + precision.underflow * exact.shape[-1] ** 0.5
+        floor = with_roundings(Expected(exact, floor), roundings).bound
+        overflows = ~plain_error.isfinite() | (exact.abs().amax(-1) > precision.largest / 4)
         # Where one term decides a row, our plain attention may be lucky where another's is not.
         plain_error = plain_error.nan_to_num(0, 0).maximum(abs(scale) * self._largest_plain_error)
         return Expected(exact, 2 * plain_error + floor, overflows)

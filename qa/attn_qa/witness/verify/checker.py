@@ -2,162 +2,245 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from time import perf_counter
 from typing import Any
 
 from torch import Tensor
 
 from ..reading.arguments import Arguments
-from ..reading.errors import BadOffsets, Misuse, Unverifiable, WrongForm
-from ..reading.problem import INPUTS, Problem, read_answers
-from ..reading.reader import Reader
+from ..reading.errors import Misuse, Unverifiable, WrongForm
+from ..reading.layout import shapes_only
+from ..reading.problem import Problem, read_answers
 from . import reproducer
-from .checksums import Checksums
-from .isolation import is_capturing, isolated, obstacle
-from .judge import Row, judge
-from .kinds import kind_of
-from .report import describe
-from .sample import Depth
-from .schedule import Configuration, Schedule
-from .verdict import VERIFIED, Finish, Verdict
+from .examination import SHORT_OF_MEMORY, Examination, Findings, is_out_of_memory
+from .isolation import isolated
+from .rerun import run_again
+from .scan.plan import Incident, Plan
+from .schedule import Configuration, Schedule, Work
+from .session import Session
+from .suspicions import Experience
+from .verdict import IN_PART, VERIFIED, Occasion, Verdict
 
-_CAPTURING = Verdict("unverified", "graph capture")
-_MOST_SAVED = 3  # for each entry point in each process
+CAPTURING = Verdict("unverified", "graph capture")
+_MOST_EXPLAINED = 3  # faults that are run again, and saved, for each entry point in each process
+_GONE = (
+    "the job had gone on by then; with --save-faults it waits, so that the call can be run again and saved"
+)
+
+
+@dataclass(slots=True)
+class Call:
+    configuration: Configuration
+    args: tuple[Any, ...]  # With `kwargs`, all that it depends on.
+    kwargs: dict[str, Any]
+    occasion: Occasion
+    again: Callable[[], Any] | None = None  # Runs the kernel once more, and gives its result.
+    buffers: tuple[Any, ...] = ()  # What that may write into, besides the answers.
 
 
 @dataclass(frozen=True)
-class Check:
-    """All that a verdict needs besides the kernel's result."""
-
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    call: Arguments
+class Reading:
+    arguments: Arguments
     problem: Problem
-    written_inputs: Callable[[], list[str]]
-    depth: Depth
+    written_inputs: Callable[[], list[str]] = list
 
 
 class Checker:
-    def __init__(self, entry: str, save_to: str | None, *, repeatable: bool) -> None:
-        self._entry, self._save_to, self._repeatable = entry, save_to, repeatable
-        self._schedule = Schedule()
-        self._checks = self._saved = 0
+    """What follows a kernel's return. A subclass says how its calls are read."""
 
-    def _without_a_check(self, configuration: Configuration, values: tuple[Any, ...]) -> Verdict | None:
-        """The verdict of a call that is not due, or cannot be checked now."""
-        if is_capturing():
-            return _CAPTURING
-        configuration.calls += 1
-        if configuration.calls < configuration.next_check:
-            return configuration.verdict
-        hindrance = obstacle(values)
-        return Verdict("unverified", hindrance) if hindrance else None
+    def __init__(self, entry: str, direction: str, session: Session, *, can_save: bool) -> None:
+        self._entry, self._session, self._can_save = entry, session, can_save
+        self._is_forward = direction == "forward"
+        self._schedule = Schedule(session, is_backward=not self._is_forward)
+        self._explained = 0
 
-    def _finish(self, configuration: Configuration, check: Check, result: Any) -> Verdict:
-        self._checks += 1
-        with isolated(), self._schedule.timed():
+    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        raise NotImplementedError
+
+    def _read(self, arguments: Arguments) -> Problem:
+        raise NotImplementedError
+
+    def _answers_in(self, problem: Problem, result: Any) -> dict[str, Tensor]:
+        """Of what a call's `again` gave."""
+        return read_answers(problem, result)
+
+    def _examine(self, call: Call, reading: Reading, result: Any, work: Work) -> Verdict:
+        """It waits for the GPU."""
+        configuration, problem = call.configuration, reading.problem
+        with isolated(), self._session.timed(work, after=problem.q.device):
             try:
-                faults = self._faults(check, result)
+                verdict = self._verdict(call, reading, result, work, configuration.series.experience)
             except Unverifiable as reason:
                 return configuration.postpone(Verdict("unverified", str(reason)))
-        configuration.checked()
-        self._schedule.judged_kinds.add(configuration.kind)
-        return Verdict("wrong", "\n".join(faults)) if faults else VERIFIED
+            except RuntimeError as error:
+                return self._short_of_memory(configuration, error)
+        if problem.unread:
+            configuration.checked(Verdict("unverified", problem.unread))
+        elif work.depth is not None:
+            configuration.checked()
+        if configuration.checks:
+            self._schedule.judged_kinds.add(configuration.kind)
+        if verdict is not None:
+            return verdict
+        if problem.unread or work.depth is None:
+            return configuration.verdict
+        return IN_PART if problem.dropout else VERIFIED
 
-    def _faults(self, check: Check, result: Any) -> list[str]:
-        arguments = f"arguments: {check.call}"
-        if changed := check.written_inputs():
-            return [f"the kernel wrote into its input: {', '.join(changed)}", arguments]
+    def _short_of_memory(self, configuration: Configuration, error: RuntimeError) -> Verdict:
+        if not is_out_of_memory(error):
+            raise error
+        return configuration.postpone(Verdict("unverified", SHORT_OF_MEMORY))
+
+    def _verdict(
+        self, call: Call, reading: Reading, result: Any, work: Work, experience: Experience | None
+    ) -> Verdict | None:
+        """None unless the call was wrong."""
+        problem, session = reading.problem, self._session
+        if changed := reading.written_inputs():
+            return wrong(f"the kernel wrote into its input: {', '.join(changed)}", reading.arguments)
         try:
-            answers = read_answers(check.problem, result)
+            answers = read_answers(problem, result)
         except WrongForm as fault:
-            return [str(fault), arguments]
-        rows = judge(check.problem, answers, self._checks, check.depth)
-        if rows[0].excess <= 1:
-            return []
-        lines = [*describe(rows), arguments]
-        return [*lines, *self._save(check, result, answers, rows, lines)]
+            return wrong(str(fault), reading.arguments)
+        if call.configuration.plan is None:
+            values = (*call.args, *call.kwargs.values())
+            call.configuration.plan = Plan(problem, answers, reading.arguments.names(), values, result)
+        if problem.q.is_cuda:  # It cannot be started under capture.
+            session.scanner(problem.q.get_device())
+        if problem.out is None:
+            session.note_forward(problem.q.data_ptr(), answers["out"].data_ptr())
+        follows = problem.out is not None and session.follows_forward(
+            problem.q.data_ptr(), problem.out.data_ptr()
+        )
+        examination = Examination(problem, session.new_seed(), work.depth, experience, follows)
+        findings = examination.of(answers)
+        call.occasion.checks = " ".join(findings.checks)
+        if not findings.faults:
+            return None
+        lines = [*findings.faults, f"arguments: {reading.arguments}"]
+        if self._explained < _MOST_EXPLAINED:
+            self._explained += 1
+            lines.insert(-1, self._run_again(call, examination, answers, findings))
+            lines += self._save(call, problem, result, answers, findings, lines)
+        return Verdict("wrong", "\n".join(filter(None, lines)))
+
+    def _run_again(
+        self, call: Call, examination: Examination, answers: dict[str, Tensor], found: Findings
+    ) -> str:
+        if (again := call.again) is None:
+            return ""
+        return run_again(
+            answers,
+            found.judgement.rows,
+            [x for x in call.buffers if isinstance(x, Tensor)],
+            compute=lambda: self._answers_in(examination.problem, again()),
+            is_wrong=lambda new: bool(examination.of(new).faults),
+        )
 
     def _save(
-        self, check: Check, result: Any, answers: dict[str, Tensor], rows: list[Row], notes: list[str]
+        self,
+        call: Call,
+        problem: Problem,
+        result: Any,
+        answers: dict[str, Tensor],
+        found: Findings,
+        notes: list[str],
     ) -> list[str]:
-        if self._save_to is None or self._saved >= _MOST_SAVED:
+        if self._session.save_to is None:
             return []
-        if not self._repeatable:
+        if not self._can_save:
             return ["no reproducer was saved: its arguments are more than tensors and numbers"]
-        self._saved += 1
-        views = {"k": check.problem.k, "v": check.problem.v, **answers}
-        wrong = [row for row in rows if row.excess > 1]
+        views = {"k": problem.k, "v": problem.v, **answers}
+        if not (rows := [row for row in found.judgement.rows if row.name in views]):
+            return ["no reproducer was saved: no single row of its answers is known to be wrong"]
         try:
             path = reproducer.save(
-                self._save_to, self._entry, check.args, check.kwargs, result, views, wrong, notes
+                self._session.save_to, self._entry, call.args, call.kwargs, result, views, rows, notes
             )
         except Exception as error:  # a full disk must not turn a wrong answer into an unverified one
             return [f"no reproducer was saved: {error!r}"]
         return [f"to repeat it: python {path}"]
 
+    def _scan(self, call: Call, result: Any) -> tuple[str, Verdict]:
+        """All that most calls get."""
+        began, configuration, session = perf_counter(), call.configuration, self._session
+        values, plan = (*call.args, *call.kwargs.values()), configuration.plan
+        if plan is None or (tensors := plan.tensors(values, result)) is None:
+            planned = self._plan(call, values, result)
+            if isinstance(planned, Verdict):
+                return configuration.kind, planned
+            plan, tensors = planned
+        if self._is_forward and (addresses := plan.query_and_output(tensors)):
+            session.note_forward(*addresses)
+        verdict = configuration.verdict
+        if not plan.answers:
+            return configuration.kind, verdict
+        if tensors[0].is_cuda and session.save_to is None:
+            call.occasion.remember_place()
+            listener = partial(hear_of, configuration, plan, call.occasion, verdict)
+            session.scanner(tensors[0].get_device()).scan(plan, tensors, listener)
+            call.occasion.checks = "finite"
+        else:
+            verdict = self._scan_and_wait(call, tensors[: plan.answers], result) or verdict
+        session.spend_on_scans(perf_counter() - began)
+        return configuration.kind, verdict
 
-class FamilyChecker(Checker):
-    """It reads a call before the kernel runs."""
+    def _plan(self, call: Call, values: tuple[Any, ...], result: Any) -> tuple[Plan, list[Tensor]] | Verdict:
+        with isolated(), shapes_only():
+            arguments = self._bind(call.args, call.kwargs)
+            try:
+                problem = self._read(arguments)
+                plan = Plan(problem, read_answers(problem, result), arguments.names(), values, result)
+            except Unverifiable as reason:
+                return call.configuration.settle(Verdict("unverified", str(reason)))
+            except Misuse as fault:
+                return misused(fault, arguments)
+            except WrongForm as fault:
+                return wrong(str(fault), arguments)
+        call.configuration.plan = plan
+        return plan, plan.tensors(values, result) or []
 
-    def __init__(self, reader: Reader, entry: str, save_to: str | None) -> None:
-        super().__init__(entry, save_to, repeatable=reader.family.gather is None)
-        self._reader = reader
-
-    def begin(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, Finish | Verdict]:
-        try:
-            args, kwargs = self._reader.gather(args, kwargs)
-            if getattr(args[0] if args else kwargs.get("q"), "is_nested", False):
-                raise Unverifiable("nested tensors")
-            configuration = self._schedule.find(args, kwargs)
-            if configuration.kind is None:
-                with isolated():
-                    configuration.kind = kind_of(self._reader.bind(args, kwargs), self._reader.family.words)
-        except Unverifiable as reason:
-            return "", Verdict("unverified", str(reason))
-        kind = configuration.kind
-        if verdict := self._without_a_check(configuration, (*args, *kwargs.values())):
-            return kind, verdict
+    def _scan_and_wait(self, call: Call, answers: list[Tensor], result: Any) -> Verdict | None:
+        """The call is still at hand, so whatever is found can be judged as any wrong answer is."""
         with isolated():
-            step = self._prepare(configuration, args, kwargs)
-        return kind, step if isinstance(step, Verdict) else lambda result: (kind, step(result))
-
-    def _prepare(
-        self, configuration: Configuration, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Callable[[Any], Verdict] | Verdict:
-        call = self._reader.bind(args, kwargs)
-        if (depth := self._schedule.depth(configuration, call)) is None:
-            return configuration.postpone()
-        # Should anything below raise, the calls that follow are not slowed by raising again.
-        # Other threads' calls get this verdict too, until the check ends.
-        configuration.postpone(Verdict("unverified", "an earlier check did not finish"))
-        try:
-            problem = self._reader.read(call)
-        except Unverifiable as reason:
-            return configuration.settle(Verdict("unverified", str(reason)))
-        except Misuse as fault:
-            configuration.checked()
-            verdict = misused(fault, call)
-            # Rows out of range can end the process, so they are reported before the call.
-            return verdict if isinstance(fault, BadOffsets) else lambda result: verdict
-        if _writes_over_an_input(call, problem):
-            return configuration.postpone(Verdict("unverified", "an output that overwrites an input"))
-        with self._schedule.timed():
-            check = Check(args, kwargs, call, problem, Checksums(problem).changed, depth)
-        return lambda result: self._finish(configuration, check, result)
+            call.occasion.checks = "finite"
+            if all(math.isfinite(x.amin()) and math.isfinite(x.amax()) for x in map(Tensor.detach, answers)):
+                return None
+            arguments = self._bind(call.args, call.kwargs)
+            try:
+                return self._verdict(
+                    call, Reading(arguments, self._read(arguments)), result, Work(None), None
+                )
+            except Unverifiable as reason:
+                return Verdict("unverified", str(reason))
+            except Misuse as fault:
+                return misused(fault, arguments)
 
 
-def misused(fault: Misuse, call: Arguments) -> Verdict:
-    return Verdict("wrong", f"{fault.heading}: {fault}\narguments: {call}")
+def hear_of(
+    configuration: Configuration,
+    plan: Plan,
+    occasion: Occasion,
+    old: Verdict,
+    incident: Incident,
+    replay: int = 0,
+) -> None:
+    """A scan has found NaN or infinity, some time after its call."""
+    with isolated():
+        verdict = plan.verdict(incident)
+    if verdict.status == "wrong" and not replay:
+        verdict = verdict._replace(detail=f"{verdict.detail}\n{_GONE}")
+    configuration.series.next_check = 0  # If it happens again, there will be a call to look at.
+    occasion.revise(configuration.kind, old, verdict, replay=replay)
 
 
-def _writes_over_an_input(call: Arguments, problem: Problem) -> bool:
-    """At the caller's wish, as with `out=q`."""
-    buffers = [call[name] for name in (("out",) if problem.dout is None else ("dq", "dk", "dv"))]
-    inputs = [getattr(problem, name) for name in INPUTS]
-    return bool(_addresses(buffers) & _addresses(inputs))
+def wrong(fault: str, arguments: Arguments) -> Verdict:
+    return Verdict("wrong", f"{fault}\narguments: {arguments}")
 
 
-def _addresses(tensors: list[Tensor | None]) -> set[int]:
-    return {x.data_ptr() for x in tensors if x is not None and x.numel()}
+def misused(fault: Misuse, arguments: Arguments) -> Verdict:
+    return wrong(f"{fault.heading}: {fault}", arguments)

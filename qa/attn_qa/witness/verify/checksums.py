@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..reading.problem import INPUTS, Problem
 
-_ELEMENTS_AT_ONCE = 2**21
+_ELEMENTS_AT_ONCE = 2**22
 _SAME_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -55,19 +55,21 @@ def _inputs(problem: Problem) -> dict[str, tuple[Tensor, Tensor]]:
             found[name] = x, (used if x.stride(0) else used.any(0, keepdim=True)).nonzero()
     for name in ("bias", "alibi_slopes", "sinks", "k_new", "v_new"):
         if (x := getattr(problem, name)) is not None:
-            x = _without_repeats(x)[(None,) * (4 - x.dim())]
+            x = without_repeats(x)[(None,) * (4 - x.dim())]
             x = x.transpose(1, 2) if name == "bias" else x
             found[name] = x, torch.ones(x.shape[:2], device="cpu").nonzero()
     return found
 
 
-def _without_repeats(x: Tensor) -> Tensor:
+def without_repeats(x: Tensor) -> Tensor:
     return x[tuple(slice(None if stride else 1) for stride in x.stride())]
 
 
 def _sums(x: Tensor, tokens: Tensor) -> Tensor:
-    bits = x.view(_SAME_WIDTH[x.element_size()])
-    weights = torch.arange(1, 2 * x.shape[2] * x.shape[3] + 1, 2, device=x.device)
+    steps = (x.shape[3], x.storage_offset(), *x.stride()[:3])
+    has_whole_words = x.stride(3) == 1 and not any(each * x.element_size() % 8 for each in steps)
+    bits = x.view(torch.int64 if has_whole_words else _SAME_WIDTH[x.element_size()])
+    weights = torch.arange(1, 2 * bits.shape[2] * bits.shape[3] + 1, 2, device=x.device)
     at_once = max(1, _ELEMENTS_AT_ONCE // max(1, len(weights)))
     parts = tokens.to(x.device).split(at_once)
-    return torch.cat([(bits[part[:, 0], part[:, 1]].flatten(1) * weights).sum(1) for part in parts])
+    return torch.cat([bits[part[:, 0], part[:, 1]].flatten(1).long().mul_(weights).sum(1) for part in parts])

@@ -9,9 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import graphs
+
 
 def is_capturing() -> bool:
-    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    """Also where another thread is: to wait or to allocate would spoil its capture."""
+    return bool(
+        graphs.capturing or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    )
 
 
 def obstacle(values: tuple[Any, ...]) -> str | None:
@@ -20,18 +25,28 @@ def obstacle(values: tuple[Any, ...]) -> str | None:
         return "a profiler is recording"
     if torch._C._get_tracing_state():
         return "tracing"
+    is_transformed = torch._C._are_functorch_transforms_active()
     for x in values:
-        if isinstance(x, Tensor) and (
-            type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__
-            or torch._C._functorch.is_functorch_wrapped_tensor(x)
+        if (
+            (is_transformed or type(x) is not Tensor)
+            and isinstance(x, Tensor)
+            and (
+                type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__
+                or torch._C._functorch.is_functorch_wrapped_tensor(x)
+            )
         ):
             return "a tensor subclass or transform"
     return None
 
 
+def without_autocast() -> contextlib.AbstractContextManager[Any]:
+    switch: contextlib.AbstractContextManager[Any] = torch._C._DisableAutocast()
+    return switch
+
+
 @contextlib.contextmanager
 def isolated() -> Iterator[None]:
-    """Autocast needs no switch: it leaves float64 alone."""
+    """Autocast stays as it is, since a call's meaning can depend on it."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch._C.DisableTorchFunction())
         stack.enter_context(torch._C._DisableTorchDispatch())

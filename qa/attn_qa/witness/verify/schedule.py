@@ -1,104 +1,139 @@
-"""Which calls of one entry point are checked."""
+"""Which calls of one entry point get more than the scan."""
 
 from __future__ import annotations
 
-import contextlib
-import os
-import time
+import math
 from collections import Counter
-from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 
 from ..reading.arguments import Arguments, identity
 from .sample import Depth
+from .suspicions import Experience
 from .verdict import REPEAT, Verdict
 
-CHECKS = 3  # of each configuration
-# Where lengths never repeat, each call is a new configuration. So those that differ only in lengths share
-# one thorough check for each power of two in size, and these brief ones:
-FIRST_CHECKS, FURTHER_CHECKS = 8, 2
-# Beyond those, each entry point is checked as long as that has taken little time:
-_FREE_SECONDS, _SHARE_OF_TIME = 0.2, 0.005
+if TYPE_CHECKING:
+    from .scan.plan import Plan
+    from .session import Session
+
+# Where lengths never repeat, each call is a new configuration. So those that differ only in lengths share one
+# free check for each power of two in size, and these more:
+FIRST_CHECKS = 8
+_IDENTITIES_FOR_EACH_ROWS = 3  # The identities cover every row, and cost less.
 _MOST_REMEMBERED = 4096
 OVER_BUDGET = Verdict("unverified", "too many different configurations")
+
+
+class Work(NamedTuple):
+    depth: Depth | None  # of the rows. Backward always gets the identities.
+    is_free: bool = False  # The budget does not pay for it, and the inputs are guarded against the kernel.
+
+
+@dataclass
+class Series:
+    """Calls that differ only in their lengths, and by less than a factor of two in size."""
+
+    alike: object
+    calls: int = 0
+    checks: int = 0
+    next_check: int = 2
+    experience: Experience = field(default_factory=Experience)
 
 
 class Configuration:
     """Calls with the same shapes, strides, dtypes and options."""
 
-    __slots__ = ("calls", "checks", "kind", "next_check", "verdict")
+    __slots__ = ("calls", "checks", "kind", "next_try", "plan", "series", "verdict")
 
-    def __init__(self) -> None:
+    def __init__(self, kind: str, series: Series) -> None:
+        self.kind, self.series = kind, series
         self.calls = self.checks = 0
-        self.kind: str | None = None
-        self.next_check: float = 0
-        self.verdict = OVER_BUDGET  # of the calls that are not checked
+        self.next_try: float = 0
+        self.plan: Plan | None = None
+        self.verdict = OVER_BUDGET  # of the calls whose rows are not checked
 
-    def checked(self) -> None:
+    @property
+    def is_settled(self) -> bool:
+        return self.next_try == math.inf
+
+    def checked(self, verdict: Verdict = REPEAT) -> None:
         self.checks += 1
-        self.verdict = REPEAT
-        self.next_check = 0 if self.checks < CHECKS else float("inf")
+        self.verdict, self.next_try = verdict, 0
 
     def settle(self, verdict: Verdict) -> Verdict:
-        self.verdict, self.next_check = verdict, float("inf")
+        """No call of it can be read."""
+        self.verdict, self.next_try = verdict, math.inf
         return verdict
 
-    def postpone(self, verdict: Verdict | None = None) -> Verdict:
-        """Try again ever more rarely, as when a loss scale overflows in the first steps."""
-        if verdict is not None and not self.checks:
-            self.verdict = verdict
-        self.next_check = 2 * self.calls
-        return verdict or self.verdict
+    def postpone(self, verdict: Verdict) -> Verdict:
+        """Its first check is tried ever more rarely, as when a loss scale overflows in the first steps."""
+        if not self.checks:
+            self.verdict, self.next_try = verdict, 2 * self.calls
+        return verdict
 
 
 class Schedule:
-    def __init__(self) -> None:
-        self._test: str | None = None
+    def __init__(self, session: Session, *, is_backward: bool) -> None:
+        self._session, self._is_backward = session, is_backward
+        self._test = 0
         self._configurations: dict[object, Configuration] = {}
-        self._granted: Counter[object] = Counter()
-        self._began = time.monotonic()
-        self._seconds_spent = 0.0
-        self.judged_kinds: set[str | None] = set()
+        self._series: dict[object, Series] = {}
+        self._first_checks: Counter[object] = Counter()
+        self._drawn = 0
+        self.judged_kinds: set[str] = set()
 
-    def find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Configuration:
-        """All that most calls cost."""
-        # Each test brings values of its own.
-        if (test := os.environ.get("PYTEST_CURRENT_TEST")) != self._test:
-            self._test, self._configurations, self._granted = test, {}, Counter()
-        key = (*kwargs, *map(identity, args), *map(identity, kwargs.values()))
-        configuration = self._configurations.get(key)
-        if configuration is None:
-            if len(self._configurations) >= _MOST_REMEMBERED:
-                self._configurations = {}
-            configuration = self._configurations[key] = Configuration()
-        return configuration
+    def key(self, values: tuple[Any, ...], keywords: dict[str, Any]) -> object:
+        return (*keywords, *map(identity, values))
 
-    def depth(self, configuration: Configuration, call: Arguments) -> Depth | None:
-        """How closely to check a call that is due, if at all."""
+    def find(self, key: object) -> Configuration | None:
+        if (test := self._session.current_test()) != self._test:  # Each test brings values of its own.
+            self._test, self._configurations = test, {}
+        return self._configurations.get(key)
+
+    def add(self, key: object, kind: str, call: Arguments) -> Configuration:
         q, k = call["q"], call["k"]
         alike = (q.shape[-1], q.is_cuda, *[(name, without_lengths(x)) for name, x in call.given().items()])
-        if self._grant((alike, max(q.numel(), k.numel()).bit_length()), 1):
-            return Depth.THOROUGH
-        allowance = ("further", FURTHER_CHECKS) if configuration.checks else ("first", FIRST_CHECKS)
-        seconds = _FREE_SECONDS + _SHARE_OF_TIME * (time.monotonic() - self._began)
-        if self._grant((alike, allowance), allowance[1]) or self._seconds_spent < seconds:
-            return Depth.BRIEF
+        size = alike, max(q.numel(), k.numel()).bit_length()
+        if len(self._configurations) >= _MOST_REMEMBERED:
+            self._configurations = {}
+        series = Series(alike) if self._test else self._series.setdefault(size, Series(alike))
+        configuration = self._configurations[key] = Configuration(kind, series)
+        return configuration
+
+    def due(self, configuration: Configuration) -> Work | None:
+        series, budget = configuration.series, self._session.budget
+        configuration.calls += 1
+        series.calls += 1
+        is_admitted = budget.admits_a_call()
+        depth = Depth.LATER if configuration.checks else Depth.FIRST
+        if self._test:
+            return Work(depth, is_free=True)
+        if configuration.calls < configuration.next_try:
+            return None
+        if not configuration.checks:
+            if self._is_free(configuration):
+                return Work(depth, is_free=True)
+            if budget.is_opening:
+                return Work(depth)
+        if series.calls >= series.next_check and budget.may_overdraw:
+            series.next_check = 2 * series.calls
+            return Work(depth)
+        if not is_admitted:
+            return None
+        self._drawn += 1
+        takes_rows = not self._is_backward or self._drawn % (1 + _IDENTITIES_FOR_EACH_ROWS) == 0
+        return Work(depth if takes_rows else None)
+
+    def _is_free(self, configuration: Configuration) -> bool:
+        series = configuration.series
+        series.checks += 1
+        if series.checks == 1:
+            return True
+        self._first_checks[series.alike] += 1
         # The run cannot pass until each kind has had a check, so no allowance holds that one back.
-        return None if configuration.kind in self.judged_kinds else Depth.BRIEF
-
-    @contextlib.contextmanager
-    def timed(self) -> Iterator[None]:
-        began = time.monotonic()
-        try:
-            yield
-        finally:
-            self._seconds_spent += time.monotonic() - began
-
-    def _grant(self, key: object, allowed: int) -> bool:
-        self._granted[key] += 1
-        return self._granted[key] <= allowed
+        return self._first_checks[series.alike] <= FIRST_CHECKS or configuration.kind not in self.judged_kinds
 
 
 def without_lengths(x: Any) -> object:

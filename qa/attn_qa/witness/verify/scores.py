@@ -1,4 +1,4 @@
-"""The scores and softmax weights of some queries against some keys of one sequence, in float64."""
+"""The scores and softmax weights of some queries against some keys. Each is (pairs, queries, keys)."""
 
 from __future__ import annotations
 
@@ -8,64 +8,81 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..reading.problem import Problem
-from ..reading.scalar_function import ScalarFunction
-from .bound import Precision, Weights, norm
+from .blocks import Block, Keys, Queries
+from .bound import Weights, norm
 
 TANH_ERROR = 2.0**-10  # twice the stated relative error of the GPU's fast tanh
 
 
-class Queries(NamedTuple):
-    positions: Tensor
-    heads: Tensor
-    q: Tensor
+class LogSum(NamedTuple):
+    """Each query's LSE, in two parts: beside a bias like -1e9, one number would lose the second."""
+
+    peak: Tensor
+    rest: Tensor | None = None
+    # Where float32 cannot tell such a row's scores apart: the log of its largest weight then. Otherwise inf.
+    ceiling: Tensor | None = None
+
+    @property
+    def total(self) -> Tensor:
+        return self.peak if self.rest is None else self.peak + self.rest
+
+    def subtract_from(self, scores: Tensor) -> Tensor:
+        """In place. The peak is never -inf, so a hidden key stays hidden."""
+        scores.sub_(self.peak[..., None])
+        return scores if self.rest is None else scores.sub_(self.rest.nan_to_num(math.nan, 0, 0)[..., None])
 
 
-class Keys(NamedTuple):
-    positions: Tensor
-    k: Tensor
-    v: Tensor
+def exact_scores(block: Block, queries: Queries, keys: Keys) -> tuple[Tensor, Tensor | None]:
+    """-inf where a key is hidden. In backward, also their derivative by the scaled product, if not 1."""
+    problem, slope = block.problem, None
+    scores = (queries.q * problem.scale) @ keys.k.mT
+    if problem.softcap:
+        scores.div_(problem.softcap).tanh_()
+        slope = None if problem.dout is None else 1 - scores.square()
+        scores.mul_(problem.softcap)
+    if (bias := _bias(block, queries, keys)) is not None:
+        scores.add_(bias)
+    hidden = _hidden(block, queries, keys)
+    if problem.score_mod:
+        seen, indexes = _seen(block, queries, keys, hidden)
+        if problem.dout is not None:
+            slope = torch.ones_like(scores) if slope is None else slope
+            slope[seen] *= problem.score_mod.derivative(scores[seen], *indexes)
+        scores[seen] = problem.score_mod(scores[seen], *indexes).to(scores.dtype)
+    return scores if hidden is None else scores.masked_fill_(hidden, -math.inf), slope
 
 
 class Scores:
-    """Each is (queries, keys), and -inf where the key is hidden."""
+    """The exact ones, those of plain attention in the dtype, and how far a right kernel's can be off."""
 
-    def __init__(
-        self, problem: Problem, precision: Precision, sequence: int, queries: Queries, keys: Keys
-    ) -> None:
+    def __init__(self, block: Block, queries: Queries, keys: Keys) -> None:
+        problem, precision = block.problem, block.precision
         self._precision = precision
-        products = queries.q @ keys.k.T
+        products = queries.q @ keys.k.mT
         exact = products * problem.scale
         plain = precision.round(precision.round(products) * problem.scale)
         # A dot product's rounding errors go by the size of its terms, even where these cancel.
-        terms = torch.outer(norm(queries.q) * (abs(problem.scale) / keys.k.shape[1] ** 0.5), norm(keys.k))
-        operand_error = precision.roundoff if problem.rotary else problem.operand_error
-        relative = precision.accumulator_error + 2 * operand_error
-        error = (terms + exact.abs() + 1) * (precision.product_error + 2 * operand_error)
+        terms = outer(norm(queries.q) * (abs(problem.scale) / keys.k.shape[-1] ** 0.5), norm(keys.k))
+        relative = precision.accumulator_error + 2 * operand_error(block)
+        error = (terms + exact.abs() + 1) * (precision.product_error + 2 * operand_error(block))
         self.tanh = None
         if problem.softcap:
             self.tanh = torch.tanh(exact / problem.softcap)
             exact = self.tanh * problem.softcap
             plain = precision.round(precision.round(torch.tanh(plain / problem.softcap)) * problem.softcap)
             error += TANH_ERROR * exact.abs()
-        diagonal = aligned_positions(problem, sequence, queries.positions)[:, None]
-        if (bias := _bias(problem, sequence, queries, keys, diagonal)) is not None:
+        if (bias := _bias(block, queries, keys)) is not None:
             exact, plain = exact + bias, precision.round(plain + bias)
             error += bias.nan_to_num(0, 0, 0).abs() * relative
-        hidden = _hidden(problem, diagonal, keys.positions)
+        hidden = _hidden(block, queries, keys)
         self.derivative: Tensor | None = None  # of the score_mod
-        if problem.mask_mod:
-            hidden = _hidden_by(problem.mask_mod, _indexes(sequence, queries, keys), hidden)
         if problem.score_mod:
-            # It is not asked about a hidden key, where its tables may have no entry.
-            seen = torch.ones_like(exact, dtype=torch.bool) if hidden is None else ~hidden
-            indexes = _indexes(sequence, queries, keys)[:, seen]
+            seen, indexes = _seen(block, queries, keys, hidden)
             if problem.dout is not None:
                 self.derivative = torch.zeros_like(exact)
                 self.derivative[seen] = problem.score_mod.derivative(exact[seen], *indexes)
-            before = torch.cat((exact[seen], plain[seen], (exact + error)[seen]))
             after, plain_after, moved = (
-                problem.score_mod(before, *indexes.repeat(1, 3)).double().tensor_split(3)
+                problem.score_mod(x[seen], *indexes).double() for x in (exact, plain, exact + error)
             )
             exact[seen], plain[seen] = after, precision.round(plain_after)
             error[seen] = ((moved - after).abs() + (after.abs() + 1) * relative).nan_to_num(0, 0, 0)
@@ -75,69 +92,79 @@ class Scores:
             exact, plain = exact.masked_fill(hidden, -math.inf), plain.masked_fill(hidden, -math.inf)
         self.exact, self.plain, self._error = exact, plain, error
 
-    def weights(self, lse: Tensor, plain_lse: Tensor, lse_error: Tensor) -> Weights:
+    def weights(self, lse: LogSum, plain_lse: LogSum, lse_error: Tensor) -> Weights:
         """Their error is that of the scores alone: the weights are not yet rounded."""
-        logits = _minus(self.exact, lse)
+        logits = lse.subtract_from(self.exact.clone())
         exact = logits.exp()
-        plain = _minus(self.plain, plain_lse).minimum(logits.clamp(min=0)).exp()
-        highest = (logits + self._error + lse_error[:, None]).minimum(logits.clamp(min=0) + 1).exp()
+        plain = plain_lse.subtract_from(self.plain.clone()).minimum(logits.clamp(min=0)).exp()
+        highest = (logits + self._error + lse_error[..., None]).minimum(logits.clamp(min=0) + 1).exp()
+        error = highest - exact
+        if lse.ceiling is not None:  # The scores' errors would allow any weights there, but they add up to 1.
+            most = lse.ceiling[..., None].exp().maximum(exact)
+            plain, error = plain.minimum(most), error.minimum(most)
         plain_error = (self.exact.abs() * self._precision.roundoff).clamp(max=1) * exact
-        return Weights(exact, self._precision.round(plain), highest - exact, plain_error)
+        return Weights(exact, self._precision.round(plain), error, plain_error)
 
 
-def aligned_positions(problem: Problem, sequence: int, positions: Tensor) -> Tensor:
-    """The key that each query lines up with."""
-    if not problem.bottom_right:
-        return positions
-    return positions + (problem.keys.lengths[sequence] - problem.queries.lengths[sequence])
+def operand_error(block: Block) -> float:
+    return block.precision.roundoff if block.problem.rotary else block.problem.operand_error
 
 
-def _minus(scores: Tensor, lse: Tensor) -> Tensor:
-    """A hidden key stays hidden, whatever marks the LSE of a row that sees no key."""
-    return (scores - lse[:, None]).masked_fill_(scores == -math.inf, -math.inf)
+def outer(of_queries: Tensor, of_keys: Tensor) -> Tensor:
+    return of_queries[..., None] * of_keys[:, None]
 
 
-def _indexes(sequence: int, queries: Queries, keys: Keys) -> Tensor:
-    """(4, queries, keys): each pair's sequence, head, query and key."""
-    columns = (
-        keys.positions.new_tensor(sequence),
-        queries.heads[:, None],
-        queries.positions[:, None],
-        keys.positions,
-    )
-    return torch.stack(torch.broadcast_tensors(*columns))
+def slopes(block: Block, queries: Queries) -> Tensor:
+    """Of ALiBi, for each query."""
+    assert block.problem.alibi_slopes is not None
+    return block.upload(block.problem.alibi_slopes)[block.sequences, queries.heads].to(block.dtype)
 
 
-def _bias(problem: Problem, sequence: int, queries: Queries, keys: Keys, diagonal: Tensor) -> Tensor | None:
-    bias = None
+def _bias(block: Block, queries: Queries, keys: Keys) -> Tensor | None:
+    problem, bias = block.problem, None
     if problem.bias is not None:
-        index = queries.heads[:, None], queries.positions[:, None], keys.positions
-        bias = problem.bias[sequence][index].cpu().double()
+        bias = problem.bias[_indexes(block, queries, keys)].to(block.dtype)
         is_boolean = problem.bias.dtype == torch.bool
-        bias = bias.log() if is_boolean else bias.masked_fill(bias <= problem.bias_hides_from, -math.inf)
+        bias = bias.log_() if is_boolean else bias.masked_fill_(bias <= problem.bias_hides_from, -math.inf)
     if problem.alibi_slopes is not None:
-        slopes = problem.alibi_slopes[sequence].cpu().double()[queries.heads]
-        behind = diagonal - keys.positions
-        alibi = -slopes[:, None] * (behind.abs() if problem.alibi_origin == "diagonal" else behind)
+        behind = queries.diagonal[..., None] - keys.positions[:, None]
+        behind = behind.abs() if problem.alibi_origin == "diagonal" else behind
+        alibi = -slopes(block, queries)[..., None] * behind
         bias = alibi if bias is None else bias + alibi
     return bias
 
 
-def _hidden(problem: Problem, diagonal: Tensor, positions: Tensor) -> Tensor | None:
-    hidden = None
-    if problem.right is not None:
-        hidden = positions - diagonal > problem.right
-    if problem.left is not None:
-        hidden = _either(hidden, diagonal - positions > problem.left)
+def _hidden(block: Block, queries: Queries, keys: Keys) -> Tensor | None:
+    """None where the spans show that the whole block is seen."""
+    problem, reasons = block.problem, []
+    diagonal, positions = queries.diagonal[..., None], keys.positions[:, None]
+    if problem.right is not None and keys.span[1] - queries.span[0] > problem.right:
+        reasons.append(positions > diagonal + problem.right)
+    if problem.left is not None and queries.span[1] - keys.span[0] > problem.left:
+        reasons.append(positions < diagonal - problem.left)
     if problem.chunk:
-        hidden = _either(hidden, positions // problem.chunk != diagonal // problem.chunk)
+        reasons.append(positions // problem.chunk != diagonal // problem.chunk)
+    if keys.beyond is not None:
+        reasons.append(keys.beyond[:, None])
+    if queries.beyond is not None:
+        reasons.append(queries.beyond[..., None])
+    if problem.mask_mod:
+        indexes = torch.broadcast_tensors(*_indexes(block, queries, keys))
+        reasons.append(~problem.mask_mod(*(x.flatten() for x in indexes)).bool().view(indexes[0].shape))
+    hidden = None
+    for reason in reasons:
+        hidden = reason if hidden is None else hidden | reason
     return hidden
 
 
-def _hidden_by(mask_mod: ScalarFunction, indexes: Tensor, hidden: Tensor | None) -> Tensor:
-    seen = mask_mod(*indexes.flatten(1)).bool().view(indexes.shape[1:])
-    return _either(hidden, ~seen)
+def _seen(block: Block, queries: Queries, keys: Keys, hidden: Tensor | None) -> tuple[Tensor, list[Tensor]]:
+    """A score_mod is not asked about a hidden key, where its tables may have no entry."""
+    indexes = torch.broadcast_tensors(*_indexes(block, queries, keys))
+    seen = torch.ones_like(indexes[0], dtype=torch.bool) if hidden is None else ~hidden.expand_as(indexes[0])
+    return seen, [x[seen] for x in indexes]
 
 
-def _either(first: Tensor | None, second: Tensor) -> Tensor:
-    return second if first is None else first | second
+def _indexes(block: Block, queries: Queries, keys: Keys) -> tuple[Tensor, ...]:
+    """Each score's sequence, head, query and key."""
+    of_queries = (block.sequences, queries.heads, queries.positions)
+    return (*(x[..., None] for x in of_queries), keys.positions[:, None])

@@ -11,13 +11,15 @@ from torch import Tensor
 
 from ..reading.arguments import Arguments
 from ..reading.errors import Misuse, Unverifiable
+from ..reading.problem import Problem, read_answers
 from ..reading.user_reader import UserReader
-from .checker import Check, Checker, misused
+from .checker import CAPTURING, Call, Checker, Reading, misused
 from .checksums import ArgumentSums
 from .isolation import is_capturing, isolated, obstacle
 from .kinds import kind_of
-from .schedule import Configuration, Schedule, without_lengths
-from .verdict import Finish, Verdict
+from .schedule import Work, without_lengths
+from .session import Session
+from .verdict import Finish, Occasion, Verdict
 
 _CACHE = " (give seqlens_kv if it is a cache that the kernel appends to)"
 
@@ -25,59 +27,84 @@ _CACHE = " (give seqlens_kv if it is a cache that the kernel appends to)"
 class UserChecker(Checker):
     """The reader is asked about every call, since an option may hide in any object."""
 
-    def __init__(self, reader: UserReader, entry: str, save_to: str | None) -> None:
-        super().__init__(entry, save_to, repeatable=False)
+    def __init__(self, reader: UserReader, entry: str, direction: str, session: Session) -> None:
+        super().__init__(entry, direction, session, can_save=False)
         self._reader = reader
-        self._first_calls = Schedule()  # By the kernel's own arguments. These have their inputs guarded.
-        self._kinds: dict[object, str] = {}  # The last that arguments like these had, whatever their sizes.
+        # By the kernel's own arguments, whatever their sizes: the last kind, and whether one was judged.
+        self._kinds: dict[object, str] = {}
+        self._guarded: set[object] = set()
 
-    def begin(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, Finish | Verdict]:
+    def begin(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        occasion: Occasion,
+        again: Callable[[], Any] | None,
+    ) -> tuple[str, Finish | Verdict]:
         values = (*args, *kwargs.values())
         alike = *kwargs, without_lengths(values)
-        if hindrance := "graph capture" if is_capturing() else obstacle(values):
+        if hindrance := CAPTURING.detail if is_capturing() else obstacle(values):
             return self._kinds.get(alike, ""), Verdict("unverified", hindrance)
-        own = self._first_calls.find(args, kwargs)
-        with isolated():
-            sums = ArgumentSums(values if own.calls >= own.next_check else ())
+        # Whether it will be checked is not yet known, so only the first calls have their inputs guarded.
+        size = alike, max((x.numel() for x in values if isinstance(x, Tensor)), default=0).bit_length()
+        sums = None
+        if size not in self._guarded or self._session.current_test():
+            with isolated():
+                sums = ArgumentSums(values)
 
         def finish(result: Any) -> tuple[str, Verdict]:
-            def written(call: Arguments) -> list[str]:
-                return self._written(call, sums.changed(), args, kwargs, result)
-
             with isolated():
                 try:
-                    call = self._reader.call(args, kwargs, result)
+                    arguments = self._reader.call(args, kwargs, result)
                 except Unverifiable as reason:
-                    own.next_check = math.inf
+                    self._guarded.add(size)
                     return "", Verdict("unverified", str(reason))
-                configuration = self._schedule.find((), call.given())
-                kind = self._kinds[alike] = configuration.kind = configuration.kind or kind_of(call, {})
-                verdict = self._without_a_check(configuration, ()) or self._check(
-                    configuration, call, written, result
-                )
-            own.calls, own.next_check = configuration.calls + 1, configuration.next_check
-            return kind, verdict
+                call = self._call(arguments, occasion)
+            configuration = call.configuration
+            kind = self._kinds[alike] = configuration.kind
+            if again is not None and not _has_peers():
+                call.again = lambda: self._reader.call(args, kwargs, again())
+                call.buffers = values
+            if configuration.checks or configuration.is_settled:
+                self._guarded.add(size)
+            if configuration.is_settled:
+                return kind, configuration.verdict
+            if (work := self._schedule.due(configuration)) is None:
+                return self._scan(call, None)
+
+            def written() -> list[str]:
+                return self._written(arguments, sums.changed() if sums else [], args, kwargs, result)
+
+            return kind, self._check(call, written, work)
 
         return "", finish
 
-    def _check(
-        self,
-        configuration: Configuration,
-        call: Arguments,
-        find_written: Callable[[Arguments], list[str]],
-        result: Any,
-    ) -> Verdict:
-        if (depth := self._schedule.depth(configuration, call)) is None:
-            return configuration.postpone()
-        try:
-            problem = self._reader.read(call)
-            written = find_written(call)
-        except Unverifiable as reason:
-            return configuration.settle(Verdict("unverified", str(reason)))
-        except Misuse as fault:
-            configuration.checked()
-            return misused(fault, call)
-        return self._finish(configuration, Check((), {}, call, problem, lambda: written, depth), result)
+    def _call(self, arguments: Arguments, occasion: Occasion) -> Call:
+        given = arguments.given()
+        key = self._schedule.key(tuple(given.values()), given)
+        configuration = self._schedule.find(key) or self._schedule.add(key, kind_of(arguments, {}), arguments)
+        return Call(configuration, (), given, occasion)
+
+    def _check(self, call: Call, find_written: Callable[[], list[str]], work: Work) -> Verdict:
+        arguments = self._bind(call.args, call.kwargs)
+        with isolated(), self._session.timed(work, after=arguments["q"].device):
+            try:
+                problem, written = self._read(arguments), find_written()
+            except Unverifiable as reason:
+                return call.configuration.settle(Verdict("unverified", str(reason)))
+            except Misuse as fault:
+                call.configuration.checked()
+                return misused(fault, arguments)
+        return self._examine(call, Reading(arguments, problem, lambda: written), None, work)
+
+    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        return Arguments(kwargs, {})
+
+    def _read(self, arguments: Arguments) -> Problem:
+        return self._reader.read(arguments)
+
+    def _answers_in(self, problem: Problem, result: Any) -> dict[str, Tensor]:
+        return read_answers(self._read(result), None)
 
     def _written(
         self,
@@ -110,6 +137,11 @@ class UserChecker(Checker):
         if any(_memory(call[name]) in answers for name in written):
             raise Unverifiable("an output that overwrites an input")
         return [name + _CACHE * (name == "v" and not is_backward) for name in written]
+
+
+def _has_peers() -> bool:
+    """The kernel may then hold a collective, which one rank cannot run again by itself."""
+    return bool(torch.distributed.is_available() and torch.distributed.is_initialized())
 
 
 def _starts_inside(view: Tensor, argument: Tensor) -> bool:

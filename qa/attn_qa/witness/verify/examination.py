@@ -1,0 +1,75 @@
+"""Put one call that has returned through the checks that wait for the GPU."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from ..reading.errors import Unverifiable
+from ..reading.problem import Problem
+from .blocks import MEMORY
+from .judge import Judgement, judge, judge_finiteness
+from .report import describe
+from .sample import Depth
+from .suspicions import Experience, check_identities
+
+SHORT_OF_MEMORY = "too little free memory"
+_NO_EVIDENCE = "dropout, with too few rows or answers to judge"
+
+
+@dataclass
+class Findings:
+    checks: list[str] = field(default_factory=list)
+    faults: list[str] = field(default_factory=list)
+    judgement: Judgement = field(default_factory=Judgement)
+
+
+@dataclass(frozen=True)
+class Examination:
+    problem: Problem
+    seed: int
+    depth: Depth | None  # None takes no rows.
+    experience: Experience | None  # None takes no identities.
+    follows_forward: bool
+
+    def of(self, answers: dict[str, Tensor]) -> Findings:
+        """Raises Unverifiable. A job that is short of memory gets smaller blocks, and then no check."""
+        for memory in (MEMORY, MEMORY // 16):
+            try:
+                return self._within(answers, memory)
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+        raise Unverifiable(SHORT_OF_MEMORY)
+
+    def _within(self, answers: dict[str, Tensor], memory: int) -> Findings:
+        problem = self.problem
+        takes_rows = self.depth is not None and not problem.unread
+        if self.depth is not None and takes_rows:
+            judgement = judge(problem, answers, self.seed, self.depth, memory=memory)
+        else:
+            judgement = judge_finiteness(problem, answers, memory)
+        found = Findings(
+            ["finite", *["rows"] * (takes_rows and not problem.dropout)], describe(judgement), judgement
+        )
+        if found.faults:
+            return found
+        if problem.dout is not None and self.experience is not None:
+            finding = check_identities(
+                problem, answers, self.experience, memory, follows_forward=self.follows_forward
+            )
+            found = Findings(
+                found.checks + ["identities"] * bool(finding.applied), finding.lines, finding.judgement
+            )
+        has_evidence = "identities" in found.checks or judgement.judged["lse"] or judgement.averaged_heads
+        if takes_rows and problem.dropout and not has_evidence:
+            raise Unverifiable(_NO_EVIDENCE)
+        return found
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """cuBLAS and the driver have their own words for it."""
+    words = ("out of memory", "ALLOC_FAILED", "can't allocate memory")
+    return isinstance(error, torch.cuda.OutOfMemoryError) or any(each in str(error) for each in words)

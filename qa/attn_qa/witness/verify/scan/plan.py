@@ -1,0 +1,231 @@
+"""What the scan of one configuration's calls reads, and what it means if it finds something."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...reading.arguments import PLAN
+from ...reading.layout import Layout
+from ...reading.problem import Problem
+from ..bound import Precision
+from ..checksums import without_repeats
+from ..judge import NOT_FINITE, TOO_LARGE
+from ..report import NAN_FROM_FINITE_INPUT
+from ..verdict import Verdict
+from .operands import ARGUMENTS, RESULT, Held, Holdings, Path
+
+MAY_BE_PADDING = "NaN or infinity in rows that may be padding"
+# As in kernel.cu:
+MOST_OPERANDS, MOST_ADDRESSES, _SIDES = 14, 26, 3
+_FINITE, _ANY_INFINITY, _NEGATIVE_INFINITY = range(3)
+_OPERAND_FIELDS, _SIDE_FIELDS, _NOT_GIVEN = 16, 23, (-1, 0, 0, 0, 0)
+_INFINITY = {
+    torch.float64: 0x7FF0 << 48,
+    torch.float32: 0x7F80 << 16,
+    torch.bfloat16: 0x7F80,
+    torch.float16: 0x7C00,
+    torch.float8_e5m2: 0x7C,
+    torch.float8_e4m3fn: 0x7F,  # It has only a NaN.
+}
+_INTEGERS = (torch.int32, torch.int64)
+_INPUTS = ("dout", "lse", "dlse", "q", "out", "k", "v")  # The likeliest to hold NaN come first.
+
+
+class Incident(NamedTuple):
+    run: int  # In a CUDA graph, the number of the replay.
+    fault: int
+    has_bad_input: bool
+    peaks: Sequence[int]
+
+
+class _Operand(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    is_exact: bool  # The GPU can tell its padding.
+
+
+class Plan:
+    """It holds no tensor."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        answers: dict[str, Tensor],
+        names: Sequence[str],
+        values: Sequence[Any],
+        result: Any,
+    ) -> None:
+        holdings = Holdings(names, values, result, problem.q.device)
+        self._operands: list[_Operand] = []
+        self._held: list[Held] = []
+        self._fields: list[int] = []
+        self._sides: dict[object, tuple[int, Layout, list[tuple[Held, Tensor] | None]] | None] = {}
+        self._offsets: dict[str, tuple[int, int]] = {}
+        for name, view in answers.items():
+            if name != "dsinks" and (held := holdings.of_answer(view, name)):
+                self._add_rows(problem, name, view, held, holdings)
+        if not self._operands:  # The reader has made its answers from the result.
+            for held in [each for each in holdings.all if each.path[0] == RESULT][:1]:
+                self._add_whole(held, _FINITE)
+        self.answers = len(self._operands)
+        self.answer_vectors = sum(math.prod(x.shape) * x.dtype.itemsize for x in self._operands) // 16
+        for name in _INPUTS:
+            if (view := getattr(problem, name)) is not None and (held := holdings.of_input(view, name)):
+                self._add_rows(problem, name, view, held, holdings)
+        known = {"dq", "dk", "dv", "out", "lse"} if problem.dout is None else {"dq", "dk", "dv"}
+        known |= {each.name for each in self._held}
+        for held in holdings.all:
+            is_seen = held.name == PLAN and any(held.tensor is each.tensor for each in self._held)
+            if held.path[0] == ARGUMENTS and held.name not in known and not is_seen:
+                self._add_whole(
+                    held, _ANY_INFINITY if "lse" in (held.name, held.path[-1]) else _NEGATIVE_INFINITY
+                )
+        self.packed = self._pack()
+        # The configuration's key vouches only for the forms of plain arguments.
+        self._paths: list[tuple[Path, Any]] = [
+            (held.path, None if len(held.path) == 2 and held.path[0] == ARGUMENTS else _form(held.tensor))
+            for held in self._held
+        ]
+        self._held.clear()
+        self._sides.clear()
+        self._is_backward, self._precision = problem.dout is not None, Precision(problem.q.dtype)
+        self._scale, self._keep = abs(problem.scale), 1 - problem.dropout
+        self._dims, self._terms = (problem.q.shape[3], problem.v.shape[3]), problem.q.shape[1] * problem.group
+        self._sums_in_dtype = max(problem.dq_roundings, problem.dkv_roundings) > 1
+
+    def tensors(self, values: Sequence[Any], result: Any) -> list[Tensor] | None:
+        """Those of another call, the answers first. None if they have other forms than the plan's."""
+        root, found = (values, result), []
+        try:
+            for path, form in self._paths:
+                x: Any = root
+                for key in path:
+                    x = x[key]
+                if form is not None and form != (x.shape, x.stride(), x.dtype):
+                    return None
+                found.append(x)
+        except (AttributeError, LookupError, TypeError):
+            return None
+        return found
+
+    def query_and_output(self, tensors: list[Tensor]) -> tuple[int, int] | None:
+        """Their addresses."""
+        if "q" not in self._offsets or "out" not in self._offsets:
+            return None
+        (q, after_q), (out, after_out) = self._offsets["q"], self._offsets["out"]
+        return tensors[q].data_ptr() + after_q, tensors[out].data_ptr() + after_out
+
+    def verdict(self, incident: Incident) -> Verdict:
+        if incident.has_bad_input:
+            return Verdict("unverified", NOT_FINITE)
+        answer, (row, is_nan) = self._operands[incident.fault >> 56], divmod(incident.fault % 2**56, 2)
+        if self._may_overflow(incident.peaks, is_nan=bool(is_nan)):
+            return Verdict("unverified", TOO_LARGE)
+        if not answer.is_exact:
+            return Verdict("unverified", MAY_BE_PADDING)
+        token, head = divmod(row, answer.shape[2])
+        slot, row = divmod(token, answer.shape[1])
+        return Verdict(
+            "wrong", f"{answer.name}: {NAN_FROM_FINITE_INPUT}, at (batch, row, head) {slot, row, head}"
+        )
+
+    def _may_overflow(self, peaks: Sequence[int], *, is_nan: bool) -> bool:
+        """Whether a right kernel could, on any input with these largest elements."""
+        largest = dict.fromkeys(_INPUTS, 0.0)
+        for operand, bits in list(zip(self._operands, peaks, strict=False))[self.answers :]:
+            number = torch.tensor([bits], dtype=torch.int64, device="cpu").view(operand.dtype)[0]
+            largest[operand.name] = float(number)
+        limit, (dim, value_dim) = self._precision.largest, self._dims
+        score = dim * largest["q"] * largest["k"] * max(self._scale, 1.0)
+        if score > max(limit, torch.finfo(torch.float32).max) / 4:
+            return True
+        if not self._is_backward:
+            return self._keep < 1 and largest["v"] / self._keep > limit
+        dout = largest["dout"] / self._keep
+        dscore = (2 * value_dim * dout * largest["v"] + largest["dlse"]) * max(self._scale, 1.0)
+        sums = max(dscore * largest["k"], dscore * largest["q"] * self._terms, dout * self._terms)
+        # A sum in float32 that is too large for a narrower result becomes infinite, and not NaN.
+        is_cast = self._precision.dtype == torch.float16 and not self._sums_in_dtype
+        return dscore > limit or (sums > limit and not (is_nan and is_cast))
+
+    def _add_rows(self, problem: Problem, name: str, view: Tensor, held: Held, holdings: Holdings) -> None:
+        layout = problem.layout(name, view)
+        if name == "lse" and not problem.queries.is_packed:  # Some kernels pad it.
+            view = view[:, : problem.q.shape[1]]
+        side = self._side(layout, "k" if name in ("k", "v", "dk", "dv") else "q", problem, holdings)
+        self._add(name, view, held, _ANY_INFINITY if name == "lse" else _FINITE, side)
+
+    def _add_whole(self, held: Held, rule: int) -> None:
+        view = without_repeats(held.tensor.detach()).squeeze()
+        if view.dim() <= 4:
+            self._add(held.name or "the result", view[(None,) * (4 - view.dim())], held, rule, -1)
+
+    def _add(self, name: str, view: Tensor, held: Held, rule: int, side: int) -> None:
+        if view.dtype not in _INFINITY or not view.numel() or len(self._operands) == MOST_OPERANDS:
+            return
+        offset, width = view.data_ptr() - held.tensor.data_ptr(), view.element_size()
+        self._offsets.setdefault(name, (len(self._operands), offset))
+        self._operands.append(_Operand(name, tuple(view.shape), view.dtype, side >= 0))
+        self._held.append(held)
+        heads_first = view.stride(2) > view.stride(1)
+        view = view.transpose(1, 2) if heads_first else view
+        steps = [stride for size, stride in zip(view.shape[:3], view.stride(), strict=False) if size > 1]
+        is_vector = view.stride(3) == 1 and not any(each * width % 16 for each in (view.shape[3], *steps))
+        self._fields += [offset, width, _INFINITY[view.dtype], rule, side, heads_first]
+        self._fields += [view.is_contiguous(), is_vector, *view.shape, *view.stride()]
+
+    def _side(self, layout: Layout, letter: str, problem: Problem, holdings: Holdings) -> int:
+        """Its number, or -1 if the GPU cannot tell which rows it uses."""
+        key = letter, layout is problem.queries
+        if key not in self._sides:
+            number = sum(each is not None for each in self._sides.values())
+            vectors = _vectors(layout, letter, holdings)
+            self._sides[key] = None if vectors is None else (number, layout, vectors)
+        side = self._sides[key]
+        return -1 if side is None else side[0]
+
+    def _pack(self) -> bytes:
+        """What is the same in each call's `Call`. The sides' tensors follow the operands'."""
+        sides: list[int] = []
+        for _, layout, vectors in filter(None, self._sides.values()):
+            assert layout.source is not None
+            pages = layout.source.pages
+            sides += [len(layout.lengths), layout.source.unit, 0 if pages is None else pages.shape[1]]
+            for vector in vectors:
+                if vector is None:
+                    sides += _NOT_GIVEN
+                    continue
+                held, x = vector
+                offset = x.data_ptr() - held.tensor.data_ptr()
+                sides += [len(self._held), offset, x.element_size(), x.stride(0), x.stride(-1)]
+                self._held.append(held)
+        sides += [0] * (_SIDES * _SIDE_FIELDS - len(sides))
+        operands = self._fields + [0] * (MOST_OPERANDS * _OPERAND_FIELDS - len(self._fields))
+        fields = [self.answers, len(self._operands), *sides, *operands]
+        return struct.pack(f"{len(fields)}q", *fields)
+
+
+def _vectors(layout: Layout, letter: str, holdings: Holdings) -> list[tuple[Held, Tensor] | None] | None:
+    """The layout's source. None unless all of it is among the call's own tensors on the device."""
+    if layout.source is None:
+        return None
+    vectors: list[tuple[Held, Tensor] | None] = []
+    for x in layout.source[:4]:
+        if x is None:
+            vectors.append(None)
+        elif isinstance(x, Tensor) and x.dtype in _INTEGERS and (held := holdings.of_lengths(x, letter)):
+            vectors.append((held, x))
+        else:
+            return None
+    return vectors
+
+
+def _form(x: Tensor) -> tuple[Any, ...]:
+    return x.shape, x.stride(), x.dtype

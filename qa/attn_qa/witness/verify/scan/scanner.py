@@ -1,0 +1,114 @@
+"""Launch the scans of one GPU, and hear later of those that found something."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import itertools
+import struct
+import threading
+import time
+from collections.abc import Callable
+
+from torch import Tensor
+
+from .driver import THREADS, Driver
+from .plan import MOST_ADDRESSES, MOST_OPERANDS, Incident, Plan
+
+Listener = Callable[[Incident], None]
+
+# A scan's blocks meet in a slot. Slot 0 stands for none, and a graph's call keeps its own.
+_EAGER_SLOTS, _GRAPH_SLOTS = 2**13, 2**15
+# As in kernel.cu, in words of 8 bytes:
+_BOARD_HEAD, _SLOT, _MAILBOX_HEAD, _INCIDENT, _INCIDENTS = 8, 4, 4, 6 + MOST_OPERANDS, 1024
+MOST_SPANS = 24
+NO_SPANS = bytes(8 * (1 + 3 * MOST_SPANS))
+_VECTORS_IN_A_BLOCK, _BLOCKS_ON_A_MULTIPROCESSOR, _FEWEST_BLOCKS_IN_A_GRAPH = 4 * THREADS, 2, 32
+
+
+class Scanner:
+    def __init__(self, driver: Driver) -> None:
+        self.driver = driver
+        self.expected = 0  # How many scans have been sent, in graphs too.
+        self._board = driver.zeros_on_device(8 * (_BOARD_HEAD + _SLOT * (1 + _EAGER_SLOTS + _GRAPH_SLOTS)))
+        words = _MAILBOX_HEAD + _INCIDENT * _INCIDENTS
+        self._mailbox = driver.zeros_on_host(8 * words)
+        self._mail = memoryview((ctypes.c_uint64 * words).from_address(self._mailbox)).cast("B").cast("Q")
+        self._listeners: dict[int, Listener] = {}  # By slot.
+        self._eager_slots = itertools.cycle(range(1, 1 + _EAGER_SLOTS))
+        self._graph_slots = itertools.count(1 + _EAGER_SLOTS)
+        self._released: list[int] = []
+        self._most_blocks = driver.multiprocessors * _BLOCKS_ON_A_MULTIPROCESSOR
+        self._reading = threading.Lock()
+
+    def scan(self, plan: Plan, tensors: list[Tensor], listener: Listener) -> None:
+        if self._mail[0]:
+            self.read_mail()
+        slot = next(self._eager_slots)
+        self._listeners[slot] = listener
+        self.driver.launch("attn_qa_scan", self._blocks(plan), NO_SPANS + self._call(plan, tensors, slot))
+        self.expected += 1
+
+    def capture(self, plan: Plan, tensors: list[Tensor], listener: Listener, spans: bytes) -> int | None:
+        """Adds the scan to the graph that is being captured, and returns its slot. None if all are taken."""
+        slot = self._released.pop() if self._released else next(self._graph_slots)
+        if slot > _EAGER_SLOTS + _GRAPH_SLOTS:
+            return None
+        self._listeners[slot] = listener
+        blocks = max(self._blocks(plan), _FEWEST_BLOCKS_IN_A_GRAPH)  # They may have a snapshot to take.
+        self.driver.launch("attn_qa_scan", blocks, spans + self._call(plan, tensors, slot))
+        return slot
+
+    def release(self, slot: int) -> None:
+        self._released.insert(0, slot)  # Its last scans may still be under way.
+
+    def arm(self, slot: int, staging: int) -> None:
+        """From here on in the stream, that slot's scan takes a snapshot. Slot 0 ends that."""
+        self.driver.launch("attn_qa_arm", 1, struct.pack("3Q", self._board, slot, staging))
+
+    def sum(self, spans: bytes, sums: int) -> None:
+        self.driver.launch("attn_qa_sum", self._most_blocks, spans + struct.pack("Q", sums))
+
+    def read_mail(self) -> None:
+        mail = self._mail
+        if not mail[0]:
+            return
+        with self._reading:
+            mail[0] = 0
+            numbers = mail[_MAILBOX_HEAD::_INCIDENT].tolist()
+            letters = []
+            for _, index in sorted((number, index) for index, number in enumerate(numbers) if number):
+                start = _MAILBOX_HEAD + index * _INCIDENT
+                letters.append(mail[start : start + _INCIDENT].tolist())
+                mail[start] = 0
+        for _, slot, run, fault, has_bad_input, _, *peaks in letters:
+            self._listeners[slot](Incident(run, fault, bool(has_bad_input), peaks))
+
+    def progress(self) -> tuple[int, float]:
+        """How many scans have ended, and the seconds that they took on the GPU."""
+        finished, nanoseconds = struct.unpack("2Q", self.driver.read(self._board, 16))
+        return finished, nanoseconds / 1e9
+
+    def finish(self, patience: float) -> bool:
+        """Waits until all scans have ended, or until none has for `patience` seconds."""
+        last, deadline = -1, 0.0
+        while (finished := self.progress()[0]) < self.expected:
+            if finished > last:
+                last, deadline = finished, time.monotonic() + patience
+            elif time.monotonic() > deadline:
+                break
+            time.sleep(0.001)
+        self.read_mail()
+        return finished >= self.expected
+
+    def _blocks(self, plan: Plan) -> int:
+        return min(plan.answer_vectors // _VECTORS_IN_A_BLOCK + 1, self._most_blocks)
+
+    def _call(self, plan: Plan, tensors: list[Tensor], slot: int) -> bytes:
+        addresses = map(Tensor.data_ptr, tensors)
+        return plan.packed + _tail(len(tensors)).pack(self._board, self._mailbox, slot, *addresses)
+
+
+@functools.cache
+def _tail(addresses: int) -> struct.Struct:
+    return struct.Struct(f"{3 + addresses}Q{8 * (MOST_ADDRESSES - addresses)}x")

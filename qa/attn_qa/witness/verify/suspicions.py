@@ -1,0 +1,186 @@
+"""Look into an identity that does not seem to hold, by recomputing every row of its sequence and key head."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ..reading.problem import Problem
+from . import screen
+from .blocks import Block, blocks, screening_dtype
+from .bound import Expected, norm
+from .given import lse_error
+from .identities import IDENTITIES, applicable, residuals
+from .isolation import without_autocast
+from .judge import Compute, Judgement, judge
+from .report import describe
+from .sample import Depth, Sampler
+from .scores import LogSum
+
+_STATEMENTS = {
+    "values": "Vᵀ dV is not Oᵀ dO",
+    "scores": "Qᵀ dQ is not dKᵀ K",
+    "shift": "the rows of dK do not sum to zero",
+}
+_MOST_EXAMINED = 3  # pairs of a call
+
+
+@dataclass
+class Experience:
+    """What earlier calls like this one have shown, so that the same suspicion is not paid for again."""
+
+    is_whole: bool = True
+    cleared: dict[str, float] = field(default_factory=dict)  # The highest residual, in units of the usual.
+
+
+@dataclass
+class Finding:
+    applied: list[str]
+    lines: list[str] = field(default_factory=list)  # Empty if the identities hold.
+    judgement: Judgement = field(default_factory=Judgement)
+
+
+def check_identities(
+    problem: Problem,
+    answers: dict[str, Tensor],
+    experience: Experience,
+    memory: int,
+    *,
+    follows_forward: bool,
+) -> Finding:
+    """`follows_forward`: its output is in the very memory that forward gave for these queries."""
+    applied = applicable(problem, answers, is_whole=follows_forward and experience.is_whole)
+    if not applied:
+        return Finding([])
+    with without_autocast():
+        found = residuals(problem, answers, memory)
+        excess = (found.norms / found.usual).nan_to_num(0, torch.finfo(torch.float64).max)
+        for name in sorted(applied, key=lambda name: name != "scores"):
+            index, usual = IDENTITIES.index(name), max(1.0, 1.5 * experience.cleared.get(name, 0.0))
+            worst = excess[index].flatten().topk(min(_MOST_EXAMINED, excess[index].numel()))
+            for ratio, place in zip(worst.values.tolist(), worst.indices.tolist(), strict=True):
+                if ratio <= usual or not (name == "scores" or experience.is_whole):
+                    break
+                sequence, key_head = divmod(place, excess.shape[2])
+                pair = _Pair(problem, answers, (sequence, key_head), memory)
+                if name != "scores" and not pair.is_whole(Depth.LATER):
+                    experience.is_whole = False
+                    break
+                residual, bound = (float(x[index, sequence, key_head]) for x in found)
+                heading = (
+                    f"{_STATEMENTS[name]} in sequence {sequence}, key head {key_head}: "
+                    f"the residual is {residual:.3g}, where rounding gives up to {bound:.3g}"
+                )
+                if (fault := pair.examine(name, residual - bound, experience)) is not None:
+                    return Finding(applied, [*fault[0], heading], fault[1])
+                experience.cleared[name] = max(ratio, experience.cleared.get(name, 0.0))
+    return Finding([name for name in applied if name == "scores" or experience.is_whole])
+
+
+class _Pair:
+    def __init__(
+        self, problem: Problem, answers: dict[str, Tensor], pair: tuple[int, int], memory: int
+    ) -> None:
+        self._problem, self._answers, self._pair, self._memory = problem, answers, pair, memory
+        self._forward = replace(problem, dout=None, out=None, lse=None, dlse=None)
+
+    def is_whole(self, depth: Depth) -> bool:
+        """Whether the LSE is that of these keys alone. Where that cannot be told, it is taken to be."""
+        if self._problem.unread or self._problem.lse is None or not self._has_queries:
+            return True
+        return not self._judge(self._forward, {"lse": self._problem.lse}, depth).is_wrong
+
+    def examine(self, name: str, excess: float, experience: Experience) -> tuple[list[str], Judgement] | None:
+        problem = self._problem
+        has_reference = not (problem.dropout or problem.unread)
+        if has_reference and (judgement := self._judge(problem, self._answers, Depth.EVERY_ROW)).is_wrong:
+            return describe(judgement), judgement
+        if name != "scores" and not self.is_whole(Depth.EVERY_ROW):
+            experience.is_whole = False
+            return None
+        if not has_reference:
+            return ([], Judgement()) if excess > self._bound(name) else None
+        if name == "scores" or not self._has_queries:
+            return None
+        assert problem.out is not None
+        if (judgement := self._judge(self._forward, {"out": problem.out}, Depth.EVERY_ROW)).is_wrong:
+            cause = (
+                "backward was given a wrong output: forward was wrong, or its output has been changed since"
+            )
+            return [*describe(judgement), cause], Judgement()
+        return None
+
+    @property
+    def _has_queries(self) -> bool:
+        return bool(self._problem.queries.lengths[self._pair[0]])
+
+    def _judge(self, problem: Problem, answers: dict[str, Tensor], depth: Depth) -> Judgement:
+        return judge(problem, answers, 0, depth, pair=self._pair, memory=self._memory)
+
+    def _bound(self, name: str) -> float:
+        """With no exact rows to compare: the rows' own bounds, each weighted as in the identity."""
+        problem, squares = self._problem, 0.0
+        assert problem.dout is not None
+        assert problem.lse is not None
+        lse, keep = LogSum(problem.lse), 1 - problem.dropout
+        of_forward, of_queries = self._bounds_without_weights() if problem.unread else (None, None)
+        if name == "scores":
+            compute = of_queries or partial(screen.query_gradients, lse=lse)
+            for block, expected in self._all_rows(problem, compute, of_keys=False):
+                squares += _summed_squares(block, expected["dq"].bound * norm(block.own_queries().q))
+        else:
+            for block, expected in self._all_rows(self._forward, of_forward or screen.forward, of_keys=False):
+                queries = block.own_queries()
+                sizes = norm(block.of_queries("dout", problem.dout, queries))
+                sizes = sizes * norm(queries.q) * problem.scale if name == "shift" else sizes
+                squares += _summed_squares(block, expected["out"].bound / keep * sizes)
+        if problem.unread:  # The keys' side is a sum of the same terms.
+            return float(2 * (2 * squares) ** 0.5)
+        for block, expected in self._all_rows(problem, partial(screen.key_gradients, lse=lse), of_keys=True):
+            keys = block.own_keys()
+            bounds = expected["dv"].bound / keep * norm(keys.v) if name == "values" else expected["dk"].bound
+            squares += _summed_squares(block, bounds * norm(keys.k) if name == "scores" else bounds)
+        return float(2 * squares**0.5)
+
+    def _bounds_without_weights(self) -> tuple[Compute, Compute]:
+        """As though each row's whole weight lay on the largest key and value."""
+        problem, largest_key, largest_value = self._problem, 0.0, 0.0
+        for block, _ in self._all_rows(problem, lambda block: {}, of_keys=True):
+            keys = block.own_keys()
+            largest_key = max(largest_key, float(norm(keys.k).max()))
+            largest_value = max(largest_value, float(norm(keys.v).max()))
+
+        def forward(block: Block) -> dict[str, Expected]:
+            assert problem.lse is not None
+            lse = block.of_queries("lse", problem.lse, block.own_queries())
+            relative = (
+                block.precision.roundoff + block.precision.product_error + lse_error(block, lse[..., 0], 0)
+            )
+            return {"out": Expected(lse, relative * largest_value + block.precision.underflow)}
+
+        def query_gradients(block: Block) -> dict[str, Expected]:
+            assert problem.dout is not None
+            dout = block.of_queries("dout", problem.dout, block.own_queries())
+            bound = forward(block)["out"].bound * norm(dout) * largest_key * abs(problem.scale)
+            return {
+                "dq": Expected(dout, bound + block.precision.underflow * problem.k.shape[1] * largest_key)
+            }
+
+        return forward, query_gradients
+
+    def _all_rows(
+        self, problem: Problem, compute: Compute, *, of_keys: bool
+    ) -> Iterator[tuple[Block, dict[str, Expected]]]:
+        sampler = Sampler(problem, 0, Depth.EVERY_ROW, self._pair)
+        lengths, heads = (problem.keys.lengths, 1) if of_keys else (problem.queries.lengths, problem.group)
+        for batch in sampler.batches(lengths, heads):
+            for _, block in blocks(problem, batch, screening_dtype(problem.q), self._memory, careful=False):
+                yield block, compute(block)
+
+
+def _summed_squares(block: Block, bounds: Tensor) -> float:
+    return float(bounds.cpu()[block.batch.wanted].square().sum())

@@ -1,0 +1,3 @@
+from witness.conftest import witnessed
+
+__all__ = ["witnessed"]
