@@ -16,7 +16,7 @@ OWN_PYTHON = f"3.{sys.version_info.minor}"
 _INTRODUCTION = """\
 # Which tests run on which GPU, each suite with one FlashAttention generation.
 # `attn-qa check` checks this file, and `attn-qa schema` describes every field.
-# After a change, run `attn-qa lock` and `attn-qa generate`.
+# After a change, run `attn-qa lock` and `attn-qa workflow`.
 """
 _COMMENTS = {
     "architectures": "# `runner` is `none`, or a CI runner's labels, such as [self-hosted, h100].\n",

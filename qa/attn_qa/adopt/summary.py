@@ -34,7 +34,7 @@ def _advice(matrix: Matrix, written: Sequence[Path]) -> Iterator[str]:
     owned = {path.partition("::")[0] for suite in matrix.suites.values() for path in suite.owned_tests}
     yield from (f"Write tests in {path}." for path in sorted(owned) if not (matrix.root / path).exists())
     if bare := [name for name, architecture in matrix.architectures.items() if not architecture.has_runner]:
-        yield f"CI does not cover {', '.join(bare)} until you set `runner` and run `attn-qa generate`."
+        yield f"CI does not cover {', '.join(bare)} until you set `runner` and run `attn-qa workflow`."
     locks = [lock_path(matrix, name) for name, each in matrix.environments.items() if not each.existing]
     names = [os.path.relpath(path, matrix.root) for path in (*written, *locks)]
     done = subprocess.run(

@@ -112,7 +112,7 @@ def _warn_of_bad_stacks(wanted: Sequence[tuple[Matrix, str]]) -> None:
 def _from_reports(args: argparse.Namespace) -> int:
     if args.check or args.upgrade or args.upgrade_package:
         raise QaError("--from locks what was seen, so it cannot go with --check or an upgrade")
-    matrix, notes = load(args.matrix), Notes(commands=["attn-qa generate"])
+    matrix, notes = load(args.matrix), Notes(commands=["attn-qa workflow"])
     chosen, runs = list(map(chosen_package, args.package)), defaultdict(list)
     for file in args.reports:
         seen = read_run(file, matrix.root)

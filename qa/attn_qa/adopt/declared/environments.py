@@ -16,8 +16,6 @@ from attn_qa.errors import QaError
 from attn_qa.matrix import Generation, choices
 from attn_qa.model.kernel import GENERATIONS
 
-_FOR_TESTS: list[str] = ["test", "tests", "testing"]
-
 
 def draft(project: Project, name: str, generation: Generation) -> tuple[dict[str, Any], dict[str, str]]:
     """Its record, and its files by their names in envs/."""
@@ -36,7 +34,8 @@ def draft(project: Project, name: str, generation: Generation) -> tuple[dict[str
         "exclude": sorted({*names, *project.locked}.intersection(GENERATIONS) - {*kernels, declared.name}),
     }
     parts = [f"{each['name']} {each['version']}" for each in record.get("external", ())]
-    parts += ["your uv.lock" if project.uses_uv_lock else torch_lines(project)[0], *lines[:1]]
+    torch = torch_lines(project)[0] + ("" if project.version("torch") else " (you name no version)")
+    parts += ["your uv.lock" if project.uses_uv_lock else torch, *supplied.lines[:1]]
     parts += [f"the extra {each}" for each in extras] + [f"the group {each}" for each in groups]
     project.notes.decided.append(f"{name} has {listed(parts, 12)}. --package and --extra change that.")
     if project.uses_uv_lock:
@@ -67,8 +66,7 @@ def _needs(project: Project, name: str, kernels: list[str]) -> tuple[list[str], 
             raise QaError(
                 f"--extra {extra}: the project has no such extra; {choices(extra, declared.extras)}"
             )
-    tables = declared.extras | declared.groups
-    usual: list[str] = [each for each in _FOR_TESTS if each in tables] or ["dev"]
+    usual = sorted({*declared.extras, *declared.groups} & {"test", "tests", "testing"}) or ["dev"]
     groups = [each for each in usual if each in declared.groups]
     extras += [each for each in usual if each in declared.extras and each not in groups]
     needed = [*declared.base, *(item for each in groups for item in declared.groups[each])]
