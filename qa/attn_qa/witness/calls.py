@@ -93,7 +93,7 @@ class EntryPoint:
                 self._report_wrong(occasion, verdict[1])
             self._conclude(graph, device, kind, verdict, occasion.checks if occasion else "")
             if self._callers and self.direction == "forward":
-                _as_our_own("", self._note_caller, self._callers, device, args, kwargs)
+                self._note_caller(self._callers, device, args, kwargs)
             if self._record and not (_MODULE_LOCKS and _is_importing()):
                 self._record_call(args, kwargs)
         _thread.returned += 1
@@ -137,6 +137,9 @@ class EntryPoint:
             report_fault(self.name, error)
 
     def _conclude(self, graph: Graph | None, device: int, kind: str, verdict: Verdict, checks: str) -> None:
+        if graph is None and not _thread.unjudged:
+            self.count(device, kind, verdict, checks)
+            return
         counted = [(self, device, kind, verdict, checks, True)]
         if waiting := _thread.unjudged.get((self.kernel, self.direction)):
             point, its_device = waiting.pop(0)
@@ -148,10 +151,13 @@ class EntryPoint:
             point.count(device, kind, verdict, checks, returned=returned)
 
     def _note_caller(self, callers: Callers, device: int, args: Arguments, kwargs: Keywords) -> None:
+        outer, _thread.inside = _thread.inside, _VERIFYING
         try:
             callers.note(device, args, kwargs)
         except Exception as error:
             report_fault(self.name, error)
+        finally:
+            _thread.inside = outer
 
     def _record_call(self, args: Arguments, kwargs: Keywords) -> None:
         try:
@@ -222,7 +228,11 @@ def entry_point(entry: Entry, name: str, function: Any, origin: Callable[[], dic
     return (EntryPoint if is_watched else Unwatchable)(entry, name, function, origin)
 
 
-untraced.hide(EntryPoint.call, tensors.is_compiling)
+def is_inside(kernel: str) -> bool:
+    return _thread.inside == kernel
+
+
+untraced.hide(EntryPoint.call, is_inside, tensors.is_compiling)
 
 
 def replay(graph: Graph, launch: Callable[[], None]) -> None:

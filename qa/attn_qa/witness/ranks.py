@@ -6,12 +6,14 @@ from typing import Any
 
 OUTER_WORLD_VARIABLE = "ATTN_QA_OUTER_WORLD"
 
+# A miss in os.environ raises and catches, which would be the dearest step in counting a call.
+_VARIABLES: dict[bytes, bytes] = environ._data  # type: ignore[attr-defined]
 distributed: Any = None  # torch.distributed, once torch is imported.
 
 
 def rank() -> tuple[int, int] | tuple[None, None]:
     """This process's rank and world size."""
-    stated = stated_rank(environ)
+    stated = stated_rank(environ) if b"RANK" in _VARIABLES else (None, None)
     # A world of one may be a pod's, which the ranks that are spawned in it inherit.
     if stated[1] in (None, 1) and distributed and distributed.is_initialized():
         found = distributed.get_rank(), distributed.get_world_size()

@@ -16,6 +16,8 @@ def device_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
         return NO_TENSOR
     if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None:
         return None
+    if args and type(first := args[0]) is torch.Tensor and first.is_cuda and first.numel():  # Most calls.
+        return int(first.get_device())
     device = NO_TENSOR
     for tensor in _tensors(args, kwargs):
         fake = type(tensor) is not torch.Tensor and torch._subclasses.fake_tensor.is_fake(tensor)
@@ -29,6 +31,8 @@ def device_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
 
 def dtype_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Of the first tensor that holds no integers."""
+    if torch and args and type(args[0]) is torch.Tensor and (dtype := args[0].dtype).is_floating_point:
+        return dtype
     for tensor in _tensors(args, kwargs) if torch else ():
         if tensor.dtype.is_floating_point:
             return tensor.dtype

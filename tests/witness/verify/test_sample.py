@@ -1,13 +1,18 @@
 """Every head and tile of a large call is sampled, and the screen passes no row that the bound would not."""
 
 import random as lot
+import weakref
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from attn_qa.witness.families import FAMILIES
 from attn_qa.witness.reading.reader import Reader
 from attn_qa.witness.verify import blocks, reference, screen
+from attn_qa.witness.verify.identities import residuals
+from attn_qa.witness.verify.judge import judge
 from attn_qa.witness.verify.lse import lse_of_backward
 from attn_qa.witness.verify.sample import Depth, Sampler
 from witness.verify.flash_like import fa4_backward, fa4_forward
@@ -123,3 +128,40 @@ def test_a_gpu_with_slow_float64_screens_in_float32(monkeypatch, large, spoil, s
     with torch.autocast("cpu"):
         kernel(*inputs, 0.0, True)
     assert kernel.verdict.status == status
+
+
+class PeakMemory(TorchDispatchMode):
+    """Of the tensors that are made under it."""
+
+    def __init__(self):
+        super().__init__()
+        self.peak, self._held = 0, weakref.WeakSet()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        given = [x.untyped_storage() for x in tree_leaves(args) if isinstance(x, torch.Tensor)]
+        made = [x.untyped_storage() for x in tree_leaves(result) if isinstance(x, torch.Tensor)]
+        self._held.update(each for each in made if not any(each is other for other in given))
+        self.peak = max(self.peak, sum(each.nbytes() for each in self._held))
+        return result
+
+
+@pytest.mark.parametrize("spoil", [1, 1.5], ids=["screened", "judged carefully"])
+@pytest.mark.parametrize(
+    ("queries", "keys", "options"),
+    [(300, 300, {"causal": True}), (1, 6000, {}), (300, 300, {"softcap": 2.0, "window_size_left": 200})],
+    ids=["causal", "decoding", "softcap"],
+)
+def test_a_check_keeps_to_the_memory_that_it_is_given(queries, keys, options, spoil):
+    q, k, v, dout = dense(queries, keys, batch=1)
+    out, lse, *_ = fa4_forward(q, k, v, **options)
+    gradients = dict(zip(("dq", "dk", "dv"), fa4_backward(q, k, v, out, dout, lse, **options), strict=True))
+    forward = problem_of(fa4_forward, q, k, v, **options)
+    backward = problem_of(fa4_backward, q, k, v, out, dout, lse, **options)
+    answers = {name: x * spoil for name, x in (gradients | {"out": out}).items()}
+    memory, for_the_sample = 2 * 2**20, 150 * 2 * (queries + keys)
+    with PeakMemory() as meter:
+        judge(forward, {"out": answers.pop("out")}, 0, Depth.FIRST, memory=memory)
+        judge(backward, answers, 0, Depth.FIRST, memory=memory)
+        residuals(backward, answers, memory)
+    assert memory / 2 < meter.peak <= memory + for_the_sample

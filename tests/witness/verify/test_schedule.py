@@ -124,11 +124,12 @@ def test_a_call_that_comes_during_a_check_says_so():
     assert kernel.verdicts == [("unverified", "an earlier check did not finish"), ("verified", "")]
 
 
-def admitted(percent, seed=0, scans=0.0, late=0.0, calls=100_000):
+def admitted(percent, seed=0, scans=0.0, late=0.0, first=0.0, calls=100_000):
     """The calls that get a check of 4 ms, in a job that makes one every 2 ms."""
     clock, found = Clock(), []
     budget = Budget(percent, seed, clock)
     clock.now += late
+    budget.spend_on_first_checks(first)
     for number in range(calls):
         clock.now += 0.002
         budget.spend_on_scans(scans)
@@ -148,6 +149,11 @@ def test_the_budget_is_spent_to_the_end_of_the_run_and_not_overspent(percent):
 def test_the_scans_are_paid_from_the_budget_but_leave_half_of_it():
     assert len(admitted(2, scans=0.00001)) == pytest.approx(750, rel=0.03)
     assert len(admitted(2, scans=0.001)) == pytest.approx(500, rel=0.03)
+
+
+def test_the_first_checks_are_paid_off_before_those_at_random_calls_begin():
+    found = admitted(2, first=1.0)
+    assert (len(found), found[0]) == pytest.approx((750, 25_000), rel=0.04)
 
 
 def test_no_layer_is_favoured_though_a_step_divides_a_second():

@@ -37,7 +37,12 @@ def _gather(name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, A
     call, (lengths, table, mask, *_) = launch._call, launch._tensors
     optional = {"seqused_k": lengths, "page_table": table, "bias": mask}
     numbers = {"scale": call.scale, "softcap": call.softcap, "window_size_left": call.left}
-    return given | optional | numbers | {PLAN: launch, IDENTITY: (call.extent.max_kv, call.needs_lse)}
+    return (
+        given
+        | optional
+        | numbers
+        | {PLAN: (call, launch._numbers), IDENTITY: (call.extent.max_kv, call.needs_lse)}
+    )
 
 
 def _read(name: str, call: Arguments) -> Problem:
@@ -55,7 +60,7 @@ def _read_public(call: Arguments) -> Problem:
 
 def _read_launch(call: Arguments) -> Problem:
     """The kernel takes its tensors' memory, and the strides that the launch was prepared with."""
-    planned, (*strides, pages) = call[PLAN]._call, call[PLAN]._numbers[:13]
+    planned, (*strides, pages) = call[PLAN][0], call[PLAN][1][:13]
     q_row, q_head, *of_keys = (stride * _STRIDE_UNIT for stride in strides[:8])
     batch, longest = planned.extent.batch, planned.extent.max_kv
     rows = (pages, planned.page_size) if planned.page_size else (batch, longest)

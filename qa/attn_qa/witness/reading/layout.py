@@ -6,6 +6,7 @@ A slot is a batch entry or a page. A packed tensor has one slot.
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -64,6 +65,7 @@ class Layout:
     page_size: int = 0
     is_packed: bool = False  # it was given offsets
     is_cut: bool = False  # it was given lengths
+    is_even: bool = False  # every sequence fills its slot
     source: Source | None = None  # None if more than that decides
 
     def find(self, slot: int, row: int) -> tuple[int, int]:
@@ -108,6 +110,8 @@ def read_layout(
 ) -> Layout:
     """Copies the lengths to the host, and raises BadOffsets unless all sequences lie inside `x`."""
     count, rows = x.shape[:2]
+    if offsets is None and used is None and slots is None and pages is left_padding is appended is None:
+        return _even(count, rows)
     source = Source(offsets if pages is None else None, used, offsets if used is None else None, pages)
     is_in_order = slots is None or (not slots.is_cuda and slots.equal(arange(len(slots))))
     is_plain = is_in_order and left_padding is None and appended is None
@@ -136,6 +140,12 @@ def read_layout(
         if len(outside := read[(read < 0) | (read >= len(x))]):
             raise BadOffsets(f"the page table names page {int(outside[0])}, but {name} has {len(x)} pages")
     return replace(layout, source=source) if is_plain else layout
+
+
+@functools.lru_cache(maxsize=16)
+def _even(count: int, rows: int) -> Layout:
+    slots = arange(count)
+    return Layout(slots, torch.zeros_like(slots), torch.full_like(slots, rows), source=Source(), is_even=True)
 
 
 def require_at_most(layout: Layout, name: str, declared: int | Tensor | None) -> None:

@@ -13,11 +13,9 @@ from ..reading.problem import Problem
 from .bound import Precision
 from .sample import Batch
 
-MEMORY = 144 * 2**20  # for one check's work. With a snapshot of a graph's call, that stays under 256 MiB.
+MEMORY = 200 * 2**20  # for one check's blocks. Its results and cuBLAS's workspace fit in the rest of 256 MiB.
 _ROWS = 512  # of one pair at once. Fewer rows would be read more often, and more would waste a causal mask.
 _FEWEST_OTHERS = 64
-# How many numbers are held at once for each score.
-_NUMBERS_IN_SCREEN, _NUMBERS_IN_REFERENCE, _NUMBERS_FOR_BIAS, _NUMBERS_FOR_FUNCTION = 2.5, 20, 10, 24
 _FAST_FLOAT64 = ((6, 0), (7, 0), (8, 0), (9, 0), (10, 0))
 
 
@@ -54,13 +52,11 @@ def blocks(
     problem: Problem, batch: Batch, dtype: torch.dtype, memory: int, *, careful: bool
 ) -> Iterator[tuple[tuple[slice, slice], Block]]:
     """Each with its place in the batch."""
-    numbers = _NUMBERS_IN_REFERENCE if careful else _NUMBERS_IN_SCREEN
-    numbers += _NUMBERS_FOR_BIAS * (problem.bias is not None or problem.alibi_slopes is not None)
-    numbers += _NUMBERS_FOR_FUNCTION * bool(problem.mask_mod or problem.score_mod) + 2 * bool(problem.softcap)
+    numbers, per_row = _numbers_for_a_score(problem, dtype, careful=careful), 10 if careful else 4
     room, width = memory / dtype.itemsize, problem.k.shape[3] + problem.v.shape[3]
     pairs, rows = batch.positions.shape
-    rows = max(1, min(rows, _ROWS, int(room / 2 / (numbers * _FEWEST_OTHERS + 12 * width))))
-    for_rows, for_each_other = rows * 12 * width, rows * numbers + 3 * width
+    rows = max(1, min(rows, _ROWS, int(room / 2 / (numbers * _FEWEST_OTHERS + per_row * width))))
+    for_rows, for_each_other = rows * per_row * width, rows * numbers + 2.5 * width
     longest = int(problem.keys.lengths[batch.sequences].max())
     if problem.dout is not None:
         longest = max(longest, int(problem.queries.lengths[batch.sequences].max()) * problem.group)
@@ -70,6 +66,14 @@ def blocks(
         for first_row in range(0, batch.positions.shape[1], rows):
             place = slice(first_pair, first_pair + at_once), slice(first_row, first_row + rows)
             yield place, Block(problem, batch.part(*place), dtype, others)
+
+
+def _numbers_for_a_score(problem: Problem, dtype: torch.dtype, *, careful: bool) -> float:
+    """How many of that dtype are held at once, with the indexes and masks."""
+    numbers: float = (26 if careful else 1.5) + (problem.dout is not None)
+    numbers += 3 * bool(problem.softcap) + 3 * (problem.alibi_slopes is not None)
+    indexes = 7 * (problem.bias is not None) + 24 * bool(problem.mask_mod or problem.score_mod)
+    return numbers + indexes * 8 / dtype.itemsize
 
 
 class Block:

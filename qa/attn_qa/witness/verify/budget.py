@@ -21,12 +21,16 @@ class Budget:
         self._share, self._seed, self._clock = percent / 100, seed, clock
         self._granted_at = clock()
         self._second = int(self._granted_at)
-        self._credit = self._spent = self._scans_unpaid = 0.0
+        self._credit = self._spent = self._scans_unpaid = self._first_unpaid = 0.0
         self._calls = self._calls_at_grant = self._first_call = 0
 
     def spend(self, seconds: float) -> None:
         self._credit -= seconds
         self._spent += seconds
+
+    def spend_on_first_checks(self, seconds: float) -> None:
+        """They are made whatever they take. The checks at random calls wait until that has been paid."""
+        self._first_unpaid += seconds
 
     def spend_on_scans(self, seconds: float) -> None:
         self._scans_unpaid += seconds
@@ -36,7 +40,7 @@ class Budget:
         self._calls += 1
         if int(now := self._clock()) != self._second:
             self._grant(now)
-        return self._credit > 0 and self._calls >= self._first_call
+        return self._credit > self._first_unpaid and self._calls >= self._first_call
 
     @property
     def is_opening(self) -> bool:
@@ -50,7 +54,9 @@ class Budget:
         granted = self._share * max(0.0, now - self._granted_at)
         # Every call is scanned whatever that takes, but the scans leave at least half to the other checks.
         granted -= min(self._scans_unpaid, granted / 2)
-        self._credit = min(self._credit + granted, self._share * _LONGEST_SAVED)
+        paid = min(self._first_unpaid, max(0.0, self._credit + granted))
+        self._first_unpaid -= paid
+        self._credit = min(self._credit + granted - paid, self._share * _LONGEST_SAVED)
         if self._calls > self._first_call:
             period = 1 << (self._calls - self._calls_at_grant - 1).bit_length()
             place = random.Random(self._seed + int(now)).randrange(period)

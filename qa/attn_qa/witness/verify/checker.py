@@ -116,7 +116,7 @@ class Checker:
         follows = problem.out is not None and session.follows_forward(
             problem.q.data_ptr(), problem.out.data_ptr()
         )
-        examination = Examination(problem, session.new_seed(), work.depth, experience, follows)
+        examination = Examination(problem, session.new_seed(), work.depth, experience, follows, work.memory)
         findings = examination.of(answers)
         call.occasion.checks = " ".join(findings.checks)
         if not findings.faults:

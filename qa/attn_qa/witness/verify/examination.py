@@ -9,7 +9,6 @@ from torch import Tensor
 
 from ..reading.errors import Unverifiable
 from ..reading.problem import Problem
-from .blocks import MEMORY
 from .judge import Judgement, judge, judge_finiteness
 from .report import describe
 from .sample import Depth
@@ -33,10 +32,11 @@ class Examination:
     depth: Depth | None  # None takes no rows.
     experience: Experience | None  # None takes no identities.
     follows_forward: bool
+    memory: int
 
     def of(self, answers: dict[str, Tensor]) -> Findings:
         """Raises Unverifiable. A job that is short of memory gets smaller blocks, and then no check."""
-        for memory in (MEMORY, MEMORY // 16):
+        for memory in (self.memory, self.memory // 16):
             try:
                 return self._within(answers, memory)
             except RuntimeError as error:

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from .. import graphs
 
+_PLAIN = frozenset((Tensor, type(None), bool, int, float))
+
 
 def is_capturing() -> bool:
     """Also where another thread is: to wait or to allocate would spoil its capture."""
@@ -25,15 +27,12 @@ def obstacle(values: tuple[Any, ...]) -> str | None:
         return "a profiler is recording"
     if torch._C._get_tracing_state():
         return "tracing"
-    is_transformed = torch._C._are_functorch_transforms_active()
+    if _PLAIN.issuperset(map(type, values)) and not torch._C._are_functorch_transforms_active():
+        return None
     for x in values:
-        if (
-            (is_transformed or type(x) is not Tensor)
-            and isinstance(x, Tensor)
-            and (
-                type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__
-                or torch._C._functorch.is_functorch_wrapped_tensor(x)
-            )
+        if isinstance(x, Tensor) and (
+            type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__
+            or torch._C._functorch.is_functorch_wrapped_tensor(x)
         ):
             return "a tensor subclass or transform"
     return None

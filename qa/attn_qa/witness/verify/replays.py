@@ -98,7 +98,7 @@ class GraphChecker:
                 with self._session.timed(work, after=self._device):
                     call = site.snapshot.restore(self._scanner, staging)
                 if call is not None:
-                    self._judge(site, call, work)
+                    self._judge(site, call, work._replace(memory=work.memory - len(staging)))
 
         return check
 

@@ -13,7 +13,8 @@ from ..reading.layout import arange, integers
 from ..reading.problem import Problem
 
 _WIDEST_FIRST_STRETCH = 64  # No kernel's tile of queries or keys has fewer than this in a large call.
-_SCORES_ON_GPU, _SCORES_ON_CPU = 2**25, 2**21  # Every row is taken of a call that has no more scores.
+# A check recomputes about so many scores, so it takes every row of a call that has no more.
+_SCORES_AT_FIRST_ON_A_GPU, _SCORES = 2**25, 2**21
 _SHORT = 64  # Sequences up to this length are batched together.
 _ROWS_IN_A_BATCH = 2**17
 
@@ -60,14 +61,15 @@ class Sampler:
         self._problem, self._pair = problem, pair
         self._generator = torch.Generator("cpu").manual_seed(seed)
         scores = int((problem.queries.lengths * problem.keys.lengths).sum()) * problem.q.shape[2]
-        stretch = max(1, -(-scores // (_SCORES_ON_GPU if problem.q.is_cuda else _SCORES_ON_CPU)))
+        allowed = _SCORES_AT_FIRST_ON_A_GPU if problem.q.is_cuda and depth is Depth.FIRST else _SCORES
+        stretch = max(1, -(-scores // allowed))
         widest = {Depth.FIRST: _WIDEST_FIRST_STRETCH, Depth.LATER: stretch, Depth.EVERY_ROW: 1}[depth]
-        self._stretch = min(stretch, widest)
+        self._stretch, self._groups = min(stretch, widest), similar_sequences(problem)
 
     def batches(self, lengths: Tensor, heads: int) -> Iterator[Batch]:
         """Rows of the side whose sequences have these `lengths`, and so many `heads` for each key head."""
         key_heads = self._problem.k.shape[2]
-        for sequences in similar_sequences(self._problem):
+        for sequences in self._groups:
             sequences = sequences[lengths[sequences] > 0]
             pairs = torch.cartesian_prod(sequences, arange(key_heads))
             if self._pair is not None:
@@ -102,6 +104,8 @@ class Sampler:
 
 def similar_sequences(problem: Problem) -> list[Tensor]:
     """Groups whose lengths are within a factor of two on each side. Empty sides are apart."""
+    if problem.queries.is_even and problem.keys.is_even:
+        return [arange(len(problem.queries.lengths))]
 
     def size_class(lengths: Tensor) -> Tensor:
         return lengths.clamp(min=_SHORT).double().log2().ceil().long() * (lengths > 0)

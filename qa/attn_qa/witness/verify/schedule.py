@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from torch import Tensor
 
 from ..reading.arguments import Arguments, identity
+from .blocks import MEMORY
 from .sample import Depth
 from .suspicions import Experience
 from .verdict import REPEAT, Verdict
@@ -29,6 +30,7 @@ OVER_BUDGET = Verdict("unverified", "too many different configurations")
 class Work(NamedTuple):
     depth: Depth | None  # of the rows. Backward always gets the identities.
     is_free: bool = False  # The budget does not pay for it, and the inputs are guarded against the kernel.
+    memory: int = MEMORY
 
 
 @dataclass

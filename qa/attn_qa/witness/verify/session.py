@@ -70,8 +70,7 @@ class Session:
         finally:
             seconds = perf_counter() - began
             self._record_time("first" if work.is_free else "later", seconds)
-            if not work.is_free:
-                self.budget.spend(seconds)
+            (self.budget.spend_on_first_checks if work.is_free else self.budget.spend)(seconds)
 
     def spend_on_scans(self, seconds: float) -> None:
         self._record_time("finite", seconds)

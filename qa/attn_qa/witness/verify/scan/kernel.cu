@@ -94,22 +94,36 @@ __device__ __noinline__ Place place_of(const Operand& x, u64 index, u64 items, u
     return {index, x.heads_first ? inner : outer, x.heads_first ? outer : inner, offset * x.width};
 }
 
-// The largest magnitude above `peak` in the used rows of some slots. It stops at one that is not finite,
-// and gives that row's number, doubled, and plus one for a NaN.
-__device__ __noinline__ u64 search(const Call& call, int which, u64 first_slot, u64 slots, i64 rows, u64 peak,
-                                   u64 thread, u64 threads, u64& fault, volatile int& stop) {
+// The elements in one item: those of 16 bytes, if they can be loaded at once and lie in one row.
+__device__ inline u64 elements_of(const Call& call, int which) {
+    const Operand& x = call.operand[which];
+    return x.is_vector && (u64)(call.address[which] + x.offset) % 16 == 0 ? 16 / (unsigned)x.width : 1;
+}
+
+__device__ inline u64 lowest_bit_of_each_lane(i64 width) {
+    return width == 8 ? 1 : width == 4 ? 0x0000000100000001ULL : width == 2 ? 0x0001000100010001ULL : 0x0101010101010101ULL;
+}
+
+// In all lanes at once: a magnitude above the peak carries into the place of its sign.
+__device__ inline bool exceeds(const Words words, u64 signs, u64 carry) {
+    return (((words.word[0] & ~signs) + carry) | ((words.word[1] & ~signs) + carry)) & signs;
+}
+
+// The largest magnitude above `peak` among some items of used rows. It stops at one that is not finite, and
+// gives that row's number, doubled, and plus one for a NaN.
+__device__ __noinline__ u64 search(const Call& call, int which, u64 begin, u64 end, u64 step, i64 rows, u64 peak,
+                                   u64& fault, volatile int& stop) {
     const Operand& x = call.operand[which];
     const char* memory = call.address[which] + x.offset;
-    const bool is_vector = x.is_vector && (u64)memory % 16 == 0, is_flat = is_vector && x.is_dense;
-    const u64 elements = is_vector ? 16 / x.width : 1, items = x.size[3] / elements;
-    const u64 in_a_slot = x.size[1] * x.size[2] * items, end = (first_slot + slots) * in_a_slot;
+    const u64 elements = elements_of(call, which), items = (unsigned)x.size[3] / (unsigned)elements;
+    const bool is_vector = elements > 1, is_flat = is_vector && x.is_dense;
     const int bits = 8 * x.width;
-    const u64 sign = 1ULL << (bits - 1), lane = sign | (sign - 1), ones = ~0ULL / lane, signs = sign * ones;
-    for (u64 first = first_slot * in_a_slot + thread; first < end && !stop; first += LOADS * threads) {
+    const u64 sign = 1ULL << (bits - 1), lane = sign | (sign - 1), ones = lowest_bit_of_each_lane(x.width);
+    for (u64 first = begin; first < end && !stop; first += LOADS * step) {
         Words loaded[LOADS];
 #pragma unroll
         for (int load = 0; load < LOADS; ++load) {
-            u64 index = first + load * threads;
+            u64 index = first + load * step;
             loaded[load] = {{0, 0}};
             if (index >= end) continue;
             const char* item = memory + (is_flat ? index * 16 : place_of(x, index, items, elements).offset);
@@ -119,10 +133,9 @@ __device__ __noinline__ u64 search(const Call& call, int which, u64 first_slot, 
         }
 #pragma unroll
         for (int load = 0; load < LOADS; ++load) {
-            // In all lanes at once: a magnitude above the peak carries into the place of its sign.
-            const u64 low = loaded[load].word[0], high = loaded[load].word[1], carry = (sign - 1 - peak) * ones;
-            if (!((((low & ~signs) + carry) | ((high & ~signs) + carry)) & signs)) continue;
-            Place place = place_of(x, first + load * threads, items, elements);
+            if (!exceeds(loaded[load], sign * ones, (sign - 1 - peak) * ones)) continue;
+            const u64 low = loaded[load].word[0], high = loaded[load].word[1];
+            Place place = place_of(x, first + load * step, items, elements);
             if ((i64)place.row >= rows || (x.side >= 0 && !is_used(call, call.sides[x.side], place.slot, place.row)))
                 continue;
 #pragma unroll 1
@@ -163,14 +176,16 @@ __device__ __noinline__ void report(const Call& call, u64 fault, u64 run) {
         const Side& side = call.sides[x.side < 0 ? 0 : x.side];
         const bool is_paged = x.side >= 0 && side.pages.address >= 0;
         const i64 rows = x.size[x.heads_first ? 2 : 1];
+        const u64 in_a_slot = x.size[1] * x.size[2] * x.size[3] / elements_of(call, which);
         u64 peak = 0, unused;
-        if (!is_paged) peak = search(call, which, 0, x.size[0], rows, 0, threadIdx.x, blockDim.x, unused, bad_input);
+        if (!is_paged) peak = search(call, which, threadIdx.x, x.size[0] * in_a_slot, blockDim.x, rows, 0, unused, bad_input);
         for (i64 sequence = 0; is_paged && sequence < side.sequences; ++sequence) {
             i64 left = length_of(call, side, sequence);
             for (i64 column = 0; column < side.pages_in_a_sequence && left > 0; ++column, left -= rows) {
                 i64 page = at(call, side.pages, sequence, column);
-                if (page >= 0 && page < x.size[0] && peak < (u64)x.limit)
-                    peak = search(call, which, page, 1, left, peak, threadIdx.x, blockDim.x, unused, bad_input);
+                if (page < 0 || page >= x.size[0] || peak >= (u64)x.limit) continue;
+                const u64 first = page * in_a_slot;
+                peak = search(call, which, first + threadIdx.x, first + in_a_slot, blockDim.x, left, peak, unused, bad_input);
             }
         }
         atomicMax(&peaks[which], peak);
@@ -190,6 +205,36 @@ __device__ __noinline__ void report(const Call& call, u64 fault, u64 run) {
     __threadfence_system();
 }
 
+// Whether this thread's share of an answer has a fault. Most answers are dense and finite, and take the first loop alone.
+__device__ inline bool has_fault(const Call& call, int which, u64& fault, volatile int& never) {
+    const Operand& x = call.operand[which];
+    const Words* memory = (const Words*)(call.address[which] + x.offset);
+    const u64 thread = (u64)blockIdx.x * blockDim.x + threadIdx.x, threads = (u64)gridDim.x * blockDim.x;
+    const u64 count = x.size[0] * x.size[1] * x.size[2] * x.size[3], limit = x.limit, all_rows = 1LL << 60;
+    const u64 elements = elements_of(call, which);
+    if (!x.is_dense || (u64)memory % 16 || count * x.width % 16)
+        return search(call, which, thread, count / elements, threads, all_rows, limit - 1, fault, never) >= limit;
+    const u64 ones = lowest_bit_of_each_lane(x.width), sign = 1ULL << (8 * x.width - 1), vectors = count * x.width / 16;
+    bool is_suspect = false;
+#pragma unroll 1
+    for (u64 first = thread; first < vectors; first += LOADS * threads) {
+        Words loaded[LOADS];  // With no branch between them, all are in flight at once.
+#pragma unroll
+        for (int load = 0; load < LOADS; ++load) {
+            const u64 index = first + load * threads;
+            loaded[load] = memory[index < vectors ? index : first];
+        }
+#pragma unroll
+        for (int load = 0; load < LOADS; ++load) is_suspect |= exceeds(loaded[load], sign * ones, (sign - limit) * ones);
+    }
+    if (!is_suspect) return false;
+    const u64 items = 16 / x.width / elements;  // in each of those vectors
+    for (u64 item = 0; item < items; ++item)
+        if (search(call, which, thread * items + item, vectors * items, threads * items, all_rows, limit - 1, fault, never) >= limit)
+            return true;
+    return false;
+}
+
 __device__ inline void scan_answers(const Call& call) {
     __shared__ bool is_last;
     __shared__ int never;
@@ -198,11 +243,9 @@ __device__ inline void scan_answers(const Call& call) {
     if (threadIdx.x == 0) never = 0;
     if (threadIdx.x == 0 && blockIdx.x == 0) slot.began = nanoseconds();
     __syncthreads();
-    const u64 thread = (u64)blockIdx.x * blockDim.x + threadIdx.x, threads = (u64)gridDim.x * blockDim.x;
     for (int which = 0; which < call.answers; ++which) {
-        const Operand& x = call.operand[which];
         u64 fault = 0;
-        if (search(call, which, 0, x.size[0], 1LL << 60, x.limit - 1, thread, threads, fault, never) >= (u64)x.limit) {
+        if (has_fault(call, which, fault, never)) {
             atomicMax(&slot.first_fault, ~((u64)which << 56 | fault));  // Inverted, so that zero means none.
             __threadfence();
             break;

@@ -183,7 +183,7 @@ class Plan:
 
     def _side(self, layout: Layout, letter: str, problem: Problem, holdings: Holdings) -> int:
         """Its number, or -1 if the GPU cannot tell which rows it uses."""
-        key = letter, layout is problem.queries
+        key = letter, letter == "k" or layout is problem.queries
         if key not in self._sides:
             number = sum(each is not None for each in self._sides.values())
             vectors = _vectors(layout, letter, holdings)

@@ -6,6 +6,7 @@ as a cache, is read in place afterwards, if the job still holds it and its check
 
 from __future__ import annotations
 
+import enum
 import struct
 import weakref
 from dataclasses import dataclass
@@ -37,11 +38,20 @@ class _Kept(NamedTuple):
     dtype: torch.dtype
 
 
+class _Borrowed(NamedTuple):
+    """An object that may hold tensors, which we must not keep alive in the graph's memory pool."""
+
+    reference: weakref.ref[Any]
+
+
 class Snapshot:
     def __init__(self, call: Any, device: torch.device) -> None:
         """`call` is any tree of lists, tuples and dicts. None of its tensors on the device is held."""
         self._device, self._size = device, _SUMS
         self._leaves, self._structure = tree_flatten(call)
+        for index, x in enumerate(self._leaves):
+            if type(x).__weakrefoffset__ and not isinstance(x, (Tensor, enum.Enum)):
+                self._leaves[index] = _Borrowed(weakref.ref(x))
         self._spans: list[_Span] = []
         places = [
             index for index, x in enumerate(self._leaves) if isinstance(x, Tensor) and x.device == device
@@ -63,6 +73,8 @@ class Snapshot:
             )
 
     def is_possible(self) -> bool:
+        if any(isinstance(x, _Borrowed) and x.reference() is None for x in self._leaves):
+            return False
         return self.spans != NO_SPANS and all(
             span.staged_at >= 0 or _storage(span) is not None for span in self._spans
         )
@@ -81,6 +93,7 @@ class Snapshot:
             if not torch.equal(*staging[:_SUMS].chunk(2)):
                 return None
         leaves = [self._view(x, staging) if isinstance(x, _Kept) else x for x in self._leaves]
+        leaves = [x.reference() if isinstance(x, _Borrowed) else x for x in leaves]
         return tree_unflatten(leaves, self._structure)
 
     def _cover(self, x: Tensor) -> _Span:
