@@ -86,6 +86,7 @@ class Search(BaseModel):
     seconds: dict[str, float] = {}  # By phase, over all workers.
     findings: list[Finding] = []
     absent: list[str] = []  # Known faults whose case was right.
+    untried: dict[str, str] = {}  # Those whose case had no verdict, with the reason.
     errors: list[Error] = []
 
     @property

@@ -14,7 +14,7 @@ _SHOWN_REASONS = 3
 def blocks(report: Report) -> Iterator[Block]:
     for search in report.searches:
         yield from _details(search)
-    columns = ("Kernel", "Right", "Wrong", "Refused", "Not judged", "Findings", "Stack")
+    columns = ("Kernel", "Right", "Of them backward", "Wrong", "Refused", "Not judged", "Findings", "Stack")
     yield Table(columns, [_row(search) for search in report.searches])
     for search in report.searches:
         if not search.judged and not search.unusable:
@@ -30,6 +30,7 @@ def _row(search: Search) -> list[str]:
     right, wrong, refused = (search.cases.get(status, 0) for status in ("right", "fault", "refused"))
     figures = (
         right,
+        search.backward,
         wrong,
         refused,
         sum(search.cases.values()) - right - wrong - refused,
@@ -56,6 +57,8 @@ def _details(search: Search) -> Iterator[Block]:
             yield Paragraph(f"Known as {fault.name}{allowed}. {fault.what} Way around: {fault.way_around}")
     if search.absent:
         yield Paragraph(f"{search.kernel} does not have: {', '.join(search.absent)}")
+    for name, reason in search.untried.items():
+        yield Paragraph(f"{search.kernel} could not be tried for {name}: {reason}")
     for error in search.errors:
         yield Heading(f"{search.kernel}: a fault of attn-qa's own, {error.count} times")
         yield Verbatim(f"{error.traceback}\ncase: {json.dumps(error.case)}")

@@ -107,8 +107,6 @@ class Session:
         for fault in known.of(search.kernel, searcher.device):
             calls = fault.calls
             outcome = rerun(worker, calls, bool(calls.earlier), math.inf)
-            if outcome.status not in ("right", "fault", "error"):
-                outcome.reason = f"{fault.name}: {outcome.reason or outcome.status}"
             searcher.tally.count(calls.case, outcome)
             if outcome.fault:
                 cause = Cause(calls, outcome, calls.case, 0, frozenset(traits(calls.case)))
@@ -116,6 +114,8 @@ class Session:
                 self._known_names[id(cause)] = fault.name
             elif outcome.status == "right":
                 search.absent.append(fault.name)
+            elif outcome.status != "error":
+                search.untried[fault.name] = outcome.reason or outcome.status
             if calls.earlier:
                 worker.renew()
 
