@@ -18,7 +18,7 @@ _MOST_ELEMENTS = {"cuda": 2**24, "cpu": 2**19}
 _FACETS = {
     **{"dtype": 1, "layout": 2, "dims": 2, "groups": 1, "heads": 1, "batch": 2, "lengths": 8, "cache": 2},
     **{"window": 3, "scale": 1, "softcap": 1, "alibi": 1, "sinks": 1, "mask": 2, "pattern": 3},
-    **{"backward": 1, "deterministic": 1, "lse": 1, "num_splits": 2, "settings": 1},
+    **{"backward": 1, "dropout": 1, "deterministic": 1, "lse": 1, "num_splits": 2, "settings": 1},
     **{"strides": 4, "dout": 2, "values": 8, "poison": 1},
 }
 # A recorded call keeps its kind: its model will not change its dtype or its heads.
@@ -204,6 +204,9 @@ class Drawer:
 
     def _backward(self, case: Case) -> Changes:
         return {"backward": self._chance(0.75)}
+
+    def _dropout(self, case: Case) -> Changes:
+        return {"dropout": self._seldom(0.06, (0.1, 0.5), 0.0)}
 
     def _deterministic(self, case: Case) -> Changes:
         return {"deterministic": self._chance(0.15)}

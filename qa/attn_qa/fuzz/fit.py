@@ -12,7 +12,7 @@ _PLAIN = Case()
 # dimensions), empty (sequences), ragged_queries (over a cache) and strides.
 _OPTIONS = (
     *("chunk", "softcap", "alibi", "sinks", "mask", "backward", "deterministic", "lse", "lse_grad"),
-    *("num_splits", "appended", "left_padding", "shuffled"),
+    *("num_splits", "appended", "left_padding", "shuffled", "dropout"),
 )
 _FLOAT16_LARGEST = 65504
 _TILE = 128
@@ -57,6 +57,7 @@ def _options(case: Case, features: list[str]) -> dict[str, Any]:
         "right": case.right if takes_window or (case.right == 0 and "causal" in features) else None,
         "backward": backward,
         "deterministic": case.deterministic and backward,
+        "dropout": case.dropout * backward,
         "lse_grad": case.lse_grad and case.lse and backward,
         "values": "" if "gradients" in case.values and not backward else case.values,
     }

@@ -34,7 +34,7 @@ def write(finding: Finding, search: Search, subject: Subject, device: str) -> st
         functions += [program.inputs(earlier, device, inputs), program.run(earlier, subject, run)]
         steps.append(f"{run}(**{inputs}())")
     functions += [program.inputs(case, device), program.run(case, subject)]
-    if finding.fault.row:
+    if finding.fault.row or finding.fault.symptom == "biased dropout":
         functions.append(program.adjust(case, subject))
     steps += ["t = inputs()", f"guards = {'fenced_holes(t)' if case.poison else '[]'}"]
     own = "\n\n".join([*functions, "\n".join([*steps, *_check(finding, case, device)]) + "\n"])
@@ -63,6 +63,8 @@ def _check(finding: Finding, case: Case, device: str) -> list[str]:
             f'print("{fault.symptom}:", is_broken)',
             "sys.exit(int(is_broken))",
         ]
+    if fault.symptom == "biased dropout":
+        return _mean_against_float64(case)
     if fault.symptom == "stray write":
         return [
             "before = checksums(t, guards)",
@@ -96,6 +98,20 @@ def _against_float64(row: Row, case: Case) -> list[str]:
         "error = torch.where(actual.isinf() & exact.isinf(), 0, actual - exact).norm().item()",
         f'print(f"{row.answer}: error {{error:.3g}} in a row of norm {{exact.norm().item():.3g}}")',
         f"sys.exit(0 if error < {limit} else 1)",
+    ]
+
+
+def _mean_against_float64(case: Case) -> list[str]:
+    return [
+        'out, ratios = run(**t)["out"], []',
+        f"for sequence in range({case.batch}):",
+        '    rows = rows_of(t, "q", sequence)',
+        f"    for key_head in range({case.kv_heads} if len(rows[0]) else 0):",
+        f"        reference = in_float64(t, sequence, key_head, {program.scale(case)}, adjusting(t, sequence))",
+        f'        actual, exact = out[rows].split({case.group}, 1)[key_head], reference["out"]',
+        "        ratios += ((actual * exact).sum((0, 2)) / exact.square().sum((0, 2))).tolist()",
+        'print("each head\'s output, over the plain one:", ratios)',
+        "sys.exit(int(any(abs(ratio - 1) > 0.2 for ratio in ratios)))",
     ]
 
 

@@ -25,6 +25,7 @@ _OPTIONS = {
     "softcap": "softcap",
     "alibi": "ALiBi",
     "sinks": "sinks",
+    "dropout": "dropout",
     "deterministic": "deterministic",
     "lse_grad": "the LSE's gradient",
     "lse": "the LSE",

@@ -5,7 +5,6 @@ from attn_qa.witness.fuzzing.case import Case
 
 
 def as_case(call: Call, training: bool) -> Case:
-    """Dropout is left out, since no answer under it can be judged."""
     layout = "paged" if call.page_size else call.layout
     return Case(
         dtype=call.dtype,
@@ -29,5 +28,6 @@ def as_case(call: Call, training: bool) -> Case:
         mask="noise" if call.bias else "",
         mask_axes=call.bias or "",
         backward=training,
+        dropout=call.dropout if call.dropout < 1 else 0.0,
         deterministic=call.deterministic,
     )

@@ -228,7 +228,7 @@ FAMILY = Family(
             "FLASH_ATTENTION",
             FLOATS,
             devices=("cuda", "cpu"),
-            packed="causal window groups empty strides backward deterministic lse",
+            packed="causal window groups empty strides backward dropout deterministic lse",
             top_left=("dense",),
         ),
         "cudnn": subject("CUDNN_ATTENTION", HALVES, packed="causal backward", compile_seconds=1),

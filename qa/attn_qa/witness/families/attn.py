@@ -85,6 +85,7 @@ def _write(case: Case) -> subject.Source:
         "window_size": (case.left, case.right) if case.left is not None or case.right else None,
         "softmax_scale": case.scale,
         "softcap": case.softcap or None,
+        "dropout_p": case.dropout or None,
         "cu_seqlens_q": "offsets_q" if case.packs_queries else None,
         "cu_seqlens_kv": "offsets_k" if case.layout == "packed" else None,
         "seqlens_q": "used_q" if case.layout == "padded" else None,
@@ -106,7 +107,7 @@ def _write(case: Case) -> subject.Source:
 
 
 _FEATURES = "causal window softcap alibi sinks groups unequal empty strides lse num_splits"
-_TRAINING = "backward deterministic lse_grad"
+_TRAINING = "backward dropout deterministic lse_grad"
 _SUBJECT = subject.Subject(
     imports="import attn.api",
     write=_write,

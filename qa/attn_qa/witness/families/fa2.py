@@ -67,8 +67,8 @@ _SUBJECT = Subject(
     imports="from flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache",
     write=_write,
     takes={
-        "dense": f"{writing.FEATURES} {writing.TRAINING} alibi",
-        "packed": f"{writing.FEATURES} {writing.TRAINING} alibi",
+        "dense": f"{writing.FEATURES} {writing.TRAINING} alibi dropout",
+        "packed": f"{writing.FEATURES} {writing.TRAINING} alibi dropout",
         "cache": f"{writing.FEATURES} alibi num_splits appended left_padding shuffled",
         "paged": f"{writing.FEATURES} alibi num_splits appended",
     },

@@ -43,6 +43,7 @@ class Case:
     hidden: str = ""  # What marks a hidden key: "False", "-inf", "lowest" or a number.
     float32_mask: bool = False
     backward: bool = False
+    dropout: float = 0.0
     deterministic: bool = False
     lse: bool = False
     lse_grad: bool = False

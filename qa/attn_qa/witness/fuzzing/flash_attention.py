@@ -18,6 +18,7 @@ def source(case: Case, function: str, keywords: dict[str, object], open_side: in
         "causal": case.right == 0 or None,
         "window_size": window if case.left is not None or case.right else None,
         "softcap": case.softcap or None,
+        "dropout_p": case.dropout or None,
         "deterministic": case.deterministic or None,
         "num_splits": case.num_splits,
     }

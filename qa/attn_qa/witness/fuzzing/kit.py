@@ -153,6 +153,22 @@ def sees_the_future(run: Callable[..., Any], t: dict[str, Any], sequence: int, q
     return bool(differs(before, run(**t)["out"][earlier]).any())
 
 
+def drops_other_weights(run: Callable[..., Any], t: dict[str, Any], sequence: int) -> bool:
+    """Whether backward's dropout differs from forward's, in the sequence's last corner. It changes `t`.
+
+    With rows of an identity matrix for v and dout, the output and dv both show the weights themselves.
+    """
+    size = t["v"].shape[-1]
+    queries, keys = (tuple(index[-size:] for index in rows_of(t, side, sequence)) for side in "qk")
+    for name, rows in (("dout", queries), ("v", keys)):
+        x = t[name].detach().zero_()
+        x[..., -1, :][rows] = torch.eye(len(rows[0]), size, dtype=x.dtype, device=x.device)
+    answers = run(**t)
+    forward = answers["out"][..., -1, :][queries][:, : len(keys[0])]
+    backward = answers["dv"][..., -1, :][keys][:, : len(queries[0])].T
+    return bool(((forward.minimum(backward) == 0) & (forward.maximum(backward) > 1e-3)).any())
+
+
 def in_float64(
     t: dict[str, Any], sequence: int, key_head: int, scale: float, adjust: Callable[..., Tensor]
 ) -> dict[str, Tensor]:

@@ -58,6 +58,8 @@ def run(case: Case, subject: Subject, name: str = "run") -> str:
     """A function of the inputs that returns the answers. It names no size, so compiled code can be kept."""
     source = subject.write(case)
     lines, answers = [source.body], ["out", "lse"] if case.lse else ["out"]
+    if case.dropout:
+        lines.insert(0, "torch.manual_seed(0)")
     if case.backward:
         results, given = ("(out, lse)", "(dout, dlse)") if case.lse_grad else ("out", "dout")
         lines.append(f"dq, dk, dv = torch.autograd.grad({results}, (q, k, v), {given})")

@@ -14,7 +14,7 @@ _MOST_SCORES = 2**26
 
 
 def checks(case: Case, subject: Subject) -> Iterator[tuple[str, str]]:
-    """Each with its symptom. The last may change the inputs."""
+    """Each with its symptom. Some change the inputs, and so come last."""
     if case.scores > _MOST_SCORES or case.batch * case.heads > _MOST_SCORES**0.5:
         return
     lot = random.Random(case.seed)
@@ -39,3 +39,5 @@ def checks(case: Case, subject: Subject) -> Iterator[tuple[str, str]]:
                 "a later token changes an output",
                 f"sees_the_future(run, t, {sequence}, {key - shift}, {key})",
             )
+    if case.dropout and not any(case.strides.get(name) in BROADCASTS for name in ("v", "dout")):
+        yield "backward drops other weights", f"drops_other_weights(run, t, {attending[-1]})"

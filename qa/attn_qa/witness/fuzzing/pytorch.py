@@ -9,8 +9,10 @@ from .case import Case
 from .subject import Source, Subject, call
 
 _IMPORTS = "from torch.nn.attention import SDPBackend, sdpa_kernel"
-_DENSE = "causal mask groups unequal empty strides backward deterministic"
-_OF_THE_PLAN = "dtype dims groups layout window mask backward deterministic batch heads lengths strides"
+_DENSE = "causal mask groups unequal empty strides backward dropout deterministic"
+_OF_THE_PLAN = (
+    "dtype dims groups layout window mask backward dropout deterministic batch heads lengths strides"
+)
 
 
 def _write(backend: str, case: Case) -> Source:
@@ -19,6 +21,7 @@ def _write(backend: str, case: Case) -> Source:
         return Source(_PACKED[backend](case), contexts=contexts)
     keywords = {
         "attn_mask": "mask" if case.mask else None,
+        "dropout_p": case.dropout or None,
         "is_causal": case.right == 0 or None,
         "scale": case.scale,
         "enable_gqa": case.group > 1 or None,
@@ -36,7 +39,9 @@ def _packed_flash(case: Case) -> str:
     if case.left is not None or case.right:
         keywords["window_size_left"] = -1 if case.left is None else case.left
         keywords["window_size_right"] = -1 if case.right is None else case.right
-    arguments = f"q, k, v, offsets_q, offsets_k, longest_q, longest_k, 0.0, {case.right == 0}, False"
+    arguments = (
+        f"q, k, v, offsets_q, offsets_k, longest_q, longest_k, {case.dropout}, {case.right == 0}, False"
+    )
     return "out, lse, *_ = " + call("torch.ops.aten._flash_attention_forward", arguments, keywords)
 
 

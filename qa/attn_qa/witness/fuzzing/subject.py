@@ -10,9 +10,7 @@ from .case import Case
 
 HALVES = ("bfloat16", "float16")
 FLOATS = (*HALVES, "float32")
-KIND = (
-    "dtype dims groups layout window softcap alibi sinks mask backward deterministic lse num_splits settings"
-)
+KIND = "dtype dims groups layout window softcap alibi sinks mask backward dropout deterministic lse num_splits settings"
 """The facets of a case, as fuzz/draw.py names them, that are no sizes, strides or values."""
 
 
