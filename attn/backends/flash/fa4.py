@@ -79,6 +79,8 @@ class FlashAttention4(Backend):
             yield f"runs on SM80 to SM12x, got SM{call.gpu.sm}"
         if major == 9 and max(dims) > 256:
             yield f"takes head dimensions up to 256 on SM90, got {dims}"
+        if major == 9 and call.dim_v > call.dim_qk:  # Its tiles and its output's buffer go by the key's.
+            yield f"takes no wider values than keys on SM90, got {dims}"
         if major in (10, 11) and max(dims) > 128 and dims not in ((192, 128), (256, 256)):
             yield f"takes head dimensions up to 128, (192, 128) or (256, 256) on SM{call.gpu.sm}, got {dims}"
         if major in (8, 12) and max(dims) > 128:
@@ -187,7 +189,9 @@ def _backward_limits(call: Call, major: int) -> Iterator[str]:
         yield "has no backward on SM8x"
     if major == 9 and call.heads_q != call.heads_kv and call.dim_qk != call.dim_v:
         yield "has no backward on SM90 for grouped heads with unequal key and value dimensions"
-    if major == 9 and (call.dim_v > call.dim_qk or call.dim_v < call.dim_qk > 192):
+    # It rounds both up to 32. Where the key's is then 64 or 128, dV is stored in whole blocks of 64.
+    lacks_a_block = -(-call.dim_qk // 32) in (2, 4) and -(-call.dim_v // 32) % 2
+    if major == 9 and call.dim_v < call.dim_qk and (call.dim_qk > 192 or lacks_a_block):
         yield f"has no backward on SM90 for key and value dimensions {call.dim_qk} and {call.dim_v}"
     if major == 12 and call.deterministic:
         yield "has no deterministic backward on SM12x"

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import os
 import secrets
 import shutil
@@ -80,14 +81,20 @@ def run(args: argparse.Namespace) -> int:
         say(f"{'Trying the known faults of' if args.known else 'Searching'} {', '.join(kernels)} on {device}")
         session = Session(request)
         try:
-            session.run()
+            session.run(
+                functools.partial(_save, args.json) if args.json and not files.is_stream(args.json) else None
+            )
         finally:
             found = session.report()
             with commands_stopped():  # Libraries wrote some of these words.
                 page.show(report.blocks(found))
             if args.json:
-                files.write(args.json, found, records.REPORT)
+                _save(args.json, found)
     return int(not found.passed)
+
+
+def _save(path: Path, found: records.Report) -> None:
+    files.write(path, found, records.REPORT)
 
 
 def _check(args: argparse.Namespace) -> None:

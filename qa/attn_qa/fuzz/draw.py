@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from attn_qa.fuzz.fit import fit
 from attn_qa.witness.fuzzing import program, strides
-from attn_qa.witness.fuzzing.case import CACHES, Case
+from attn_qa.witness.fuzzing.case import Case
 from attn_qa.witness.fuzzing.subject import Subject
 
 T = TypeVar("T")
@@ -21,8 +21,17 @@ _FACETS = {
     **{"backward": 1, "dropout": 1, "deterministic": 1, "lse": 1, "num_splits": 2, "settings": 1},
     **{"strides": 4, "dout": 2, "values": 8, "poison": 1},
 }
+_IN_ONE_FACET = 0.25  # Such a pair finds a cache with a short key. Other steps cover more ground.
 # A recorded call keeps its kind: its model will not change its dtype or its heads.
 _NEAR = ("batch", "lengths", "pattern", "strides", "dout", "values", "poison")
+# What public reports name most is drawn so many times as often.
+_OFTEN_REPORTED = {
+    "raised scores": 3,
+    "lowered scores": 3,
+    "large scores": 2,
+    "sink token": 2,
+    "whole rows": 3,
+}
 _USUAL_DIMS = (64, 64, 64, 128, 128, 128, 32, 96, 192, 256)
 _UNEQUAL_DIMS = ((192, 128), (192, 128), (128, 64), (64, 128), (64, 256))
 _OTHER_TILES = (16, 32, 48, 80, 96, 112, 144, 160, 176, 208, 224)
@@ -42,21 +51,28 @@ class Drawer:
             case = Case()
             for facet in _FACETS:
                 case = case.but(**self._draw(facet, case))
-            for name in ("q", "k", "v", "mask"):  # One tensor in an unusual place must not hide the others.
-                case = case.but(strides=case.strides | {name: self._seldom(0.1, self._place, "")})
             if self._is_affordable(case := fit(case, self.subject)):
                 return case
 
     def beside(self, case: Case) -> Case:
-        """A case that differs in one facet. One that would be compiled anew is drawn more rarely."""
-        compiled = self.subject.compiles.split()
-        facets = _NEAR if self._near else _FACETS
-        compiles = bool(compiled) and self.lot.random() < 0.15 / self.subject.compile_seconds**0.75
-        allowed = [facet for facet in facets if (facet in compiled) == compiles] or ["values"]
+        """A case that differs in one facet or in several. One that must be compiled anew is rarer."""
+        facets = [facet for facet in _FACETS if not self._near or facet in _NEAR]
+        compiled = [facet for facet in facets if facet in self.subject.compiles.split()]
+        compiles = bool(compiled) and self._chance(0.12 / self.subject.compile_seconds**0.75)
+        if not compiles:
+            facets = [facet for facet in facets if facet not in compiled]
         for _ in range(20):
-            (facet,) = self.lot.choices(allowed, [_FACETS[each] for each in allowed])
-            other = fit(case.but(**self._draw(facet, case)), self.subject)
-            if other != case and self._is_affordable(other):
+            if self._chance(_IN_ONE_FACET):
+                own = [facet for facet in facets if (facet in compiled) == compiles]
+                chosen = self.lot.choices(own, [_FACETS[facet] for facet in own])
+            elif compiled and not compiles:
+                chosen = [facet for facet in facets if self._chance(_FACETS[facet] / 8)]
+            else:
+                chosen = [facet for facet in facets if self._chance(0.7)]
+            other = case
+            for facet in chosen:
+                other = other.but(**self._draw(facet, other))
+            if (other := fit(other, self.subject)) != case and self._is_affordable(other):
                 return other
         return case.but(seed=case.seed + 1)
 
@@ -100,7 +116,12 @@ class Drawer:
 
     def _layout(self, case: Case) -> Changes:
         layouts = list(self.subject.takes)
-        weights = [{"dense": 5, "packed": 2}.get(layout, 1.5) for layout in layouts]
+        usual = [{"dense": 5, "packed": 2.5}.get(layout, 1.5) for layout in layouts]
+        # A layout with few features has little to search.
+        weights = [
+            share * len(self.subject.takes[layout].split())
+            for share, layout in zip(usual, layouts, strict=True)
+        ]
         return {"layout": self.lot.choices(layouts, weights)[0]}
 
     def _dims(self, case: Case) -> Changes:
@@ -125,17 +146,15 @@ class Drawer:
     def _lengths(self, case: Case) -> Changes:
         if self._origin:
             return self._lengths_near(self._origin)
-        count = self.lot.choice((1, 2, 3, 5, 5))
-        keys = tuple(self.length() for _ in range(count))
-        kind = self.lot.random()
-        if kind < (0.5 if case.layout in CACHES else 0.08):  # Decoding, with or without a draft.
-            queries: tuple[int, ...] = (self.lot.choice((1, 1, 1, 2, 4, 16)),)
-        elif kind < 0.5:
-            queries = keys
-        elif kind < 0.65:  # Some sequences decode, and the others are prefilled.
-            queries = tuple(self.lot.choice((1, length)) for length in keys)
-        else:
-            queries = tuple(self.length() for _ in range(count))
+        keys = tuple(self.length() for _ in range(self.lot.choice((1, 2, 3, 3, 5, 5, 5))))
+        kinds = {
+            "decoding": (self.lot.choice((1, 1, 1, 2, 4, 16)),),  # With or without a draft.
+            "self-attention": keys,
+            "decoding beside prefill": tuple(length if i % 2 else 1 for i, length in enumerate(keys)),
+            "cross-attention": tuple(self.length() for _ in keys),
+        }
+        shares = {"dense": (1, 5, 0, 4), "packed": (0.5, 3.5, 3, 3), "padded": (1, 4, 2, 3)}
+        (queries,) = self.lot.choices(list(kinds.values()), shares.get(case.layout, (4, 1, 3, 2)))
         return {"queries": queries, "keys": keys, "spare": self._seldom(0.7, (1, 7, 64, 200), 0)}
 
     def _lengths_near(self, origin: Case) -> Changes:
@@ -194,13 +213,11 @@ class Drawer:
         """Other numbers in a mask of the same kind."""
         if not case.mask:
             return {}
-        if case.hidden == "False":
-            return {
-                "mask": self.lot.choice([each for each in program.MASKS if each != "noise"]),
-                "hidden": "False",
-            }
-        hidden = self.lot.choice(("-inf", "lowest", "-1e9", "-1e4"))
-        return {"mask": self.lot.choice(list(program.MASKS)), "hidden": hidden}
+        is_boolean = case.hidden == "False"
+        patterns = [each for each in program.MASKS if not (is_boolean and each == "noise")]
+        (pattern,) = self.lot.choices(patterns, [_OFTEN_REPORTED.get(each, 1) for each in patterns])
+        hidden = "False" if is_boolean else self.lot.choice(("-inf", "lowest", "-1e9", "-1e4"))
+        return {"mask": pattern, "hidden": hidden}
 
     def _backward(self, case: Case) -> Changes:
         return {"backward": self._chance(0.75)}
@@ -215,7 +232,7 @@ class Drawer:
         return {"lse": self._chance(0.4), "lse_grad": self._chance(0.3)}
 
     def _num_splits(self, case: Case) -> Changes:
-        return {"num_splits": self._seldom(0.4, (1, 1, 1, 1, 2, 3, 8), None)}
+        return {"num_splits": self._seldom(0.5, (1, 1, 1, 1, 1, 1, 2, 3, 8), None)}
 
     def _settings(self, case: Case) -> Changes:
         own = self.subject.settings.items()
@@ -226,19 +243,20 @@ class Drawer:
         return self.lot.choice(self.lot.choices(kinds, (3, 4, 3, 1.5, 0.5))[0])
 
     def _strides(self, case: Case) -> Changes:
+        """Mostly of one tensor, or a library's refusal of one place would hide all the others."""
+        places = {"dout": case.strides.get("dout", "")}
         if self._chance(0.2):  # As a model makes all three.
-            return {
-                "strides": case.strides | dict.fromkeys("qkv", self.lot.choice(("", "heads first", "fused")))
-            }
-        name = self.lot.choice([each for each in case.tensors if each != "dout"])
-        return {"strides": case.strides | {name: self._seldom(0.6, self._place, "")}}
+            places |= dict.fromkeys("qkv", self.lot.choice(("heads first", "fused")))
+        for name in ("q", "k", "v", "mask"):
+            places[name] = self._seldom(0.2, self._place, places.get(name, ""))
+        return {"strides": places}
 
     def _dout(self, case: Case) -> Changes:
         return {"strides": case.strides | {"dout": self._seldom(0.6, self._place, "")}}
 
     def _values(self, case: Case) -> Changes:
         kinds = list(program.VALUES)
-        (values,) = self.lot.choices(kinds, [2 if "scores" in kind else 1 for kind in kinds])
+        (values,) = self.lot.choices(kinds, [_OFTEN_REPORTED.get(kind, 1) for kind in kinds])
         return {
             "values": values if self._chance(0.8) else "",
             "strength": self.lot.choice((0.25, 1.0, 1.0, 4.0)),

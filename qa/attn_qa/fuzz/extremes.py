@@ -7,6 +7,19 @@ from attn_qa.fuzz.draw import Drawer
 from attn_qa.fuzz.fit import fit
 from attn_qa.witness.fuzzing.case import Case
 
+_AFFORDABLE_SECONDS = 2  # Of compiling, for a single case.
+_OF_AN_ORDINARY_CALL = (
+    "dtype",
+    "layout",
+    "batch",
+    "heads",
+    "kv_heads",
+    "queries",
+    "keys",
+    "strides",
+    "backward",
+)
+
 
 class Limits(NamedTuple):
     signed: int = 2**31  # Twice as much is the limit of an unsigned index.
@@ -93,4 +106,10 @@ def grown(case: Case, drawer: Drawer, turn: int, limits: Limits) -> Case:
     orders = {name: how for name, how in case.strides.items() if how == "heads first"}
     plain = case.but(values="", strides=orders, spare=0, appended=0, deterministic=False)
     plain = plain.but(num_splits=case.num_splits and min(case.num_splits, 2))
+    if (
+        drawer.subject.compile_seconds < _AFFORDABLE_SECONDS and drawer.lot.random() < 0.6
+    ):  # As a large job has it.
+        dim = drawer.lot.choice((64, 128, 128))
+        kept = {name: getattr(plain, name) for name in _OF_AN_ORDINARY_CALL}
+        plain = Case(dim=dim, value_dim=dim, **kept)
     return fit(WAYS[turn % len(WAYS)](plain, drawer, limits), drawer.subject)

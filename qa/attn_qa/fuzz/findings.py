@@ -1,25 +1,32 @@
 """Tell faults apart by their causes, and find the small case of each."""
 
+import functools
+import math
 import threading
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from attn_qa.fuzz import shrink
 from attn_qa.fuzz.fit import fit
 from attn_qa.fuzz.records import Fault, Finding, Outcome
 from attn_qa.fuzz.shrink import Calls
 from attn_qa.fuzz.traits import BACKWARD, traits
-from attn_qa.fuzz.worker import OutOfTime
-from attn_qa.witness.fuzzing.case import Case
+from attn_qa.witness.fuzzing.case import STRIDED, Case
 from attn_qa.witness.fuzzing.subject import Subject
 
 FATAL = ("crash", "hang")
 _MARGINAL = 2  # An error of less than so many bounds comes and goes with any change.
 _SIZES = ("batch", "heads", "kv_heads", "dim", "value_dim", "queries", "keys")
 _TRIES = 3  # A race does not show each time.
-_MOST_EARLIER = 64
+_MOST_EARLIER, _MOST_SUSPECTS = 64, 5
+_OF_VALUES = ("values", "strength", "seed", "poison", "scale", "mask", "hidden")
+_OF_MEMORY = tuple(f"{name}'s strides" for name in STRIDED)
+_SINGLE_OPTIONS = ("dtype", "left", "right", "softcap", "deterministic", "dropout", "num_splits")
 
+Method = Callable[[Calls, Subject, shrink.StillFails], Calls]
 Run = Callable[[Calls, bool], Outcome]
 """Runs the calls, in a new process if told so, and gives the last one's outcome."""
 
@@ -62,33 +69,89 @@ class Cause:
         )
 
 
+class Failure(NamedTuple):
+    cause: Cause
+    history: list[Case]  # What its process had run before.
+
+
 class Causes:
     """Of one kernel. Its workers share them."""
 
     def __init__(self, subject: Subject) -> None:
         self.all: list[Cause] = []
         self._subject, self._began, self._lock = subject, time.monotonic(), threading.Lock()
+        self._right: set[frozenset[str]] = set()  # The traits of each case that was right.
+        self._queues: dict[str, deque[Failure]] = {}  # By symptom, while a worker looks into one.
 
-    def is_fatal(self, case: Case) -> bool:
-        """Whether it has all that a crash or a hang needs, which is too slow to meet again and again."""
-        fatal = [each for each in self.all if each.fault.symptom in FATAL and each.needs - {BACKWARD}]
-        return any(each.is_in(case) and (each.count > 1 or each.fault.symptom == "hang") for each in fatal)
+    def note_right(self, case: Case) -> None:
+        with self._lock:
+            self._right.add(frozenset(traits(case)))
 
-    def add(self, case: Case, outcome: Outcome, history: list[Case], parent: Case | None, run: Run) -> None:
-        """`history` is what its process had run before. `parent` is the case that it was drawn beside."""
+    def is_bound_to_fail(self, case: Case) -> bool:
+        """It has a finding's traits, which no right case has had, or which have often ended a process."""
+        for cause in self.all:
+            if cause.needs - {BACKWARD} and cause.is_in(case):
+                with self._lock:
+                    is_certain = not any(cause.needs <= each for each in self._right)
+                least = (
+                    (1 if is_certain else 4)
+                    if cause.fault.symptom in FATAL
+                    else (3 if is_certain else math.inf)
+                )
+                if cause.count >= least:
+                    return True
+        return False
+
+    def add(self, case: Case, outcome: Outcome, history: list[Case], run: Run) -> None:
+        """If another worker is looking into the same symptom, it gets this one too: the cause may be one."""
         cause = Cause(Calls(case), outcome, case, time.monotonic() - self._began, frozenset(traits(case)))
+        symptom = cause.fault.symptom
+        with self._lock:
+            is_taken = symptom in self._queues
+            queue = self._queues.setdefault(symptom, deque())
+            queue.append(Failure(cause, history))
         try:
-            if self._is_explained(cause, history, run):
-                return
-            if not self._repeat(cause, history, parent, run):
-                if cause.fault.symptom == "hang":  # The machine was busy.
-                    return
-                cause.repeats, cause.is_small = False, True
-            elif cause.fault.symptom != "hang":
-                self._shrink(cause, shrink.plainest, run)
-        except OutOfTime:
-            self._keep(cause)
+            while not is_taken:
+                self._look_into(*queue[0], run)
+                with self._lock:
+                    queue.popleft()
+                    if not queue:
+                        del self._queues[symptom]
+                        return
+        except BaseException:
+            with self._lock:
+                del self._queues[symptom]
+            for failure in queue:
+                self._keep_as_it_is(*failure)
             raise
+
+    def _look_into(self, cause: Cause, history: list[Case], run: Run) -> None:
+        if self._is_explained(cause, history, run):
+            return
+        drawn, is_fatal = cause.calls, cause.fault.symptom in FATAL
+        if is_fatal:  # Each attempt that fails has ended a process, so this also shows that it repeats.
+            self._shrink(cause, self._plainest(cause), run)
+        if cause.calls == drawn and not self._repeat(cause, history, run):
+            if cause.fault.symptom == "hang":  # The machine was busy.
+                return
+            cause.repeats, cause.is_small = False, True
+        elif not is_fatal and not (
+            cause.calls.earlier and any(_key(each) == _key(cause) for each in self.all)
+        ):
+            self._shrink(cause, self._plainest(cause), run)
+        self._keep(cause)
+
+    def _plainest(self, cause: Cause) -> Method:
+        row = cause.fault.row
+        return functools.partial(shrink.plainest, given=[BACKWARD] if row and row.answer[0] == "d" else [])
+
+    def _keep_as_it_is(self, cause: Cause, history: list[Case]) -> None:
+        """There is no time left to try anything."""
+        for other in self.all:
+            is_alike = other.is_in(cause.calls.case) or _follows_alike(other.calls, cause.first_case, history)
+            if is_alike and other.fault.symptom == cause.fault.symptom:
+                other.count += 1
+                return
         self._keep(cause)
 
     def shrink_one(self, run: Run) -> bool:
@@ -127,12 +190,12 @@ class Causes:
                 return True
             cause.calls, cause.outcome = cured, outcome
         for other in alike:
-            if any(_differs_alike(other.calls, cause.first_case, each) for each in history):
+            if _follows_alike(other.calls, cause.first_case, history):
                 other.count += 1
                 return True
         return False
 
-    def _repeat(self, cause: Cause, history: list[Case], parent: Case | None, run: Run) -> bool:
+    def _repeat(self, cause: Cause, history: list[Case], run: Run) -> bool:
         """In a new process: alone, or else after the calls that came before it."""
 
         def fails(calls: Calls, *, anew: bool = True) -> bool:
@@ -140,16 +203,14 @@ class Causes:
                 cause.calls, cause.outcome = calls, outcome
             return is_alike
 
-        alone, tries = cause.calls, 1 if cause.fault.symptom == "hang" else _TRIES
-        if any(fails(alone, anew=not attempt) for attempt in range(tries)):
-            return True
+        alone, case = cause.calls, cause.first_case
         if cause.fault.symptom == "hang":
-            return False
-        case = cause.first_case
-        twins = [each for each in history if each != case and _has_its_sizes(each, case)]
-        if parent and fails(Calls(case, (parent,))):
+            return fails(alone)
+        if any(fails(alone, anew=not attempt) for attempt in range(_TRIES)):
             return True
-        if not any(fails(Calls(case, tuple(each))) for each in (twins, history[-_MOST_EARLIER:]) if each):
+        if any(fails(Calls(case, (each,))) for each in _suspects(case, history)):
+            return True
+        if not history or not fails(Calls(case, tuple(history[-_MOST_EARLIER:]))):
             return False
         while len(earlier := cause.calls.earlier) > 1:
             halves = earlier[: len(earlier) // 2], earlier[len(earlier) // 2 :]
@@ -157,9 +218,7 @@ class Causes:
                 break
         return True
 
-    def _shrink(
-        self, cause: Cause, method: Callable[[Calls, Subject, shrink.StillFails], Calls], run: Run
-    ) -> None:
+    def _shrink(self, cause: Cause, method: Method, run: Run) -> None:
         """First in one process. A library's caches may mislead that, so a new one has the last word."""
         start, fault = (cause.calls, cause.outcome), cause.fault
         for anew in (False, True):
@@ -190,15 +249,31 @@ def _fails_alike(outcome: Outcome, fault: Fault) -> bool:
 def _key(cause: Cause) -> tuple[object, ...]:
     if not cause.repeats:
         return (cause.fault.symptom,)
-    return cause.fault.symptom, cause.needs, cause.calls.differences
+    return cause.fault.symptom, cause.calls.differences or cause.needs
 
 
-def _has_its_sizes(first: Case, second: Case) -> bool:
-    return all(getattr(first, name) == getattr(second, name) for name in _SIZES)
+def _suspects(case: Case, history: list[Case]) -> list[Case]:
+    """Calls that may have filled a cache for this one. Each of the first differs from it in one thing."""
+    twins = [each for each in history if all(getattr(each, name) == getattr(case, name) for name in _SIZES)]
+    earlier = [_first_twin(case, history, _OF_MEMORY), *twins[-1:]]
+    suspects: list[Case] = []
+    for other in filter(None, earlier):
+        for name in STRIDED:
+            places = case.strides | {name: other.strides.get(name, "")}
+            suspects.append(case.but(strides={each: how for each, how in places.items() if how}))
+        suspects += (case.but(**{name: x}) for name, x in vars(other).items() if name in _SINGLE_OPTIONS)
+        suspects.append(other)
+    distinct = [each for i, each in enumerate(suspects) if each != case and each not in suspects[:i]]
+    return distinct[:_MOST_SUSPECTS]
 
 
-def _differs_alike(known: Calls, case: Case, earlier: Case) -> bool:
-    """Whether `case` came after a twin that differs as the known earlier call does."""
-    if not known.earlier or not _has_its_sizes(case, earlier):
-        return False
-    return set(known.differences) <= set(Calls(case, (earlier,)).differences)
+def _first_twin(case: Case, history: list[Case], free: Collection[str]) -> Case | None:
+    """The first call that was the same but for its values and the `free` fields."""
+    allowed = {*_OF_VALUES, *free}
+    return next((each for each in history if allowed.issuperset(Calls(case, (each,)).differences)), None)
+
+
+def _follows_alike(known: Calls, case: Case, history: list[Case]) -> bool:
+    """Whether the first twin of `case` differed from it as the known earlier call does."""
+    twin = _first_twin(case, history, known.differences) if known.earlier else None
+    return twin is not None and set(known.differences) <= set(Calls(case, (twin,)).differences)

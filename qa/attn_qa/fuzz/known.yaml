@@ -34,15 +34,34 @@ hidden-rows:
   needs: [[a finite number that hides keys]]
   case: {queries: [128], keys: [128], mask: whole rows, mask_axes: qk, hidden: "-1e9", backward: true}
 
+cudnn-hidden-row-output:
+  kernels: [cudnn]
+  what: A query whose keys a boolean mask all hides gets a mix of their values. PyTorch's other kernels give zeros.
+  way_around: Clear those rows of the output and of dout yourself.
+  seen: ["torch 2.11.0 with cuDNN 9.19, on an H200"]
+  symptoms: [wrong output]
+  needs: [[a mask]]
+  case: {queries: [4], keys: [8], mask: whole rows, mask_axes: k, hidden: "False"}
+
 scale-not-positive:
-  kernels: [flash]
-  devices: [cpu]
-  what: With a scale of 0 or less, a causal call gives NaN. The kernel hides keys with -inf first, and scales afterwards.
+  kernels: [flash, cudnn, fa3]
+  devices: [cuda, cpu]
+  what: With a scale of 0 or less, hidden keys give NaN. The kernels hide them with -inf first, and scale afterwards.
   way_around: Multiply q by the scale, and pass a scale of 1.
-  seen: ["torch 2.11.0, on a CPU"]
-  symptoms: [output not finite, gradients not finite, wrong output, wrong gradients]
+  seen: ["torch 2.11.0 with cuDNN 9.19 and FA3 3.0.0, on an H200", "torch 2.11.0, on a CPU"]
+  symptoms: [output not finite, LSE not finite, gradients not finite, wrong output, wrong LSE, wrong gradients]
   needs: [[a scale of 0 or less]]
-  case: {queries: [8], keys: [8], right: 0, scale: -0.1}
+  case: {queries: [8], keys: [8], right: 0, scale: 0.0}
+
+unaligned-crash:
+  kernels: [flash, fa3]
+  what: >-
+    A tensor whose rows do not start at multiples of 16 bytes is accepted, and then ruins the CUDA context or ends the process.
+  way_around: Copy such a slice with `clone`, and its gradient too.
+  seen: ["torch 2.11.0 and FA3 3.0.0, on an H200"]
+  symptoms: [crash]
+  needs: [[unaligned memory]]
+  case: {queries: [8], keys: [8], backward: true, strides: {dout: odd offset}}
 
 cudnn-large-queries:
   kernels: [cudnn]
@@ -60,7 +79,7 @@ cudnn-packed-backward:
   seen: ["torch 2.11.0 with cuDNN 9.19, on Hopper"]
   symptoms: [wrong gradients, gradients not finite]
   needs: [[packed input]]
-  case: {layout: packed, batch: 2, heads: 2, kv_heads: 2, queries: [200, 130], keys: [200, 130], backward: true}
+  case: {layout: packed, batch: 2, heads: 2, kv_heads: 2, queries: [192], keys: [8], backward: true}
 
 fa3-unused-nan:
   kernels: [fa3]
@@ -73,11 +92,11 @@ fa3-unused-nan:
 
 fa3-many-sequences:
   kernels: [fa3]
-  what: Backward over more than 65,535 sequences ends the process.
-  way_around: Split the batch.
+  what: Over 65,535 sequences or heads end the process in backward. So do that many sequences with split keys.
+  way_around: Split the batch or the heads.
   seen: ["FA3 3.0.0 with torch 2.11.0, on Hopper"]
   symptoms: [crash]
-  needs: [["over 65,535 sequences"]]
+  needs: [["over 65,535 sequences"], ["over 65,535 heads"]]
   case: {layout: packed, batch: 66000, queries: [2], keys: [2], backward: true}
 
 fa3-batch-variance:
@@ -90,3 +109,12 @@ fa3-batch-variance:
   symptoms: [bits depend on the batch]
   needs: [[num_splits=1]]
   case: {layout: packed, batch: 2, heads: 8, kv_heads: 8, dim: 128, value_dim: 128, queries: [1, 64], keys: [1000, 64], right: 0, num_splits: 1}
+
+fa4-padding-nan:
+  kernels: [fa4]
+  what: With `seqused_q` and `seqused_k`, NaN in the padding reaches the gradients of real tokens.
+  way_around: Fill the padding of q, k, v and dout with zeros.
+  seen: ["FA4 4.0.0b43 with torch 2.11.0, on an H200"]
+  symptoms: [gradients not finite]
+  needs: [[NaN in unused memory, padded input]]
+  case: {layout: padded, keys: [8], spare: 1, backward: true, poison: true}

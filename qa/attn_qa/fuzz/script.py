@@ -102,12 +102,13 @@ def _against_float64(row: Row, case: Case) -> list[str]:
 
 
 def _mean_against_float64(case: Case) -> list[str]:
+    scale = program.scale(case)
     return [
         'out, ratios = run(**t)["out"], []',
         f"for sequence in range({case.batch}):",
         '    rows = rows_of(t, "q", sequence)',
         f"    for key_head in range({case.kv_heads} if len(rows[0]) else 0):",
-        f"        reference = in_float64(t, sequence, key_head, {program.scale(case)}, adjusting(t, sequence))",
+        f"        reference = in_float64(t, sequence, key_head, {scale}, adjusting(t, sequence))",
         f'        actual, exact = out[rows].split({case.group}, 1)[key_head], reference["out"]',
         "        ratios += ((actual * exact).sum((0, 2)) / exact.square().sum((0, 2))).tolist()",
         'print("each head\'s output, over the plain one:", ratios)',

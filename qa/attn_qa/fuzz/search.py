@@ -21,7 +21,8 @@ from attn_qa.witness.fuzzing.subject import Subject
 
 _STEPS, _STEPS_A_COMPILE_SECOND = 32, 8
 _SEARCHING = 0.8  # Of the time. Then the findings are made small, and the search has what is left.
-_GRACE = 15  # Seconds after the end, for looking into a late fault.
+_GRACE = 10  # Seconds after the end, for looking into a late fault.
+_SETBACKS = 2
 _RETRIES = 4  # Of a case that found no room.
 _MOST_REASONS = 40
 
@@ -60,6 +61,10 @@ class Tally:
                     _add(search.ran, kernel)
         for phase, seconds in outcome.seconds.items():
             self.spend(phase, seconds)
+
+    def snapshot(self) -> Search:
+        with self._lock:
+            return self.search.model_copy(deep=True)
 
     def spend(self, phase: str, seconds: float) -> None:
         with self._lock:
@@ -117,34 +122,48 @@ class _Walker:
             pass
 
     def _walk(self, drawer: Drawer, turn: int) -> None:
-        """It goes on only from a case that was right, so one fault does not hide the next."""
+        """It goes on from a case that was right, so that one fault does not hide the next."""
         right: list[Case] = []
+        last, setbacks = None, 0
         for _ in range(_STEPS + int(_STEPS_A_COMPILE_SECOND * drawer.subject.compile_seconds)):
-            case = drawer.beside(right[-1]) if right else drawer.new()
-            if self._try(case, right[-1] if right else None):
-                right.append(case)
+            case = drawer.beside(last) if last else drawer.new()
+            outcome = self._try(case)
+            # A kernel that was slow to compile deserves a few more cases.
+            is_new = drawer.subject.compiles and (
+                last is None or (last.queries, last.dim) != (case.queries, case.dim)
+            )
+            if outcome.status == "right":
+                right.append(last := case)
+                setbacks = 0
+            elif outcome.fault and outcome.fault.row and setbacks < _SETBACKS and (is_new or setbacks):
+                last, setbacks = case, setbacks + 1
+            else:
+                last, setbacks = right[-1] if right else None, 0
         if right and self._searcher.device == "cuda" and not self._searcher.plan.near:
-            last = max(reversed(right), key=lambda case: case.backward)  # Backward tries both directions.
-            self._try(extremes.grown(last, drawer, turn, extremes.Limits()), None)
+            grown_from = max(reversed(right), key=lambda case: case.backward)  # That tries both directions.
+            self._try(extremes.grown(grown_from, drawer, turn, extremes.Limits()))
         if self._waiting:
-            case, tries = self._waiting.popleft()
-            self._try(case, None, tries)
+            self._try(*self._waiting.popleft())
 
-    def _try(self, case: Case, parent: Case | None, tries: int = 0) -> bool:
+    def _try(self, case: Case, tries: int = 0) -> Outcome:
         while time.monotonic() > self._shrink_from and self._causes.shrink_one(self._rerun):
             pass
+        if time.monotonic() > self._end:
+            raise OutOfTime
         history = list(self._worker.history)
-        if self._causes.is_fatal(case):
-            outcome = Outcome(status="not judged", reason="it has all that a crash or a hang needed")
+        if self._causes.is_bound_to_fail(case):
+            outcome = Outcome(status="not judged", reason="it has all that a finding needs")
         else:
             outcome = self._worker.run(case, self._end)
         if outcome.status == "no room" and tries < _RETRIES:
             self._waiting.append((case, tries + 1))
-            return False
+            return outcome
         self._tally.count(case, outcome)
         if outcome.fault:
-            self._causes.add(case, outcome, history, parent, self._rerun)
-        return outcome.status == "right"
+            self._causes.add(case, outcome, history, self._rerun)
+        elif outcome.status == "right":
+            self._causes.note_right(case)
+        return outcome
 
     def _rerun(self, calls: Calls, anew: bool) -> Outcome:
         began = time.monotonic()

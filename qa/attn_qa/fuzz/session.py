@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from attn_qa import files
-from attn_qa.errors import Interrupted
 from attn_qa.fuzz import known, script
 from attn_qa.fuzz.findings import Cause
 from attn_qa.fuzz.records import Report, Search
@@ -54,23 +53,31 @@ class Session:
         self._known_names: dict[int, str] = {}  # By the id of a cause.
         self._is_stopped = False
 
-    def run(self) -> None:
-        """After an interruption, `report` still has what was found."""
+    def run(self, meanwhile: Callable[[Report], None] | None = None) -> None:
+        """`meanwhile` gets a report now and then. After an interruption, `report` has what was found."""
         request, began = self._request, time.monotonic()
         with concurrent.futures.ThreadPoolExecutor(request.workers) as pool:
             pending = {pool.submit(self._with_worker, *job) for job in self._jobs()}
             try:
                 while pending := concurrent.futures.wait(pending, PROGRESS_SECONDS).not_done:
                     say(f"{time.monotonic() - began:.0f} s: {self._progress()}")
-            except Interrupted:
+                    if meanwhile:
+                        meanwhile(self._report(None).model_copy(update={"interrupted": True}))
+            except BaseException:
                 self._is_stopped = True
                 for worker in self._workers:
                     worker.stop()
                 raise
 
     def report(self) -> Report:
+        """It also writes the scripts."""
+        return self._report(self._request.scripts)
+
+    def _report(self, scripts: Path | None) -> Report:
         searches = [
-            self._finished(each) for name, each in self._searchers.items() if name not in self._absent
+            self._finished(each, scripts)
+            for name, each in self._searchers.items()
+            if name not in self._absent
         ]
         return Report(seed=self._request.plan.seed, searches=searches, interrupted=self._is_stopped)
 
@@ -126,19 +133,18 @@ class Session:
             if name not in self._absent
         )
 
-    def _finished(self, searcher: Searcher) -> Search:
-        search, request = searcher.tally.search, self._request
-        search.findings = []
+    def _finished(self, searcher: Searcher, scripts: Path | None) -> Search:
+        search, request = searcher.tally.snapshot(), self._request
         for number, cause in enumerate(searcher.causes.all, 1):
             finding = cause.finding()
             finding.known = self._known_names.get(id(cause)) or known.name_of(search.kernel, cause)
             finding.allowed = finding.known in request.allowed
-            if request.scripts:
+            if scripts:
                 words = re.sub(r"\W+", "-", finding.known or finding.fault.symptom).removeprefix(
                     f"{search.kernel}-"
                 )
                 prefix = "known" if request.only_known else f"{request.plan.seed}-{number}"
-                path = request.scripts / f"{search.kernel}-{prefix}-{words}.py"
+                path = scripts / f"{search.kernel}-{prefix}-{words}.py"
                 files.write(
                     path, script.write(finding, search, searcher.subject, searcher.device), script.SCRIPT
                 )

@@ -1,6 +1,6 @@
 """Make a failing case plainer and smaller, for as long as it goes on failing."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 from attn_qa.fuzz.fit import fit
@@ -20,8 +20,8 @@ class Calls(NamedTuple):
     @property
     def differences(self) -> list[str]:
         """The fields in which an earlier case differs. A tensor's strides count as one."""
-        own = flattened(self.case)
-        return [name for name in own if any(flattened(each)[name] != own[name] for each in self.earlier)]
+        own, others = flattened(self.case), [*map(flattened, self.earlier)]
+        return [name for name in own if any(other[name] != own[name] for other in others)]
 
     def changed(self, changes: Changes, subject: Subject) -> "Calls":
         """An earlier case changes in the fields that it shares, and so keeps its difference."""
@@ -46,14 +46,41 @@ def flattened(case: Case) -> dict[str, object]:
     return fields | {f"{name}'s strides": case.strides.get(name) for name in ("q", "k", "v", "dout", "mask")}
 
 
-def plainest(calls: Calls, subject: Subject, still_fails: StillFails) -> Calls:
-    """Without each trait that the fault can do without."""
-    tried: set[str] = set()
-    while untried := [(name, changes) for name, changes in traits(calls.case).items() if name not in tried]:
-        name, changes = untried[0]
-        tried.add(name)
-        calls = _if_it_fails(calls, changes, subject, still_fails)
+def plainest(calls: Calls, subject: Subject, still_fails: StillFails, given: Collection[str] = ()) -> Calls:
+    """With only the traits that the fault needs, of which some may be `given`.
+
+    It starts with none and puts them back until the case fails, so the last one is needed. Few attempts
+    fail that way, and those are the dear ones: a crash costs a process.
+    """
+    needed = set(given)
+    doubtful = [name for name in traits(calls.case) if name not in needed]
+    while doubtful:
+        tried: list[Calls] = []
+        for count in range(len(doubtful)):
+            other = _with_only(calls, needed.union(doubtful[:count]), subject)
+            if other not in tried and (other == calls or (_keeps_a_difference(other) and still_fails(other))):
+                calls = other
+                break
+            tried.append(other)
+        else:
+            count = len(doubtful)
+        if not count:
+            break
+        needed.add(doubtful[count - 1])
+        doubtful = doubtful[: count - 1]
     return calls
+
+
+def _with_only(calls: Calls, kept: Collection[str], subject: Subject) -> Calls:
+    for name in traits(calls.case):
+        if name not in kept and (changes := traits(calls.case).get(name)):
+            calls = calls.changed(changes, subject)
+    return calls
+
+
+def _keeps_a_difference(calls: Calls) -> bool:
+    """A change must not make an earlier call the same as the case."""
+    return calls.case not in calls.earlier
 
 
 def smallest(calls: Calls, subject: Subject, still_fails: StillFails) -> Calls:
@@ -69,7 +96,7 @@ def smallest(calls: Calls, subject: Subject, still_fails: StillFails) -> Calls:
 def _if_it_fails(calls: Calls, changes: Changes, subject: Subject, still_fails: StillFails) -> Calls:
     other = calls.changed(changes, subject)
     is_plainer = other != calls and traits(other.case).keys() <= traits(calls.case).keys()
-    return other if is_plainer and other.case not in other.earlier and still_fails(other) else calls
+    return other if is_plainer and _keeps_a_difference(other) and still_fails(other) else calls
 
 
 def _strides(case: Case) -> Iterator[Changes]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import re
 import signal
@@ -17,6 +18,7 @@ from typing import Any
 from attn_qa import masking
 from attn_qa.fuzz.fit import need
 from attn_qa.fuzz.records import Fault, Outcome
+from attn_qa.witness.families import SUBJECTS
 from attn_qa.witness.fuzzing.case import Case
 
 _VARIABLES = {
@@ -27,6 +29,7 @@ _VARIABLES = {
 }
 _OF_THE_LIBRARY = ("call", "kernel")
 _EXHAUSTED = re.compile(r"out of memory|ALLOC_FAILED|OUT_OF_MEMORY|MemoryError|bad_alloc")
+_KEPT_BYTES = 1 << 16
 _LARGE_SCORES, _LARGE_ROWS = 2**26, 2**13
 
 
@@ -42,11 +45,13 @@ class Target:
 
 @dataclass(frozen=True)
 class Patience:
-    """Seconds. Compiling takes place in the call, and other processes may have the GPU meanwhile."""
+    """Seconds. Other processes may have the GPU meanwhile."""
 
     start: float = 180
-    call: float = 150
-    kernel: float = 20
+    kernel: float = 10
+    call: float = 10  # Beyond the library's `slowest_call`.
+    first_call: float = 15  # More again, while a process loads the library's kernels.
+    own_work: float = 60
     large: float = 40  # For each phase of a large case, which may simply be slow.
 
 
@@ -74,6 +79,8 @@ class Worker:
         self.history: list[Case] = []  # What the present child has run.
         self._child: int | None = None
         self._phase, self._unread, self._is_stopped = "idle", b"", False
+        self._is_large = False  # The present case.
+        self._said_before = 0  # Bytes of output.
         self._folder = tempfile.TemporaryDirectory(prefix="attn-qa-", ignore_cleanup_errors=True)
         self._output = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
         self._channel, theirs = socket.socketpair()
@@ -96,7 +103,7 @@ class Worker:
             )
 
     def run(self, case: Case, until: float) -> Outcome:
-        """Past `until` it gives up on its own work, but still waits for a call: that may be a hang."""
+        """Past `until` it gives up, once a call that is under way has had the time to show as a hang."""
         if time.monotonic() > until or self._is_stopped:
             raise OutOfTime
         began = time.monotonic()
@@ -104,14 +111,12 @@ class Worker:
             return Outcome(status="no room", seconds={"starting": time.monotonic() - began})
         starting, began = time.monotonic() - began, time.monotonic()
         self.history.append(case)
-        self._output.truncate(0)
-        is_large = case.scores > _LARGE_SCORES or case.batch * case.heads > _LARGE_ROWS
+        self._said_before = os.fstat(self._output.fileno()).st_size
+        self._is_large = case.scores > _LARGE_SCORES or case.batch * case.heads > _LARGE_ROWS
         try:
-            outcome = Outcome.model_validate(
-                self._ask({"case": case.fields(), "need": need(case)}, is_large, until)
-            )
+            outcome = Outcome.model_validate(self._ask({"case": case.fields(), "need": need(case)}, until))
         except _Lost as lost:
-            outcome = self._explain(lost, is_large)
+            outcome = self._explain(lost)
             outcome.seconds = {self._phase: time.monotonic() - began}
         outcome.seconds["starting"] = starting
         if outcome.holds_memory:
@@ -150,24 +155,31 @@ class Worker:
         self.stack = answer
         return True
 
-    def _ask(
-        self, request: dict[str, Any], is_large: bool = False, until: float = float("inf")
-    ) -> dict[str, Any]:
+    def _limit(self) -> float:
+        patience = self._patience
+        if self._phase == "start":
+            return patience.start
+        if self._phase == "call":
+            limit = patience.call + SUBJECTS[self._kernel].slowest_call
+            limit += patience.first_call * (len(self.history) == 1)
+        else:
+            limit = patience.kernel if self._phase == "kernel" else patience.own_work
+        return patience.large if self._is_large else limit
+
+    def _would_be_a_hang(self) -> bool:
+        return self._phase == "kernel" or (self._phase == "call" and not self._is_large)
+
+    def _ask(self, request: dict[str, Any], until: float = math.inf) -> dict[str, Any]:
         with contextlib.suppress(ConnectionError):
             self._channel.sendall(json.dumps(request).encode() + b"\n")
         while True:
-            limit = (
-                self._patience.large
-                if is_large
-                else getattr(self._patience, self._phase, self._patience.call)
-            )
-            end = time.monotonic() + limit
-            may_hang = self._phase == "kernel" or (self._phase == "call" and not is_large)
-            if (message := self._receive(end if may_hang else min(end, until))) is None:
+            now = time.monotonic()
+            end = now + self._limit()
+            least = now + self._patience.kernel * self._would_be_a_hang()
+            if (message := self._receive(min(end, max(until, least)))) is None:
+                is_late = time.monotonic() >= end
                 self._end_child()
-                if time.monotonic() < end:
-                    raise OutOfTime
-                raise _Lost(None)
+                raise _Lost(None) if is_late else OutOfTime
             if "answer" in message:
                 return dict(message["answer"])
             if "ended" in message:
@@ -202,10 +214,10 @@ class Worker:
                 pass
         self._child, self.history = None, []
 
-    def _explain(self, lost: _Lost, is_large: bool) -> Outcome:
+    def _explain(self, lost: _Lost) -> Outcome:
         said = self._said()
         if lost.status is None:
-            if self._phase == "kernel" or (self._phase == "call" and not is_large):
+            if self._would_be_a_hang():
                 where = "its kernel did not end" if self._phase == "kernel" else "the call did not return"
                 return Outcome(status="fault", fault=Fault(symptom="hang", detail=where))
             return Outcome(status="not judged", reason=f"too slow, in the phase {self._phase}")
@@ -217,10 +229,9 @@ class Worker:
         return Outcome(status="error", reason=f"{said[-2000:]}\nin the phase {self._phase}, {detail}".strip())
 
     def _said(self) -> str:
-        size = os.fstat(self._output.fileno()).st_size
-        return masking.mask(
-            os.pread(self._output.fileno(), 1 << 16, max(0, size - (1 << 16))).decode(errors="replace")
-        )
+        """Since the present case began."""
+        start = max(self._said_before, os.fstat(self._output.fileno()).st_size - _KEPT_BYTES)
+        return masking.mask(os.pread(self._output.fileno(), _KEPT_BYTES, start).decode(errors="replace"))
 
 
 def _ending(status: int | None) -> str:

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from attn_qa.fuzz import extremes, script
 from attn_qa.fuzz.draw import Drawer
@@ -16,9 +17,11 @@ from attn_qa.fuzz.records import Fault, Finding, Row, Search
 from attn_qa.fuzz.search import Plan
 from attn_qa.fuzz.session import Request, Session
 from attn_qa.fuzz.worker import Patience, Target, Worker
+from attn_qa.matrix import loads
 from attn_qa.model.kernel import BUILT_IN
-from attn_qa.run import witnessing
+from attn_qa.run import fuzzing, witnessing
 from attn_qa.witness.families import SUBJECTS
+from attn_qa.witness.fuzzing import kit
 from attn_qa.witness.fuzzing.case import Case
 
 HERE = Path(__file__).parent
@@ -85,7 +88,7 @@ def test_a_write_beside_an_input_is_a_fault_and_a_full_gpu_is_none(worker):
 
 def test_a_hang_is_a_fault_and_the_next_case_runs(worker, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(worker, "_patience", Patience(call=0.5))
+        patch.setattr(worker, "_patience", Patience(call=0.5, first_call=0))
         assert planted(worker, "hang").fault.symptom == "hang"
     assert worker.run(SMALL, math.inf).status == "right"
 
@@ -127,7 +130,7 @@ def test_planted_faults_are_found_told_apart_and_repeated_by_their_scripts(tmp_p
 @pytest.mark.parametrize("seed", range(40))
 def test_a_script_s_own_reference_agrees_with_attn(seed, tmp_path):
     case = Drawer(SUBJECTS["attn"], "cpu", lot := random.Random(seed)).new()
-    case = case.but(dtype="float64", settings={}, num_splits=None, values="", float32_mask=False)
+    case = case.but(dtype="float64", settings={}, num_splits=None, values="", float32_mask=False, dropout=0.0)
     case = case.but(queries=tuple(n + 1 for n in case.queries), keys=tuple(n + 1 for n in case.keys))
     answer = lot.choice(["out", *["lse"] * case.lse, *["dq", "dk", "dv"] * case.backward])
     position = (case.keys if answer in ("dk", "dv") else case.queries)[0] - 1
@@ -144,3 +147,41 @@ def test_attn_passes_a_short_search(tmp_path):
     (search,) = session.report().searches
     assert search.problems == []
     assert search.cases["right"] > 70
+
+
+@pytest.mark.parametrize("backward_seed", [0, 1])
+def test_a_backward_that_draws_another_dropout_mask_is_caught(backward_seed):
+    def weights(q, k, seed):
+        torch.manual_seed(seed)
+        return torch.dropout(torch.einsum("bqhd,bkhd->bhqk", q, k).div(8).softmax(-1), 0.1, True)
+
+    def run(q, k, v, dout):
+        out = torch.einsum("bhqk,bkhd->bqhd", weights(q, k, 0), v)
+        return {"out": out, "dv": torch.einsum("bhqk,bqhd->bkhd", weights(q, k, backward_seed), dout)}
+
+    t = {name: torch.randn(2, 70, 2, 64) for name in ("q", "k", "v", "dout")}
+    assert kit.drops_other_weights(run, t, 1) == bool(backward_seed)
+
+
+def test_a_suite_fails_on_pytorch_s_faults_unless_it_allows_each_by_name(tmp_path, monkeypatch):
+    near = [SMALL.but(queries=(40,), keys=(40,), mask="noise", mask_axes="qk", backward=True)]
+    near.append(SMALL.but(right=0, scale=0.0))
+    monkeypatch.setattr(fuzzing, "Plan", lambda seed, seconds: Plan(0, seconds, near, walks=4))
+    monkeypatch.setattr(fuzzing, "default_workers", lambda: 1)
+    matrix = loads("""
+        version: 1
+        architectures: {cpu: {}}
+        environments: {env: {generation: none}}
+        suites:
+          search:
+            {level: L0, environment: env, architectures: [cpu], fuzz: 600, witness: [flash],
+             allowed_faults: [scale-not-positive]}
+    """)
+    suite = matrix.suites["search"]
+    finished = fuzzing.search(
+        matrix, suite, *suite.steps_in("env"), target(tmp_path), tmp_path / "s.log", False
+    )
+    assert finished.returncode == 1
+    assert {line.rpartition("(")[2] for line in finished.output.splitlines()} == {"known as hidden-rows)"}
+    assert "Known as scale-not-positive, and allowed" in (tmp_path / "s.log").read_text()
+    assert status_of(min((tmp_path / "s.faults").glob("*hidden-rows.py"))) == 1

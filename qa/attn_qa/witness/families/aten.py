@@ -231,7 +231,7 @@ FAMILY = Family(
             packed="causal window groups empty strides backward dropout deterministic lse",
             top_left=("dense",),
         ),
-        "cudnn": subject("CUDNN_ATTENTION", HALVES, packed="causal backward", compile_seconds=1),
+        "cudnn": subject("CUDNN_ATTENTION", HALVES, packed="causal backward", compile_seconds=0.6),
         "efficient": subject("EFFICIENT_ATTENTION", FLOATS, packed="causal unequal backward deterministic"),
         "math": subject("MATH", (*FLOATS, "float64"), devices=("cuda", "cpu")),
     },

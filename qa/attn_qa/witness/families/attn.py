@@ -123,7 +123,8 @@ _SUBJECT = subject.Subject(
     settings={"backend": ("fa2", "fa3", "fa4", "cudnn", "triton", "sdpa", "math"), "bounds": (True,)},
     hides_from_lowest_half=True,
     compiles=subject.KIND,
-    compile_seconds=1,
+    compile_seconds=0.5,
+    slowest_call=140,
     declines_with="BackendError",
 )
 

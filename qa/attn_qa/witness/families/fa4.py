@@ -76,6 +76,7 @@ _SUBJECT = Subject(
     settings={"pack_gqa": (True, False)},
     compiles=KIND,
     compile_seconds=8,
+    slowest_call=140,
 )
 
 FAMILY = Family(

@@ -68,4 +68,5 @@ SUBJECT = Subject(
     top_left=("dense",),
     compiles=f"{KIND} batch heads lengths strides scale",
     compile_seconds=8,
+    slowest_call=140,
 )

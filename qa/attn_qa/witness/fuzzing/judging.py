@@ -79,6 +79,7 @@ def _problem(case: Case, subject: Subject, t: dict[str, Any]) -> Problem:
         alibi_slopes=t["slopes"].expand(case.batch, -1) if case.alibi else None,
         descales=(t["descales"].cpu().double(),) * 3 if case.is_fp8 else None,
         sinks=t.get("sinks"),
+        dropout=case.dropout,
         operand_error=0.0 if case.is_fp8 else matmul.operand_error(q),
     )
 
@@ -151,6 +152,8 @@ def _fault(case: Case, judged: Judgement, sequences: list[int], first_key_head: 
         return row._replace(sequence=sequences[row.sequence], head=head)
 
     rows = [in_the_whole(row) for row in judged.rows]
+    if not rows:
+        return {"symptom": "biased dropout", "detail": "\n".join(describe(judged))}
     worst = rows[0]
     is_finite = math.isfinite(worst.error)
     answer = "gradients" if worst.name in _GRADIENTS else "LSE" if worst.name == "lse" else "output"

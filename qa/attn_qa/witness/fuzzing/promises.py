@@ -27,7 +27,8 @@ def checks(case: Case, subject: Subject) -> Iterator[tuple[str, str]]:
     if not attending:
         return
     if case.num_splits == 1 and case.batch > 1:
-        for sequence in sorted({min(attending, key=lengths.__getitem__), lot.choice(attending)}):
+        least_typical = min(attending, key=lambda sequence: lengths[sequence][0] / lengths[sequence][1])
+        for sequence in sorted({least_typical, lot.choice(attending)}):
             yield "bits depend on the batch", f"changes_when_alone(run, t, {sequence})"
     if case.right == 0 and not any(case.strides.get(name) in BROADCASTS for name in "kv"):
         sequence = lot.choice(attending)

@@ -85,4 +85,5 @@ def subject(
         top_left=top_left,
         compiles=_OF_THE_PLAN if compile_seconds else "",
         compile_seconds=compile_seconds,
+        slowest_call=10 * compile_seconds,
     )

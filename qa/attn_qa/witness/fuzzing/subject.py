@@ -10,7 +10,10 @@ from .case import Case
 
 HALVES = ("bfloat16", "float16")
 FLOATS = (*HALVES, "float32")
-KIND = "dtype dims groups layout window softcap alibi sinks mask backward dropout deterministic lse num_splits settings"
+KIND = """
+    dtype dims groups layout window softcap alibi sinks mask backward dropout deterministic lse num_splits
+    settings
+"""
 """The facets of a case, as fuzz/draw.py names them, that are no sizes, strides or values."""
 
 
@@ -51,8 +54,11 @@ class Subject:
     compile_seconds: float = 0.0
     """Roughly, for forward and backward. The search changes those facets that much more rarely."""
 
+    slowest_call: float = 0.0
+    """The seconds that compiling may take on a busy machine. A call is no hang before they are over."""
+
     declines_with: str | None = None
-    """The name of the one exception by which it may refuse a call. By default any is a refusal."""
+    """The name of the one exception, with no cause, by which it may refuse a call. By default, any."""
 
 
 def call(function: str, arguments: str, keywords: Mapping[str, object]) -> str:

@@ -110,7 +110,8 @@ class Trial:
     def _refusal(self, error: BaseException) -> Answer:
         if memory.is_exhausted(error):
             return {"status": "no room"}
-        if self._subject.declines_with not in (None, type(error).__name__):
+        declines_with = self._subject.declines_with
+        if declines_with and (type(error).__name__ != declines_with or error.__cause__):
             return _fault("raised", _traceback(error))
         # A bare assertion says what it wants in its source line.
         text = str(error).strip() or traceback.extract_tb(error.__traceback__)[-1].line or ""
