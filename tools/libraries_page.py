@@ -25,7 +25,7 @@ def row(library: Library, *, watched: bool) -> str:
 def lines() -> Iterator[str]:
     yield from (TITLE, "")
     yield "What [the witness](witness.md) sees of each library, and what it can [verify](verify.md)."
-    yield "No call with dropout is verified. All runs on a GPU were on Hopper."
+    yield "A call with dropout is verified in part. All runs on a GPU were on Hopper."
     yield "`python tools/libraries_page.py` makes this page from the files in `qa/attn_qa/witness/families`,"
     yield from ("which list each library's entry points.", "")
     yield "| Library | Seen | Verified | Has run against |"

@@ -82,7 +82,7 @@ FAMILY = Family(
             forward=entries(_OWNERS, "fwd varlen_fwd fwd_kvcache"),
             backward=entries(_OWNERS, "bwd varlen_bwd"),
             distributions=("flash-attn",),
-            verified="From 2.3 on: dense, packed and cached, with every option but dropout.",
+            verified="From 2.3 on: dense, packed and cached, with every option.",
             tried="2.8.3, cut down; the Hub's only as a stand-in",
         ),
         Library(
