@@ -1,10 +1,9 @@
 """Tell faults apart by their causes, and find the small case of each."""
 
 import functools
-import math
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -20,6 +19,7 @@ from attn_qa.witness.fuzzing.subject import Subject
 FATAL = ("crash", "hang")
 _MARGINAL = 2  # An error of less than so many bounds comes and goes with any change.
 _SIZES = ("batch", "heads", "kv_heads", "dim", "value_dim", "queries", "keys")
+_CASES_A_PROCESS, _ONE_TRIED_IN = 10, 4
 _TRIES = 3  # A race does not show each time.
 _MOST_EARLIER, _MOST_SUSPECTS = 64, 5
 _OF_VALUES = ("values", "strength", "seed", "poison", "scale", "mask", "hidden")
@@ -80,25 +80,22 @@ class Causes:
     def __init__(self, subject: Subject) -> None:
         self.all: list[Cause] = []
         self._subject, self._began, self._lock = subject, time.monotonic(), threading.Lock()
-        self._right: set[frozenset[str]] = set()  # The traits of each case that was right.
+        self._right: Counter[frozenset[str]] = Counter()  # The right cases, by their traits.
         self._queues: dict[str, deque[Failure]] = {}  # By symptom, while a worker looks into one.
 
     def note_right(self, case: Case) -> None:
         with self._lock:
-            self._right.add(frozenset(traits(case)))
+            self._right[frozenset(traits(case))] += 1
 
-    def is_bound_to_fail(self, case: Case) -> bool:
-        """It has a finding's traits, which no right case has had, or which have often ended a process."""
+    def is_not_worth_trying(self, case: Case) -> bool:
+        """It has a finding's traits, and such cases have mostly failed. A lost process counts for many."""
         for cause in self.all:
             if cause.needs - {BACKWARD} and cause.is_in(case):
                 with self._lock:
-                    is_certain = not any(cause.needs <= each for each in self._right)
-                least = (
-                    (1 if is_certain else 4)
-                    if cause.fault.symptom in FATAL
-                    else (3 if is_certain else math.inf)
-                )
-                if cause.count >= least:
+                    right = sum(count for each, count in self._right.items() if cause.needs <= each)
+                if cause.fault.symptom in FATAL and cause.count * _CASES_A_PROCESS > right:
+                    return True
+                if cause.count > right and case.seed % _ONE_TRIED_IN:
                     return True
         return False
 
@@ -126,18 +123,18 @@ class Causes:
             raise
 
     def _look_into(self, cause: Cause, history: list[Case], run: Run) -> None:
+        """A new process takes seconds, so it is started only where an earlier call may be to blame."""
         if self._is_explained(cause, history, run):
             return
-        drawn, is_fatal = cause.calls, cause.fault.symptom in FATAL
-        if is_fatal:  # Each attempt that fails has ended a process, so this also shows that it repeats.
+        drawn, symptom = cause.calls, cause.fault.symptom
+        shrinks_first = symptom in FATAL or not _has_an_odd_twin(drawn.case, history)
+        if shrinks_first:  # An attempt that fails also shows that the fault repeats.
             self._shrink(cause, self._plainest(cause), run)
         if cause.calls == drawn and not self._repeat(cause, history, run):
-            if cause.fault.symptom == "hang":  # The machine was busy.
+            if symptom == "hang":  # The machine was busy.
                 return
             cause.repeats, cause.is_small = False, True
-        elif not is_fatal and not (
-            cause.calls.earlier and any(_key(each) == _key(cause) for each in self.all)
-        ):
+        elif (cause.calls.earlier or not shrinks_first) and _key(cause) not in map(_key, self.all):
             self._shrink(cause, self._plainest(cause), run)
         self._keep(cause)
 
@@ -161,8 +158,10 @@ class Causes:
             if cause is None:
                 return False
             cause.is_small = True
-        if cause.fault.symptom != "hang":
-            self._shrink(cause, shrink.smallest, run)
+        if cause.fault.symptom == "crash":
+            self._shrink(cause, shrink.tiny, run)
+        elif cause.fault.symptom != "hang":
+            self._shrink(cause, shrink.smallest, run, confirm=True)
         return True
 
     def _keep(self, cause: Cause) -> None:
@@ -218,22 +217,27 @@ class Causes:
                 break
         return True
 
-    def _shrink(self, cause: Cause, method: Method, run: Run) -> None:
-        """First in one process. A library's caches may mislead that, so a new one has the last word."""
-        start, fault = (cause.calls, cause.outcome), cause.fault
-        for anew in (False, True):
+    def _shrink(self, cause: Cause, method: Method, run: Run, *, confirm: bool = False) -> None:
+        """In this process. If a library's caches may have misled that, a new one has the last word."""
+        start, outcome, fault = cause.calls, cause.outcome, cause.fault
 
-            def still_fails(calls: Calls, anew: bool = anew) -> bool:
-                if is_alike := _fails_alike(outcome := run(calls, anew), fault):
-                    cause.calls, cause.outcome = calls, outcome
-                return is_alike
+        def still_fails(calls: Calls, anew: bool = False) -> bool:
+            if is_alike := _fails_alike(found := run(calls, anew), fault):
+                cause.calls, cause.outcome = calls, found
+            return is_alike
 
-            method(cause.calls, self._subject, still_fails)
-            if anew or cause.calls == start[0] or fault.symptom in FATAL:
-                return
-            if any(still_fails(cause.calls, not attempt) for attempt in range(_TRIES)):
-                return
-            cause.calls, cause.outcome = start
+        def repeats(calls: Calls) -> bool:
+            return any(still_fails(calls, anew=not attempt) for attempt in range(_TRIES))
+
+        method(start, self._subject, still_fails)
+        may_be_misled = bool(self._subject.compiles) and cause.calls.case.strides != start.case.strides
+        if fault.symptom in FATAL or not (confirm or may_be_misled) or repeats(cause.calls):
+            return
+        cause.calls, cause.outcome = start, outcome
+        if repeats(start):
+            method(start, self._subject, functools.partial(still_fails, anew=True))
+        elif confirm:
+            cause.repeats = False
 
 
 def _is_marginal(fault: Fault) -> bool:
@@ -254,8 +258,7 @@ def _key(cause: Cause) -> tuple[object, ...]:
 
 def _suspects(case: Case, history: list[Case]) -> list[Case]:
     """Calls that may have filled a cache for this one. Each of the first differs from it in one thing."""
-    twins = [each for each in history if all(getattr(each, name) == getattr(case, name) for name in _SIZES)]
-    earlier = [_first_twin(case, history, _OF_MEMORY), *twins[-1:]]
+    earlier = [_first_twin(case, history, _OF_MEMORY), *_twins(case, history)[-1:]]
     suspects: list[Case] = []
     for other in filter(None, earlier):
         for name in STRIDED:
@@ -265,6 +268,15 @@ def _suspects(case: Case, history: list[Case]) -> list[Case]:
         suspects.append(other)
     distinct = [each for i, each in enumerate(suspects) if each != case and each not in suspects[:i]]
     return distinct[:_MOST_SUSPECTS]
+
+
+def _has_an_odd_twin(case: Case, history: list[Case]) -> bool:
+    """An earlier call of the same sizes, which differed in more than its values."""
+    return any(set(Calls(case, (each,)).differences) - set(_OF_VALUES) for each in _twins(case, history))
+
+
+def _twins(case: Case, history: list[Case]) -> list[Case]:
+    return [each for each in history if all(getattr(each, name) == getattr(case, name) for name in _SIZES)]
 
 
 def _first_twin(case: Case, history: list[Case], free: Collection[str]) -> Case | None:

@@ -53,15 +53,43 @@ scale-not-positive:
   needs: [[a scale of 0 or less]]
   case: {queries: [8], keys: [8], right: 0, scale: 0.0}
 
-unaligned-crash:
-  kernels: [flash, fa3]
+unaligned-memory:
+  kernels: [flash, efficient, cudnn, fa3]
   what: >-
-    A tensor whose rows do not start at multiples of 16 bytes is accepted, and then ruins the CUDA context or ends the process.
+    A tensor whose rows do not start at multiples of 16 bytes is accepted. It then ruins the CUDA context or ends the process,
+    or with cuDNN gives a wrong answer.
   way_around: Copy such a slice with `clone`, and its gradient too.
-  seen: ["torch 2.11.0 and FA3 3.0.0, on an H200"]
-  symptoms: [crash]
+  seen: ["torch 2.11.0 with cuDNN 9.19 and FA3 3.0.0, on an H200"]
+  symptoms: [crash, wrong output, output not finite, wrong gradients, gradients not finite]
   needs: [[unaligned memory]]
-  case: {queries: [8], keys: [8], backward: true, strides: {dout: odd offset}}
+  case: {queries: [8], keys: [8], backward: true, strides: {v: odd offset, dout: odd offset}}
+
+cudnn-float32-mask:
+  kernels: [cudnn]
+  what: A float32 mask beside 16-bit q, k and v is accepted, and gives NaN or a wrong output.
+  way_around: Give the mask the dtype of q.
+  seen: ["torch 2.11.0 with cuDNN 9.19, on an H200"]
+  symptoms: [output not finite, wrong output]
+  needs: [[a mask in float32]]
+  case: {queries: [8], keys: [32], mask: band, mask_axes: qk, hidden: lowest, float32_mask: true}
+
+cudnn-broadcast-mask:
+  kernels: [cudnn]
+  what: A mask whose last axis has the size 1 ruins the CUDA context with a misaligned address.
+  way_around: Expand the mask over the keys, and copy it.
+  seen: ["torch 2.11.0 with cuDNN 9.19, on an H200"]
+  symptoms: [crash]
+  needs: [[a mask that is broadcast over the keys]]
+  case: {queries: [8], keys: [8], mask: first keys, mask_axes: bq, hidden: "False"}
+
+efficient-large-keys:
+  kernels: [efficient]
+  what: When one sequence's keys have over 2^31 elements, the output is wrong. It was a third off with 6% of the keys past that limit.
+  way_around: Split the heads, and copy each part.
+  seen: ["torch 2.11.0, on an H200"]
+  symptoms: [wrong output]
+  needs: [[over 2^31 elements in k]]
+  case: {heads: 32, kv_heads: 32, dim: 128, value_dim: 128, queries: [8], keys: [557056]}
 
 cudnn-large-queries:
   kernels: [cudnn]
@@ -69,7 +97,7 @@ cudnn-large-queries:
   way_around: Split the batch.
   seen: ["torch 2.11.0 with cuDNN 9.19, on Hopper"]
   symptoms: [wrong gradients, gradients not finite, crash]
-  needs: [[over 2^31 elements]]
+  needs: [[over 2^31 elements in q]]
   case: {batch: 1040, heads: 8, kv_heads: 8, dim: 128, value_dim: 128, queries: [2048], keys: [64], backward: true}
 
 cudnn-packed-backward:
@@ -109,6 +137,33 @@ fa3-batch-variance:
   symptoms: [bits depend on the batch]
   needs: [[num_splits=1]]
   case: {layout: packed, batch: 2, heads: 8, kv_heads: 8, dim: 128, value_dim: 128, queries: [1, 64], keys: [1000, 64], right: 0, num_splits: 1}
+
+fa3-padded-splits:
+  kernels: [fa3]
+  what: With dense tensors, `seqused_q` and several splits, the output of the second sequence is wrong.
+  way_around: Pack the queries, or pass `num_splits=1`.
+  seen: ["FA3 3.0.0 with torch 2.11.0, on an H200"]
+  symptoms: [wrong output, output not finite]
+  needs: [[several splits, padded input]]
+  case: {layout: padded, batch: 2, queries: [8], keys: [193], num_splits: 8}
+
+fa3-missing-value-kernel:
+  kernels: [fa3]
+  what: A build without the kernels for unequal head dimensions still accepts keys of 64 with wider values, and answers wrongly.
+  way_around: Build without `FLASH_ATTENTION_DISABLE_HDIMDIFF64`, or pad q and k to the values' dimension.
+  seen: ["FA3 3.0.0, cut down to head dimensions 64 and 128, with torch 2.11.0 on an H200"]
+  symptoms: [wrong output, output not finite]
+  needs: [[unequal head dimensions]]
+  case: {value_dim: 128, keys: [320]}
+
+fa3-single-head-stride:
+  kernels: [fa3]
+  what: A tensor of one head whose head axis has a stride of 1 ends the process, though PyTorch calls it contiguous.
+  way_around: Copy it with `clone(memory_format=torch.contiguous_format)`.
+  seen: ["FA3 3.0.0 with torch 2.11.0, on an H200"]
+  symptoms: [crash]
+  needs: [[a strided last axis]]
+  case: {batch: 2, dim: 128, value_dim: 128, queries: [512], keys: [512], strides: {k: dims apart}}
 
 fa4-padding-nan:
   kernels: [fa4]

@@ -20,7 +20,7 @@ from attn_qa.witness.fuzzing.case import Case
 from attn_qa.witness.fuzzing.subject import Subject
 
 _STEPS, _STEPS_A_COMPILE_SECOND = 32, 8
-_SEARCHING = 0.8  # Of the time. Then the findings are made small, and the search has what is left.
+_SEARCHING = 0.92  # Of the time. Then the findings are made small, and the search has what is left.
 _GRACE = 10  # Seconds after the end, for looking into a late fault.
 _SETBACKS = 2
 _RETRIES = 4  # Of a case that found no room.
@@ -125,7 +125,8 @@ class _Walker:
         """It goes on from a case that was right, so that one fault does not hide the next."""
         right: list[Case] = []
         last, setbacks = None, 0
-        for _ in range(_STEPS + int(_STEPS_A_COMPILE_SECOND * drawer.subject.compile_seconds)):
+        half = (_STEPS + int(_STEPS_A_COMPILE_SECOND * drawer.subject.compile_seconds)) // 2
+        for step in range(1, 2 * half + 1):
             case = drawer.beside(last) if last else drawer.new()
             outcome = self._try(case)
             # A kernel that was slow to compile deserves a few more cases.
@@ -139,6 +140,10 @@ class _Walker:
                 last, setbacks = case, setbacks + 1
             else:
                 last, setbacks = right[-1] if right else None, 0
+            if not step % half:
+                self._grow(right, drawer, 2 * turn + step // half)
+
+    def _grow(self, right: list[Case], drawer: Drawer, turn: int) -> None:
         if right and self._searcher.device == "cuda" and not self._searcher.plan.near:
             grown_from = max(reversed(right), key=lambda case: case.backward)  # That tries both directions.
             self._try(extremes.grown(grown_from, drawer, turn, extremes.Limits()))
@@ -151,8 +156,8 @@ class _Walker:
         if time.monotonic() > self._end:
             raise OutOfTime
         history = list(self._worker.history)
-        if self._causes.is_bound_to_fail(case):
-            outcome = Outcome(status="not judged", reason="it has all that a finding needs")
+        if self._causes.is_not_worth_trying(case):
+            outcome = Outcome(status="not judged", reason="it has the traits of a finding")
         else:
             outcome = self._worker.run(case, self._end)
         if outcome.status == "no room" and tries < _RETRIES:

@@ -83,7 +83,16 @@ def _keeps_a_difference(calls: Calls) -> bool:
     return calls.case not in calls.earlier
 
 
+def tiny(calls: Calls, subject: Subject, still_fails: StillFails) -> Calls:
+    """One bold attempt, which mostly succeeds."""
+    case = calls.case
+    lengths = {side: tuple(min(n, 8) for n in getattr(case, side)) for side in ("queries", "keys")}
+    changes = {"batch": min(case.batch, 2), "kv_heads": 1, "heads": min(case.group, 2), **lengths}
+    return _if_it_fails(calls, changes, subject, still_fails)
+
+
 def smallest(calls: Calls, subject: Subject, still_fails: StillFails) -> Calls:
+    calls = tiny(calls, subject, still_fails)
     for reduction in (_strides, _batch, _heads, _lengths, _others):
         while True:
             attempts = (_if_it_fails(calls, each, subject, still_fails) for each in reduction(calls.case))

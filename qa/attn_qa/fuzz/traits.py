@@ -44,7 +44,7 @@ def _size(case: Case) -> Iterator[tuple[str, Changes]]:
     small = {"batch": min(case.batch, 3), "queries": short(case.queries), "keys": short(case.keys)}
     small |= {"kv_heads": min(case.kv_heads, 2), "heads": min(case.kv_heads, 2) * case.group}
     sizes = {
-        "over 2^31 elements": max(math.prod(case.shape(name)) for name in case.tensors) >= 2**31,
+        **{f"over 2^31 elements in {name}": math.prod(case.shape(name)) >= 2**31 for name in case.tensors},
         "over 65,535 sequences": case.batch >= 2**16,
         "over 65,535 heads": case.heads >= 2**16,
         "over 2^31 scores": case.scores >= 2**31,
@@ -71,6 +71,8 @@ def _contents(case: Case) -> Iterator[tuple[str, Changes]]:
 def _options(case: Case) -> Iterator[tuple[str, Changes]]:
     if case.mask:
         yield "a mask", {"mask": ""}
+    if case.mask and "k" not in case.mask_axes:
+        yield "a mask that is broadcast over the keys", {"mask_axes": case.mask_axes + "k"}
     if case.float32_mask:
         yield "a mask in float32", {"float32_mask": False}
     for field, name in _OPTIONS.items():

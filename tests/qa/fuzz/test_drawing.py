@@ -75,8 +75,8 @@ def test_the_large_cases_cross_each_limit_and_most_fit_one_gpu():
         case = extremes.grown(drawer.new(), drawer, turn, extremes.Limits())
         crossed |= {name for name in traits(case) if "2^31" in name or "65,535" in name}
         needs.append(need(case))
-    assert crossed == {
-        *("over 2^31 elements", "over 2^31 scores", "strides past 2^31"),
+    assert crossed >= {
+        *("over 2^31 elements in q", "over 2^31 elements in k", "over 2^31 scores", "strides past 2^31"),
         *("over 65,535 sequences", "over 65,535 heads"),
     }
     assert sorted(needs)[80] < 40e9
