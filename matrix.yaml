@@ -181,7 +181,7 @@ suites:
     tests: [tests/witness_gpu]
     paths: [qa/attn_qa/witness/verify/**, qa/attn_qa/witness/graphs.py, qa/attn_qa/witness/checking.py]
     args: [-n, 6]
-    min_passed: 17
+    min_passed: 18
     when: [label, nightly, manual]
   l0_qa:
     level: L0

@@ -19,7 +19,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-SIZES = {512: (16, 12, 12, 64), 4096: (4, 16, 4, 128), 32768: (2, 2, 1, 128)}  # batch, heads, key heads, dim
+SIZES = {512: (16, 12, 12, 64), 4096: (2, 16, 4, 128), 32768: (2, 2, 1, 64)}  # batch, heads, key heads, dim
 FAULTS = {
     "none": "no fault",
     "head": "one head is zero",
@@ -33,7 +33,7 @@ FAULTS = {
     "late tile": "128 rows are zero, from a late call on",
     "one late tile": "128 rows are zero, in one late call",
 }
-STEPS, EARLY_STEPS, LATE = 70, 3, range(10, 60)
+STEPS, STEPS_OF_A_LATE_FAULT, LATE = 20, 260, range(70, 100)
 JOB = """
 for step in range(steps):
     out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
@@ -111,7 +111,7 @@ def run_trial(trial: Trial, rank: int | None, device: str) -> None:
     shapes = [(batch, trial.tokens, each, dim) for each in (heads, key_heads, key_heads, heads)]
     tensors = (torch.randn(shape, dtype=torch.bfloat16, device=device).transpose(1, 2) for shape in shapes)
     scope = {name: x.requires_grad_() for name, x in zip(("q", "k", "v", "dout"), tensors, strict=True)}
-    steps = STEPS if "late" in trial.fault or trial.fault in ("none", "row") else EARLY_STEPS
+    steps = STEPS_OF_A_LATE_FAULT if "late" in trial.fault else STEPS if trial.fault in ("none", "row") else 1
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION):
         # The report names the line of each wrong answer, and so its trial.
         exec(compile(JOB, trial.name, "exec"), scope | {"torch": torch, "steps": steps})
@@ -137,7 +137,7 @@ def work(options: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--trials", type=int, default=8, help="of each fault at each size")
+    parser.add_argument("--trials", type=int, default=5, help="of each fault at each size")
     parser.add_argument("--tokens", type=int, nargs="+", default=list(SIZES))
     parser.add_argument("--processes", type=int, default=8)
     parser.add_argument("--device", default="cuda")

@@ -17,10 +17,11 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-JOBS = {"gpt2": 2000, "long": 200, "generate": 6, "finetune": 300, "first-check": 1}  # With their steps.
+JOBS = {"gpt2": 2000, "long": 200, "generate": 8, "finetune": 300, "first-check": 1}  # With their steps.
 TURNS = 20
 
 
@@ -63,12 +64,17 @@ def compare(job: str, options: argparse.Namespace, report: Path) -> bool:
     }
     (device,) = {answer(process) for process in processes.values()}
     turns = min(TURNS, steps)
-    seconds, results = {}, {}
-    for name, process in processes.items():
+    seconds: dict[str, float] = dict.fromkeys(processes, 0.0)
+    results: dict[str, Any] = dict.fromkeys(processes)
+
+    def run(name: str) -> None:
         own_turns = turns if name == "verified" else max(min(2, turns), round(turns * options.bare_share))
-        print(own_turns, file=process.stdin, flush=True)
-        taken, results[name] = answer(process)
+        print(own_turns, file=processes[name].stdin, flush=True)
+        taken, results[name] = answer(processes[name])
         seconds[name] = sum(taken) + statistics.mean(taken[1:] or taken) * (turns - own_turns)
+
+    with ThreadPoolExecutor(len(processes) if options.together else 1) as pool:
+        list(pool.map(run, processes))
     statuses = [(process.communicate(), process.returncode)[1] for process in processes.values()]
     verified = results["verified"]
     print(f"{job} on {device}, {steps} steps")
@@ -98,6 +104,7 @@ def main() -> None:
         "--bare-share", type=float, default=1, help="run this share of the steps bare, and scale the time up"
     )
     parser.add_argument("--no-bare", action="store_true", help="only look for false alarms")
+    parser.add_argument("--together", action="store_true", help="only compare the results, and not the times")
     parser.add_argument("--python", default=sys.executable, help="the one that runs the job")
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--shrink", type=int, default=1, help="divide the sizes by this, as for a CPU")

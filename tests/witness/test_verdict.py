@@ -11,7 +11,7 @@ sdpa(q, q, q)
 with torch.profiler.profile():
     sdpa(q, q, q)
     sdpa(q, q, q, is_causal=True)
-sdpa(q, q, q, dropout_p=0.1)
+sdpa(q[:, :, :4], q, q, dropout_p=0.1)
 sdpa(*[q.half() * torch.nan] * 3)
 mine.attend(q)
 with torch.no_grad():

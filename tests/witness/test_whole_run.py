@@ -33,6 +33,40 @@ def test_late_nan_is_told_as_it_happens_and_in_one_paragraph_with_a_count(witnes
     assert report["checking"]["seed"] == 7
 
 
+def test_the_exception_of_a_signals_handler_reaches_the_job_from_inside_a_check(witnessed):
+    job = """
+        import signal, sys, torch
+        def out_of_time(*given):
+            raise RuntimeError("out of time")
+        signal.signal(signal.SIGALRM, out_of_time)
+        q = torch.randn(1, 2, 16, 16)
+        torch.nn.functional.scaled_dot_product_attention(q, q, q)
+        interrupt = lambda *args, **kwargs: signal.raise_signal(signal.SIGALRM)
+        sys.modules["attn_qa_plugin.verify.examination"].judge = interrupt
+        try:
+            torch.nn.functional.scaled_dot_product_attention(q, q, q)
+        except RuntimeError as error:
+            print(error)
+    """
+    done, _ = witnessed({"script.py": job}, "--verify")
+    assert (done.returncode, done.stdout) == (0, "out of time\n")
+
+
+def test_running_out_of_memory_while_an_answer_is_read_is_no_wrong_answer(witnessed):
+    job = """
+        import sys, torch
+        layer, x = torch.nn.MultiheadAttention(16, 2, batch_first=True).eval(), torch.randn(1, 8, 16)
+        with torch.no_grad():
+            layer(x, x, x)
+            reading = sys.modules["attn_qa_plugin.reading.multi_head"]
+            reading._before_projection = lambda *given: torch.empty(2**50)
+            layer(x, x, x)
+    """
+    done, report = witnessed({"script.py": job}, "--verify")
+    unverified = report["kernels"][0]["verification"]["unverified"]
+    assert (done.returncode, unverified) == (0, {"too little free memory": 1})
+
+
 COMPILED_STEP = """
 import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa

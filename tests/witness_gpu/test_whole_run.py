@@ -67,6 +67,19 @@ def test_one_late_nan_is_named_by_its_call(run, ending, last, tmp_path):
     assert ("in call 300" in done.stderr.partition("the job has ended")[0]) == (last == 400)
 
 
+def test_nan_is_told_though_the_job_makes_no_further_call_and_is_killed(run):
+    job = """
+        import posix, time
+        plant(lambda result, call: call == 9 and result[0][0, 0, 0].fill_(torch.nan))
+        for _ in range(9):
+            sdpa(q, k, v).sum().item()
+        time.sleep(2)
+        posix._exit(0)  # No handler runs, as under SIGKILL.
+    """
+    _, report = run(job, "--budget", "0")
+    assert [each["first"] for each in report["wrong_answers"]] == ["call 9"]
+
+
 def test_no_call_but_the_first_ones_waits_for_the_gpu_though_lengths_never_repeat(run):
     job = """
         from torch.nn.attention.varlen import varlen_attn

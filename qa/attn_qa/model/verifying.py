@@ -25,6 +25,7 @@ _PASSING_OBSTACLES = {
     "an earlier check did not finish",
     "no rows",
     "too little free memory",
+    "dropout, and an output that forward did not make",
     "dropout, with too few rows or answers to judge",
 }
 

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import ctypes
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -34,9 +35,7 @@ def run(command: Sequence[str], variables: Mapping[str, str]) -> int:
                 received = signal.sigwaitinfo(waited)
                 if received.si_signo not in _PASSED_ON:
                     continue
-                is_typed = received.si_code > 0 and received.si_signo == signal.SIGQUIT
-                is_for_all = is_typed or bystander.got(received.si_signo)
-                if not (is_for_all and os.getpgid(child.pid) == os.getpgrp()):
+                if not (bystander.got(received.si_signo) and os.getpgid(child.pid) == os.getpgrp()):
                     child.send_signal(received.si_signo)
     finally:
         while signal.sigtimedwait(_PASSED_ON, 0):  # Those meant for a command that has ended.
@@ -74,8 +73,11 @@ class _Bystander:
     @staticmethod
     def _start() -> "subprocess.Popen[bytes]":
         def in_child() -> None:
-            for number in _PASSED_ON:  # SIGQUIT would leave a core file.
-                signal.signal(number, signal.SIG_IGN if number == signal.SIGQUIT else signal.SIG_DFL)
+            # SIGQUIT must leave no core. Only a limit of 1 also stops a dump into a pipe.
+            size = int(resource.getrlimit(resource.RLIMIT_CORE)[1] != 0)
+            resource.setrlimit(resource.RLIMIT_CORE, (size, size))
+            for number in _PASSED_ON:
+                signal.signal(number, signal.SIG_DFL)
             signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
         return subprocess.Popen(

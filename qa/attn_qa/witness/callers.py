@@ -74,5 +74,6 @@ def _first_own(frame: FrameType | None) -> str | None:
 def _library_paths() -> tuple[str, ...]:
     folders = [*site.getsitepackages(), sysconfig.get_path("stdlib"), os.path.dirname(__file__)]
     if tensors.torch is not None:  # It may be an image's, which a venv only borrows.
-        folders.append(os.path.dirname(tensors.torch.__file__))
+        package = os.path.dirname(tensors.torch.__file__)
+        folders.append(os.path.dirname(package) if package.endswith("-packages/torch") else package)
     return (*folders, "<frozen", "<eval_with_key")

@@ -9,13 +9,14 @@ from collections.abc import Callable, Iterator
 from importlib import _bootstrap
 from typing import Any
 
-from . import attempts, checking, events, graphs, ranks, tensors, untraced
+from . import attempts, checking, events, graphs, interruptions, ranks, tensors, untraced
 from .callers import Callers
 from .checking import Occasion
 from .compiled import IS_COMPILED
 from .entries import Entry
 from .families import FAMILIES
 from .graphs import Graph
+from .reading.errors import SHORT_OF_MEMORY, is_out_of_memory
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
@@ -254,7 +255,8 @@ def _check_replay(step: Callable[..., Any], *arguments: Any) -> Any:
     found = _as_our_own("", step, *arguments)
     if not isinstance(found, tuple):
         return found
-    report_unseen("a CUDA graph", f"was replayed, and {found[1][1]}")
+    if (reason := found[1][1]) != SHORT_OF_MEMORY:
+        report_unseen("a CUDA graph", f"was replayed, and {reason}")
     return None
 
 
@@ -264,6 +266,9 @@ def _as_our_own(kind: str, check: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return check(*arguments)
     except Exception as error:
+        interruptions.pass_on(error)
+        if is_out_of_memory(error):
+            return kind, ("unverified", SHORT_OF_MEMORY)
         message = " ".join(str(error).split())[:120]  # One line, as an entry of allowed_unverified is.
         reason = ": ".join(filter(None, ["the check itself failed", type(error).__name__, message]))
         return kind, ("unverified", reason)
@@ -301,6 +306,7 @@ _faulty: set[str] = set()
 
 def report_fault(what: str, error: Exception) -> None:
     """Once for each entry point. A call that is not counted can fail a run, and never pass one."""
+    interruptions.pass_on(error)
     if what not in _faulty:
         _faulty.add(what)
         with contextlib.suppress(Exception):

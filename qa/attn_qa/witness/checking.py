@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import _thread
 import atexit
 import contextlib
 import functools
 import os
-import time
+import signal
+from time import sleep, time
 from typing import TYPE_CHECKING, Any
 
 from . import attempts, events, ranks, tensors
@@ -19,6 +21,8 @@ if TYPE_CHECKING:
 
 _MOST_PLACES = 20  # that a process tells of. Wrong answers elsewhere are only counted.
 _PATIENCE_SECONDS = 30.0  # for a GPU that ends no scan, when the process is ending
+_LISTENING_SECONDS = 0.05
+_is_ending = False
 _places: set[object] = set()
 _session: Any = None
 
@@ -63,7 +67,7 @@ class Occasion:
                 rank=self.rank[0],
                 attempt=attempt,
                 first=when,
-                time=time.time(),
+                time=time(),
             )
             places = [self.line and f"at {self.line}", f"in rank {self.rank[0]}" if self.rank[1] else None]
             heading = " ".join(filter(None, [f"wrong answer from {point.kernel} {point.direction}", *places]))
@@ -86,7 +90,7 @@ def watch(family: Family | None, reader: str | None, entry: str, function: Any, 
             save_to=events.SETTINGS.get("save_faults"),
             current_test=lambda: attempts.current[0],
             record_time=_record_time,
-            before_scanning=_wait_at_exit,
+            before_scanning=_listen_to_the_end,
         )
     way = UserReader(reader, events.SETTINGS["root"], function, direction) if reader else family
     return verify.watch(way, entry, direction, function, _session)
@@ -106,16 +110,40 @@ def _say(line: str) -> None:
         os.write(2, f"{shown}\n".encode(errors="replace"))
 
 
+def _listen_to_the_end() -> None:
+    """A job may make no further call after a fault, and then hang or be killed."""
+
+    def listen() -> None:
+        while not _is_ending:
+            for scanner in list(_session.scanners.values()):
+                scanner.read_mail()
+            sleep(_LISTENING_SECONDS)
+
+    # Not a `threading.Thread`, which the job would count. It inherits the mask: signals are the job's.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        _thread.start_new_thread(listen, ())
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    _wait_at_exit()
+
+
 def _wait_at_exit() -> None:
     """A process's last calls may still be on the GPU. multiprocessing ends a worker with `os._exit`."""
     end, process = os._exit, os.getpid()
 
-    def wait() -> None:
+    def wait(patience: float = _PATIENCE_SECONDS) -> None:
+        global _is_ending
         if os.getpid() != process:
+            return
+        _is_ending = True
+        if not patience:
+            for scanner in _session.scanners.values():
+                scanner.read_mail()
             return
         # After an error on the GPU nothing can be read there, and the job has seen that error.
         with contextlib.suppress(RuntimeError):
-            finished = [scanner.finish(_PATIENCE_SECONDS) for scanner in _session.scanners.values()]
+            finished = [scanner.finish(patience) for scanner in _session.scanners.values()]
             if not all(finished):
                 events.write("unwatched", reason="a process ended while its last calls were still on the GPU")
             _session.hear_from_gpus()
@@ -123,8 +151,7 @@ def _wait_at_exit() -> None:
     @functools.wraps(end)
     def wait_and_end(status: int) -> None:
         try:
-            if not status:  # A job that fails must not be held up.
-                wait()
+            wait(0 if status else _PATIENCE_SECONDS)  # A job that fails must not be held up.
         finally:
             end(status)
 

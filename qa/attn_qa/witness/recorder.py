@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import events
+from . import events, interruptions
 from .families.family import Family
 from .reading.arguments import Arguments, identity
 from .reading.errors import Misuse, Unverifiable
@@ -39,6 +39,7 @@ class Recorder:
             fields = {"left_out": reason.heading if isinstance(reason, Misuse) else str(reason)}
             key = _digest(fields)
         except Exception as error:
+            interruptions.pass_on(error)
             fields = {"left_out": f"the recorder failed: {type(error).__name__}: {str(error)[:120]}"}
             key = _digest(fields)
         page, place = events.counters.get((self, key)) or events.add_counter(

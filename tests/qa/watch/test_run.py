@@ -126,19 +126,21 @@ def test_signals_reach_the_command_once():
 
 COUNTS = """
 import signal
-signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+numbers = [signal.SIGTERM, signal.SIGQUIT]
+signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
 print("ready", flush=True)
-signal.sigwait([signal.SIGTERM])
-print("again" if signal.sigtimedwait([signal.SIGTERM], 1) else "once")
+signal.sigwait(numbers)
+print("again" if signal.sigtimedwait(numbers, 1) else "once")
 """
 
 
-def test_a_signal_to_the_whole_group_comes_once():
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGQUIT])
+def test_a_signal_to_the_whole_group_comes_once(number):
     command = [*RUN, "--", sys.executable, "-c", COUNTS]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True) as process:
         assert process.stdout.readline() == "ready\n"
         os.kill(process.pid, signal.SIGSTOP)  # So that a second signal could not merge with the first.
-        os.killpg(process.pid, signal.SIGTERM)
+        os.killpg(process.pid, number)
         time.sleep(0.1)
         os.kill(process.pid, signal.SIGCONT)
         assert (process.stdout.read(), process.wait()) == ("once\n", 0)

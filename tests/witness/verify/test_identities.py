@@ -93,6 +93,24 @@ def test_an_output_that_the_caller_made_itself_is_taken_as_it_is(identities_alon
     assert backward.verdict.status != "wrong"
 
 
+def test_an_output_that_was_moved_still_shows_a_wrong_dv(identities_alone):
+    def spoil(result):
+        result[2][1, 128:160, 1] = 0
+
+    backward = both_ways(*tensors(), None, spoil, lambda k, v, out, lse: (k, v, out.clone(), lse))
+    assert backward.verdict.detail.startswith("dv: error")
+
+
+def test_a_suspicion_that_was_cleared_does_not_hide_a_later_fault(identities_alone):
+    q, k, v, dout = tensors(dtype=torch.float16)
+    out, lse, *_ = flash_like.fa4_forward(q, k, v)
+    backward = Watched("fa4", "m:bwd", flash_like.fa4_backward, session=job())
+    backward(q, k, v, out, dout * 1e-6, lse)
+    backward.spoil = lambda result: result[1][1, 128:160, 1].zero_()
+    backward(q, k, v, out, dout, lse)
+    assert [each == "wrong" for each in backward.statuses] == [False, True]
+
+
 def test_a_backward_whose_lse_is_too_low_is_wrong():
     backward = both_ways(*tensors(100), between=lambda k, v, out, lse: (k, v, out, lse - 0.1))
     assert backward.verdict.detail.startswith("the LSE that backward was given: it is 0.1")
@@ -126,7 +144,9 @@ def dropped(q, k, probability, seed):
     return scores, kept / (1 - probability)
 
 
-def with_dropout(q, k, v, dout, probability=0.1, backward_seed=0, spoil_forward=None, spoil_backward=None):
+def with_dropout(
+    q, k, v, dout, probability=0.1, backward_seed=0, spoil_forward=None, spoil_backward=None, moved=False
+):
     """A causal kernel with FA2's signature and rounding."""
     keys, values = (x.float().repeat_interleave(2, 2) for x in (k, v))
 
@@ -151,6 +171,7 @@ def with_dropout(q, k, v, dout, probability=0.1, backward_seed=0, spoil_forward=
         "fa2", "flash_attn_2_cuda:bwd", lambda *args: backward(*args), spoil_backward, session=session
     )
     out, lse = first(q, k, v, None, None, probability, *FA2)
+    out = out.clone() if moved else out
     second(dout, q, k, v, out, lse, None, None, None, None, probability, *FA2, None)
     return first.verdict, second.verdict
 
@@ -178,6 +199,11 @@ def test_dropout_is_verified_in_part(values, probability):
 def test_faults_under_dropout_are_found(fault, direction, said):
     verdict = with_dropout(*tensors(), **fault)[direction]
     assert (verdict.status, said in verdict.detail) == ("wrong", True), verdict
+
+
+@pytest.mark.parametrize(("seed", "status"), [(0, "in part"), (1, "unverified")])
+def test_under_dropout_an_output_that_was_moved_must_fit_to_count(seed, status):
+    assert with_dropout(*tensors(), backward_seed=seed, moved=True)[1].status == status
 
 
 @pytest.mark.parametrize(("length", "status"), [(200, "in part"), (8, "unverified")])

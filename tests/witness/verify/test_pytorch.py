@@ -53,6 +53,12 @@ def test_rows_that_a_huge_bias_hides_whole_get_wrong_gradients_unless_none_goes_
     assert both_ways(q, k, v, dout, attn_mask=mask) == [("verified", "")] * 2
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_the_cpu_kernels_subnormal_sums_raise_no_alarm(seed):
+    q, k, v, dout = random((1, 8, 180, 2), (1, 1, 180, 2), (1, 1, 180, 2), (1, 8, 180, 2), seed=seed)
+    assert both_ways(q.half(), k.half(), v.half(), (dout * 1e-6).half()) == [("verified", "")] * 2
+
+
 def test_the_cpu_kernels_sums_in_bfloat16_raise_no_alarm():
     q, k, v, dout = (torch.full((1, heads, 700, 16), 0.7).bfloat16() for heads in (2, 1, 1, 2))
     assert both_ways(q, k, v, dout, is_causal=True) == [("verified", "")] * 2

@@ -157,7 +157,7 @@ def test_only_the_used_rows_of_used_pages_excuse_nan(scan, page, row, is_read):
 
 @pytest.mark.parametrize(
     ("loss_scale", "value", "is_fault"),
-    [(30000, math.nan, False), (1, math.inf, False), (1, math.nan, True), (1e-4, math.inf, True)],
+    [(30000, math.nan, False), (30, math.inf, False), (1, math.nan, True), (1e-4, math.inf, True)],
 )
 def test_an_overflowing_loss_scale_is_no_fault(scan, loss_scale, value, is_fault):
     q, k, v, dout = dense(dtype=torch.float16)
@@ -167,6 +167,50 @@ def test_an_overflowing_loss_scale_is_no_fault(scan, loss_scale, value, is_fault
     result[1][0, 0, 0, 0] = value
     expected = wrong("dk", (0, 0, 0)) if is_fault else ("unverified", "gradients too large for their dtype")
     assert scan(fa4_backward, arguments, result) == expected
+
+
+def test_infinity_in_dq_is_a_fault_where_only_a_keys_sum_could_overflow(scan):
+    q, k, v, dout = dense(dtype=torch.float16)
+    out, lse, *_ = fa4_forward(q, k, v)
+    arguments = named(q, k, v, out=out, dout=dout, lse=lse)
+    result = fa4_backward(**arguments)
+    result[0][0, 0, 0, 0] = math.inf
+    assert scan(fa4_backward, arguments, result) == wrong("dq", (0, 0, 0))
+
+
+def test_an_infinite_lse_is_a_fault_where_every_row_sees_a_key(scan):
+    arguments = named(*dense(), causal=True)
+    result = fa4_forward(**arguments)
+    result[1][1, 2, 60] = math.inf
+    assert scan(fa4_forward, arguments, result) == wrong("lse", (1, 60, 2))
+
+
+def test_the_sinks_gradient_and_an_lse_that_its_reader_converts_are_searched(scan):
+    q, k, v, dout = dense()
+    out, lse, *_ = fa4_forward(q, k, v, learnable_sink=torch.zeros(4))
+    arguments = named(q, k, v, out=out, dout=dout, lse=lse, learnable_sink=torch.zeros(4))
+    result = fa4_backward(**arguments)
+    result[3][2] = math.nan
+    assert scan(fa4_backward, arguments, result) == ("wrong", "dsinks: NaN or infinity from finite input")
+    arguments, reader = named(q, k, v), Reader(FAMILIES["fa4"], "m:f", fa4_forward)
+    problem, lse[0, 0, 0] = reader.read(reader.bind((), arguments)), math.nan
+    plan = Plan(problem, read_answers(problem, (out, lse * 2)), "qkv", (q, k, v), (out, lse))
+    assert scan(fa4_forward, arguments, (out, lse), plan) == (
+        "wrong",
+        "lse: NaN or infinity from finite input",
+    )
+
+
+def test_nan_in_a_cache_whose_used_rows_the_gpu_cannot_tell_is_no_excuse(scan):
+    def indexed(q, k, v, kv_batch_idx):
+        return fa4_forward(q, k[kv_batch_idx], v[kv_batch_idx])
+
+    arguments = named(*random((1, 3, 4, 32), (2, 16, 2, 32), (2, 16, 2, 32)), kv_batch_idx=int32(1))
+    result = indexed(**arguments)
+    arguments["k"][0] = result[0][0, 0, 0, 0] = math.nan
+    assert scan(indexed, arguments, result) == ("unverified", "NaN or infinity in rows that may be padding")
+    arguments["q"][0, 0] = math.nan
+    assert scan(indexed, arguments, result) == NOT_FINITE_INPUT
 
 
 def test_a_result_of_another_form_is_not_read_by_the_old_plan():
@@ -191,7 +235,7 @@ def test_a_flood_of_incidents_does_not_push_out_the_first(scanner):
     assert [incident.run for incident in heard[:3]] == [1, 2, 3]
 
 
-@pytest.mark.parametrize("change", [None, "overwritten", "reordered", "freed"])
+@pytest.mark.parametrize("change", [None, "not armed", "overwritten", "reordered", "freed"])
 def test_a_snapshot_has_the_call_as_it_was_or_knows_that_it_has_not(scanner, monkeypatch, change):
     monkeypatch.setattr(snapshot, "MOST_STAGED", 30_000)
     qkv, cache = random((2, 3, 3, 4, 32), (2, 2, 500, 2, 32))
@@ -201,9 +245,9 @@ def test_a_snapshot_has_the_call_as_it_was_or_knows_that_it_has_not(scanner, mon
     kept = snapshot.Snapshot(((), arguments, result), torch.device("cpu"))
     slot = scanner.capture(plan, plan.tensors(tuple(arguments.values()), result), print, kept.spans)
     node, staging = scanner.driver.launches[-1], kept.new_staging()
-    scanner.arm(slot, staging.data_ptr())
+    scanner.arm(slot, 0 if change == "not armed" else staging.data_ptr())
     scanner.driver.launch(*node)
-    scanner.arm(0, 0)
+    scanner.arm(slot, 0)
     for x in (qkv, result[0], arguments["seqused_k"]):  # Later nodes use their memory again.
         x.zero_()
     scanner.driver.launch(*node)

@@ -27,11 +27,26 @@ def free_checks(monkeypatch):
 
 
 def test_rows_are_checked_at_growing_intervals_and_every_call_is_searched(free_checks):
-    kernel = operator(CPU_FLASH, session=job())
-    for _ in range(70):
-        kernel(*tensors())
-    assert numbers(kernel.statuses) == [1, 2, 4, 8, 16, 32, 64]
+    kernel, inputs = operator(CPU_FLASH, session=job()), tensors()
+    for _ in range(700):
+        kernel(*inputs)
+    checked = numbers(kernel.statuses)
+    assert checked[:65] == list(range(1, 66))  # Each layer of the first step.
+    assert 66 < len(checked) < 72
+    assert all(1.5 <= after / before < 2.6 for before, after in itertools.pairwise(checked[64:]))
     assert set(kernel.checks) == {"finite", "finite rows"}
+
+
+def test_growing_intervals_come_to_any_layer():
+    assert {job(seed=seed).about_twice(96) % 12 for seed in range(100)} == set(range(12))
+
+
+def test_late_infinity_in_the_lse_is_found_where_every_row_sees_a_key():
+    kernel, calls = operator(CPU_FLASH, session=job(0)), itertools.count(1)
+    kernel.spoil = lambda result: next(calls) == 5 and result[1][0, 0, 7].fill_(torch.inf)
+    for _ in range(6):
+        kernel(*tensors())
+    assert numbers(kernel.statuses, "wrong") == [5]
 
 
 def test_with_no_budget_only_each_configurations_first_call_has_its_rows_checked():
@@ -70,9 +85,9 @@ def test_decoding_over_a_fixed_cache_is_checked_as_its_lengths_grow(free_checks)
     kernel.function = lambda *args, seqused_k: flash_like.fa4_forward(
         *args, seqused_k=seqused_k.clamp(max=128)
     )
-    for length in range(20, 300):
+    for length in range(20, 320):
         kernel(q, k, v, seqused_k=int32(length))
-    assert numbers(kernel.statuses, "wrong") == [128, 256]
+    assert min(numbers(kernel.statuses, "wrong")) > 128 - 19
 
 
 def test_ever_new_lengths_cost_a_bounded_number_of_free_checks():

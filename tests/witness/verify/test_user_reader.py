@@ -34,10 +34,10 @@ def tensors():
 
 
 def test_calls_are_read_once_they_have_returned(watch):
-    kernel = watch(into_its_arguments, forward_reader, session=job())
+    kernel = watch(into_its_arguments, forward_reader, session=job(0))
     for window in [(), (), (), (3,)]:
         kernel(*tensors(), *window)
-    assert kernel.statuses == ["verified", "verified", "repeat", "verified"]
+    assert kernel.statuses == ["verified", "repeat", "repeat", "verified"]
     assert kernel.kind == "bfloat16, causal, window"
 
 
@@ -64,7 +64,7 @@ def test_an_option_inside_an_object_makes_a_kind_of_its_own(watch):
             "causal": arguments["config"].causal,
         }
 
-    kernel = watch(never_causal, reader, session=job())
+    kernel = watch(never_causal, reader, session=job(0))
     for causal in [False] * 3 + [True]:
         kernel(*tensors()[:3], SimpleNamespace(causal=causal))
     assert (kernel.statuses[-2:], kernel.kind) == (["repeat", "wrong"], "bfloat16, causal")

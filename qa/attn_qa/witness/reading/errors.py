@@ -1,5 +1,13 @@
 """Why a call has no verdict, or is wrong before any arithmetic."""
 
+SHORT_OF_MEMORY = "too little free memory"
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """torch, cuBLAS and the driver each have their own words for it."""
+    words = ("out of memory", "ALLOC_FAILED", "can't allocate memory")
+    return isinstance(error, RuntimeError) and any(each in str(error) for each in words)
+
 
 class Unverifiable(Exception):
     """This call cannot be judged. The message is a short reason, the same for all such calls."""

@@ -110,11 +110,17 @@ def read_layout(
 ) -> Layout:
     """Copies the lengths to the host, and raises BadOffsets unless all sequences lie inside `x`."""
     count, rows = x.shape[:2]
-    if offsets is None and used is None and slots is None and pages is left_padding is appended is None:
-        return _even(count, rows)
     source = Source(offsets if pages is None else None, used, offsets if used is None else None, pages)
     is_in_order = slots is None or (not slots.is_cuda and slots.equal(arange(len(slots))))
     is_plain = is_in_order and left_padding is None and appended is None
+    if (
+        is_plain
+        and offsets is None
+        and used is None
+        and pages is None
+        and (slots is None or len(slots) == count)
+    ):
+        return _even(count, rows)
     if pages is not None:
         count, rows = len(pages), pages.shape[1] * x.shape[1]
     if offsets is not None and pages is None:

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
-from .errors import Unverifiable, WrongForm
+from .. import interruptions
+from .errors import Unverifiable, WrongForm, is_out_of_memory
 from .layout import Layout
 from .scalar_function import ScalarFunction
 
@@ -73,6 +74,15 @@ class Problem:
     def group(self) -> int:
         return int(self.q.shape[2] // self.k.shape[2])
 
+    @property
+    def has_no_empty_row(self) -> bool:
+        """Whether the shapes and options alone show that every query sees a key."""
+        if self.bias is not None or self.mask_mod or self.score_mod or self.chunk or self.unread:
+            return False
+        sides = [side for side in (self.left, self.right) if side is not None]
+        fits = not sides or (min(sides) >= 0 and self.q.shape[1] <= self.k.shape[1])
+        return self.queries.is_even and self.keys.is_even and self.k.shape[1] > 0 and fits
+
     def layout(self, name: str, x: Tensor) -> Layout:
         """Of the argument or answer `x`."""
         if name == "lse" and x.shape[:2] != self.q.shape[:2]:  # some kernels pad each sequence's LSE
@@ -94,6 +104,9 @@ def read_answers(problem: Problem, result: Any) -> dict[str, Tensor]:
     try:
         answers = problem.unpack(result)
     except (AttributeError, LookupError, RuntimeError, TypeError) as error:
+        interruptions.pass_on(error)
+        if is_out_of_memory(error):
+            raise
         raise WrongForm(f"the result is not of the library's form: {error}") from None
     q, k, v = problem.q.shape, problem.k.shape, problem.v.shape
     shapes = {"out": (*q[:3], v[3]), "dq": q, "dk": k, "dv": v}

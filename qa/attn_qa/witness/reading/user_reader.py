@@ -9,10 +9,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from .. import interruptions
 from ..lazy import torch
 from . import options
 from .arguments import Arguments, by_name
-from .errors import Unverifiable
+from .errors import Unverifiable, is_out_of_memory
 from .problem import Problem, with_dropout
 
 _GRADIENTS = ("dq", "dk", "dv")
@@ -30,6 +31,9 @@ class UserReader:
             self._reader = self._reader or self._load()
             said = self._reader(by_name(self._function, args, kwargs, with_defaults=True), result)
         except Exception as error:
+            interruptions.pass_on(error)
+            if is_out_of_memory(error):
+                raise
             raise self._fault(
                 f"raised {type(error).__name__}: {' '.join(str(error).split())[:120]}"
             ) from None

@@ -73,7 +73,7 @@ def _numbers_for_a_score(problem: Problem, dtype: torch.dtype, *, careful: bool)
     numbers: float = (26 if careful else 1.5) + (problem.dout is not None)
     numbers += 3 * bool(problem.softcap) + 3 * (problem.alibi_slopes is not None)
     indexes = 7 * (problem.bias is not None) + 24 * bool(problem.mask_mod or problem.score_mod)
-    return numbers + indexes * 8 / dtype.itemsize
+    return float(numbers + indexes * 8 / dtype.itemsize)
 
 
 class Block:

@@ -108,6 +108,9 @@ class WeightedSum:
         relative = precision.roundoff + precision.summation_error(count)
         floor = of_weights + relative * norm(exact) + precision.underflow * exact.shape[-1] ** 0.5
         floor = with_roundings(Expected(exact, floor), roundings).bound
+        floor += (
+            precision.underflow * exact.shape[-1] ** 0.5 * (roundings - 1)
+        )  # Each may lose its whole share.
         overflows = ~plain_error.isfinite() | (exact.abs().amax(-1) > precision.largest / 4)
         # Where one term decides a row, our plain attention may be lucky where another's is not.
         plain_error = plain_error.nan_to_num(0, 0).maximum(abs(scale) * self._largest_plain_error)

@@ -6,8 +6,8 @@ import random
 from collections.abc import Callable
 from time import time
 
-_OPENING_SECONDS = 0.2  # In which every new configuration is checked, however short the run.
-_OVERDRAFT_SECONDS = 0.25  # For the checks at growing intervals, which later time pays for.
+_OPENING_SECONDS = 0.2  # For new configurations and the first layers, however short the run.
+_OVERDRAFT_SECONDS = 0.05  # For each doubling of a series' calls. Later time pays for it.
 _LONGEST_SAVED = 30.0  # seconds whose share may be spent at once, as after a long pause
 
 
@@ -25,7 +25,10 @@ class Budget:
         self._calls = self._calls_at_grant = self._first_call = 0
 
     def spend(self, seconds: float) -> None:
-        self._credit -= seconds
+        if self.is_opening:
+            self._first_unpaid += seconds
+        else:
+            self._credit -= seconds
         self._spent += seconds
 
     def spend_on_first_checks(self, seconds: float) -> None:
@@ -46,9 +49,9 @@ class Budget:
     def is_opening(self) -> bool:
         return self._share > 0 and self._spent < _OPENING_SECONDS
 
-    @property
-    def may_overdraw(self) -> bool:
-        return self._share > 0 and self._credit > -_OVERDRAFT_SECONDS
+    def may_overdraw(self, calls: int) -> bool:
+        """For a check at a growing interval. The early ones cannot use up what the late ones need."""
+        return self._share > 0 and self._credit > -_OVERDRAFT_SECONDS * calls.bit_length()
 
     def _grant(self, now: float) -> None:
         granted = self._share * max(0.0, now - self._granted_at)

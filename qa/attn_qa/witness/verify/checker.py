@@ -11,13 +11,15 @@ from typing import Any
 
 from torch import Tensor
 
+from .. import interruptions
 from ..reading.arguments import Arguments
 from ..reading.errors import Misuse, Unverifiable, WrongForm
 from ..reading.layout import shapes_only
 from ..reading.problem import Problem, read_answers
 from . import reproducer
-from .examination import SHORT_OF_MEMORY, Examination, Findings, is_out_of_memory
+from .examination import Examination, Findings
 from .isolation import isolated
+from .judge import NOT_FINITE, TOO_LARGE
 from .rerun import run_again
 from .scan.plan import Incident, Plan
 from .schedule import Configuration, Schedule, Work
@@ -27,6 +29,7 @@ from .verdict import IN_PART, VERIFIED, Occasion, Verdict
 
 CAPTURING = Verdict("unverified", "graph capture")
 _MOST_EXPLAINED = 3  # faults that are run again, and saved, for each entry point in each process
+_CALLS_WAITED_FOR = 64
 _GONE = (
     "the job had gone on by then; with --save-faults it waits, so that the call can be run again and saved"
 )
@@ -75,9 +78,8 @@ class Checker:
             try:
                 verdict = self._verdict(call, reading, result, work, configuration.series.experience)
             except Unverifiable as reason:
+                call.occasion.checks = "finite" * (str(reason) in (NOT_FINITE, TOO_LARGE))
                 return configuration.postpone(Verdict("unverified", str(reason)))
-            except RuntimeError as error:
-                return self._short_of_memory(configuration, error)
         if problem.unread:
             configuration.checked(Verdict("unverified", problem.unread))
         elif work.depth is not None:
@@ -89,11 +91,6 @@ class Checker:
         if problem.unread or work.depth is None:
             return configuration.verdict
         return IN_PART if problem.dropout else VERIFIED
-
-    def _short_of_memory(self, configuration: Configuration, error: RuntimeError) -> Verdict:
-        if not is_out_of_memory(error):
-            raise error
-        return configuration.postpone(Verdict("unverified", SHORT_OF_MEMORY))
 
     def _verdict(
         self, call: Call, reading: Reading, result: Any, work: Work, experience: Experience | None
@@ -162,6 +159,7 @@ class Checker:
                 self._session.save_to, self._entry, call.args, call.kwargs, result, views, rows, notes
             )
         except Exception as error:  # a full disk must not turn a wrong answer into an unverified one
+            interruptions.pass_on(error)
             return [f"no reproducer was saved: {error!r}"]
         return [f"to repeat it: python {path}"]
 
@@ -176,10 +174,10 @@ class Checker:
             plan, tensors = planned
         if self._is_forward and (addresses := plan.query_and_output(tensors)):
             session.note_forward(*addresses)
-        verdict = configuration.verdict
+        verdict, series = configuration.verdict, configuration.series
         if not plan.answers:
             return configuration.kind, verdict
-        if tensors[0].is_cuda and session.save_to is None:
+        if tensors[0].is_cuda and session.save_to is None and series.calls > series.waits_until:
             call.occasion.remember_place()
             listener = partial(hear_of, configuration, plan, call.occasion, verdict)
             session.scanner(tensors[0].get_device()).scan(plan, tensors, listener)
@@ -228,14 +226,16 @@ def hear_of(
     old: Verdict,
     incident: Incident,
     replay: int = 0,
-) -> None:
-    """A scan has found NaN or infinity, some time after its call."""
-    with isolated():
-        verdict = plan.verdict(incident)
+) -> Verdict:
+    """A scan has found NaN or infinity, some time after its call. This may run in any thread."""
+    verdict, series = plan.verdict(incident), configuration.series
+    if verdict.status == "unverified" and verdict.detail != NOT_FINITE:  # Only the call itself could tell.
+        series.waits_until = series.calls + _CALLS_WAITED_FOR
     if verdict.status == "wrong" and not replay:
         verdict = verdict._replace(detail=f"{verdict.detail}\n{_GONE}")
-    configuration.series.next_check = 0  # If it happens again, there will be a call to look at.
+    series.next_check = 0  # If it happens again, there will be a call to look at.
     occasion.revise(configuration.kind, old, verdict, replay=replay)
+    return verdict
 
 
 def wrong(fault: str, arguments: Arguments) -> Verdict:

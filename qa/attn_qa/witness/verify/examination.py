@@ -4,17 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor
 
-from ..reading.errors import Unverifiable
+from ..reading.errors import SHORT_OF_MEMORY, Unverifiable, is_out_of_memory
 from ..reading.problem import Problem
 from .judge import Judgement, judge, judge_finiteness
 from .report import describe
 from .sample import Depth
 from .suspicions import Experience, check_identities
 
-SHORT_OF_MEMORY = "too little free memory"
 _NO_EVIDENCE = "dropout, with too few rows or answers to judge"
 
 
@@ -67,9 +65,3 @@ class Examination:
         if takes_rows and problem.dropout and not has_evidence:
             raise Unverifiable(_NO_EVIDENCE)
         return found
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    """cuBLAS and the driver have their own words for it."""
-    words = ("out of memory", "ALLOC_FAILED", "can't allocate memory")
-    return isinstance(error, torch.cuda.OutOfMemoryError) or any(each in str(error) for each in words)

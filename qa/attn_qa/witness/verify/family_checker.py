@@ -86,8 +86,6 @@ class FamilyChecker(Checker):
                     verdict = misused(fault, arguments)
                     # Rows out of range can end the process, so they are reported before the call.
                     return verdict if isinstance(fault, BadOffsets) else lambda result: verdict
-                except RuntimeError as error:
-                    return self._short_of_memory(configuration, error)
         return lambda result: self._examine(call, reading, result, work)
 
     def _judge_replay(

@@ -80,6 +80,9 @@ def _of_pairs(block: Block, answers: dict[str, Tensor], rows_at_once: int) -> Te
     def zeros(*shape: int) -> Tensor:
         return torch.zeros(shape, dtype=block.dtype, device=block.device)
 
+    # A row that underflows is off by as much as one of this norm.
+    roundings, relative = max(problem.dq_roundings, problem.dkv_roundings), _relative_error(problem)
+    least = block.precision.underflow * roundings * max(dim, value_dim) ** 0.5 / relative
     of_values, of_scores = zeros(2, pairs, value_dim, value_dim), zeros(2, pairs, dim, dim)
     of_shift, squares = zeros(2, pairs, dim), zeros(3, pairs)
     on_queries = (problem.q, answers.get("dq", problem.q), problem.out, problem.dout)
@@ -91,20 +94,20 @@ def _of_pairs(block: Block, answers: dict[str, Tensor], rows_at_once: int) -> Te
         of_shift[0] += _product(delta[..., None], q)[:, 0]
         # dout·out is taken from the rounded output, and its error goes into every key of the row alike.
         of_delta = size * (product * (problem.scale / value_dim**0.5)).hypot(delta)
-        squares += torch.stack((product, size * norm(dq), of_delta)).square_().sum(-1)
+        squares += torch.stack((product, size * (norm(dq) + least), of_delta)).square_().sum(-1)
     on_keys = (problem.k, answers.get("dk", problem.k), problem.v, answers.get("dv", problem.v))
     for k, dk, v, dv in _rows(block, problem.keys, 1, on_keys, rows_at_once):
         of_values[1] += _product(v, dv)
         of_scores[1] += _product(dk, k)
         of_shift[1] += dk.sum(1)
-        size = norm(dk)
-        squares += torch.stack((norm(v) * norm(dv), size * norm(k), size)).square_().sum(-1)
+        size = norm(dk) + least
+        squares += torch.stack((norm(v) * (norm(dv) + least), size * norm(k), size)).square_().sum(-1)
     of_values, of_scores = of_values.flatten(2), of_scores.flatten(2)
     norms = torch.stack(
         (norm(of_values[0] - of_values[1]), norm(of_scores[0] - of_scores[1]), norm(of_shift[1]))
     )
     aligned = torch.stack((norm(of_values[0]), norm(of_scores[0]), 2 * norm(of_shift[0])))
-    usual = aligned.hypot(INDEPENDENT_MARGIN * squares.sqrt()) * _relative_error(problem)
+    usual = aligned.hypot(INDEPENDENT_MARGIN * squares.sqrt()) * relative
     return torch.stack((norms, usual))
 
 

@@ -97,11 +97,13 @@ class _Judge:
 
     def judge(self, sampler: Sampler | None) -> Judgement:
         problem, found = self._problem, self._found
-        suspects = _not_finite(problem, self._answers)
+        suspects = _not_finite(problem, self._answers, lse_may_be_infinite=not problem.has_no_empty_row)
         inputs = {name: x for name in INPUTS if (x := getattr(problem, name)) is not None}
-        if suspects and _not_finite(problem, inputs):
+        if suspects and _not_finite(problem, inputs, lse_may_be_infinite=True):
             raise Unverifiable(NOT_FINITE)
-        if sampler is None and not suspects:
+        sinks = self._answers.get("dsinks")
+        has_bad_sinks = sampler is None and sinks is not None and not sinks.isfinite().all()
+        if sampler is None and not suspects and not has_bad_sinks:
             return found
         lse = None
         if problem.dout is not None:
@@ -109,6 +111,8 @@ class _Judge:
             self._problem = problem if problem.lse is not None else replace(problem, lse=lse.peak)
         if sampler is not None and not problem.unread:
             self._sample(sampler, lse)
+        if has_bad_sinks and lse is not None:
+            self._sinks(lse)
         for name, place in suspects.items():
             if not any(row.name == name and math.isinf(row.error) for row in found.rows):
                 self._suspect(name, place, lse)
@@ -277,29 +281,39 @@ class _Judge:
             )
 
 
-def _not_finite(problem: Problem, tensors: dict[str, Tensor]) -> dict[str, tuple[int, int, int]]:
+def _not_finite(
+    problem: Problem, tensors: dict[str, Tensor], *, lse_may_be_infinite: bool
+) -> dict[str, tuple[int, int, int]]:
     """Of each tensor that has one, the slot, row and head of the first used row that is not finite."""
-    flags = {name: _is_bad(name, x) for name, x in tensors.items() if name != "dsinks" and x.numel()}
-    places = {name: _first_bad_row(problem, name, tensors[name]) for name, flag in flags.items() if flag}
+    tensors = {name: x for name, x in tensors.items() if name != "dsinks" and x.numel()}
+    tests = {name: _has_nan if name == "lse" and lse_may_be_infinite else _is_bad for name in tensors}
+    flags = {name: tests[name](x) for name, x in tensors.items()}
+    places = {
+        name: _first_bad_row(problem.layout(name, x), x, tests[name])
+        for name, x in tensors.items()
+        if flags[name]
+    }
     return {name: place for name, place in places.items() if place}
 
 
-def _first_bad_row(problem: Problem, name: str, x: Tensor) -> tuple[int, int, int] | None:
-    used = problem.layout(name, x).used(x)
+def _first_bad_row(layout: Layout, x: Tensor, is_bad: Callable[..., Tensor]) -> tuple[int, int, int] | None:
+    used = layout.used(x)
     slots_at_once = max(1, _ROWS_AT_ONCE // (x.shape[1] * x.shape[2]))
     for first in range(0, len(x), slots_at_once):
         slots = slice(first, first + slots_at_once)
-        if used[slots].any() and (bad := _is_bad(name, x[slots], -1).cpu() & used[slots, :, None]).any():
+        if used[slots].any() and (bad := is_bad(x[slots], -1).cpu() & used[slots, :, None]).any():
             token, head = divmod(int(bad.flatten().byte().argmax()), x.shape[2])
             return first + token // x.shape[1], token % x.shape[1], head
     return None
 
 
-def _is_bad(name: str, x: Tensor, *dim: int) -> Tensor:
+def _has_nan(x: Tensor, *dim: int) -> Tensor:
+    return x.amax(dim).isnan()
+
+
+def _is_bad(x: Tensor, *dim: int) -> Tensor:
     """It makes no copy of `x`."""
     if x.element_size() == 1:  # FP8 has no reductions. Its NaN and infinity have the highest bits.
         lowest = 0x7C if x.dtype == torch.float8_e5m2 else 0x7F
         return (x.view(torch.int8).amax(dim) >= lowest) | (x.view(torch.uint8).amax(dim) >= 0x80 + lowest)
-    if name == "lse":
-        return x.amax(dim).isnan()
     return ~torch.stack((x.amin(dim), x.amax(dim))).isfinite().all(0)

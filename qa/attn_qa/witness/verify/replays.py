@@ -8,10 +8,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from ..reading.errors import is_out_of_memory
 from .checker import CAPTURING, Call, hear_of
-from .examination import is_out_of_memory
 from .isolation import is_capturing, isolated, obstacle
 from .sample import Depth
+from .scan.plan import Incident
 from .scan.scanner import Scanner
 from .scan.snapshot import Snapshot
 from .schedule import Configuration, Work
@@ -31,6 +32,7 @@ class _Site:
     slot: int
     snapshot: Snapshot
     judge: JudgeReplay
+    heard: dict[int, Verdict]  # What its scan said of the last replay in which it found something.
 
 
 def join_graph(session: Session, call: Call, result: Any, judge: JudgeReplay) -> Verdict:
@@ -46,18 +48,19 @@ def join_graph(session: Session, call: Call, result: Any, judge: JudgeReplay) ->
     with isolated():
         snapshot = Snapshot((call.args, call.kwargs, result), tensors[0].device)
     occasion.remember_place()
-    slot = scanner.capture(
-        plan,
-        tensors,
-        lambda incident: hear_of(configuration, plan, occasion, verdict, incident, replay=incident.run),
-        snapshot.spans,
-    )
+    heard: dict[int, Verdict] = {}
+
+    def listen(incident: Incident) -> None:
+        heard.clear()
+        heard[incident.run] = hear_of(configuration, plan, occasion, verdict, incident, replay=incident.run)
+
+    slot = scanner.capture(plan, tensors, listen, snapshot.spans)
     if slot is None:
         return CAPTURING
     occasion.checks, graph = "finite", occasion.graph
     occasion.graph = None  # The scanner keeps the occasion, and must not keep the graph.
     graph.checker = graph.checker or GraphChecker(session, scanner, tensors[0].device)
-    graph.checker.add(_Site(configuration, occasion, verdict, slot, snapshot, judge))
+    graph.checker.add(_Site(configuration, occasion, verdict, slot, snapshot, judge, heard))
     return verdict
 
 
@@ -90,7 +93,7 @@ class GraphChecker:
         self._scanner.arm(site.slot, staging.data_ptr())
 
         def check(was_launched: bool) -> None:
-            self._scanner.arm(0, 0)
+            self._scanner.arm(site.slot, 0)
             self._count_scans(was_launched)
             if not was_launched:
                 return
@@ -105,10 +108,10 @@ class GraphChecker:
     def _judge(self, site: _Site, call: Any, work: Work) -> None:
         site.occasion.checks = ""
         verdict = site.judge(site.configuration, site.occasion, call, work)
-        # The replay's own scan has told of NaN already.
-        if verdict.status != "unverified" and "finite input" not in verdict.detail:
+        old = site.heard.get(self._replays, site.verdict)
+        if verdict.status != "unverified" and old.status != "wrong":
             checks = site.occasion.checks.removeprefix("finite")
-            site.occasion.revise(site.configuration.kind, site.verdict, verdict, checks, self._replays)
+            site.occasion.revise(site.configuration.kind, old, verdict, checks, self._replays)
 
     def _count_scans(self, was_launched: bool) -> None:
         self._scanner.expected += len(self._sites) * was_launched
@@ -122,8 +125,8 @@ class GraphChecker:
             return Work(Depth.FIRST, is_free=True)
         if self._session.current_test():
             return Work(Depth.LATER, is_free=True)
-        if self._replays >= self._next_check and budget.may_overdraw:
-            self._next_check = 2 * self._replays
+        if self._replays >= self._next_check and budget.may_overdraw(self._replays):
+            self._next_check = self._session.about_twice(self._replays)
             return Work(Depth.LATER)
         return Work(Depth.LATER) if is_admitted else None
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
+from .. import interruptions
 from .checksums import without_repeats
 from .judge import Row
 
@@ -35,6 +36,7 @@ def run_again(
                 same, wrong = same + is_same, wrong + (is_same or is_wrong(again))
                 del again
     except Exception as error:  # It must not turn a wrong answer into an unverified one.
+        interruptions.pass_on(error)
         return f"it could not be run again: {type(error).__name__}: {' '.join(str(error).split())[:120]}"
     finally:
         with torch.inference_mode():

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 # free check for each power of two in size, and these more:
 FIRST_CHECKS = 8
 _IDENTITIES_FOR_EACH_ROWS = 3  # The identities cover every row, and cost less.
+_LAYERS = 64  # A series' first calls are mostly those of a model's layers, each with values of its own.
 _MOST_REMEMBERED = 4096
 OVER_BUDGET = Verdict("unverified", "too many different configurations")
 
@@ -41,6 +42,7 @@ class Series:
     calls: int = 0
     checks: int = 0
     next_check: int = 2
+    waits_until: int = 0  # Up to this call, the search for NaN waits for the GPU.
     experience: Experience = field(default_factory=Experience)
 
 
@@ -114,13 +116,12 @@ class Schedule:
             return Work(depth, is_free=True)
         if configuration.calls < configuration.next_try:
             return None
-        if not configuration.checks:
-            if self._is_free(configuration):
-                return Work(depth, is_free=True)
-            if budget.is_opening:
-                return Work(depth)
-        if series.calls >= series.next_check and budget.may_overdraw:
-            series.next_check = 2 * series.calls
+        if not configuration.checks and self._is_free(configuration):
+            return Work(depth, is_free=True)
+        if budget.is_opening and (not configuration.checks or series.calls <= _LAYERS):
+            return Work(depth)
+        if series.calls >= series.next_check and budget.may_overdraw(series.calls):
+            series.next_check = self._session.about_twice(series.calls)
             return Work(depth)
         if not is_admitted:
             return None

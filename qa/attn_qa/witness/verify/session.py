@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
+import random
 import threading
 from collections.abc import Callable, Iterator
 from time import perf_counter
@@ -40,6 +42,10 @@ class Session:
 
     def new_seed(self) -> int:
         return next(self._seeds) % 2**63
+
+    def about_twice(self, count: int) -> int:
+        """Exactly twice would always come to the same layers."""
+        return math.ceil(count * random.Random(self.new_seed()).uniform(1.5, 2.5))
 
     def scanner(self, device: int) -> Scanner:
         if device not in self.scanners:

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-import torch
 from torch import Tensor
 
+from ..reading.errors import Unverifiable
 from ..reading.problem import Problem
 from . import screen
 from .blocks import Block, blocks, screening_dtype
 from .bound import Expected, norm
 from .given import lse_error
-from .identities import IDENTITIES, applicable, residuals
+from .identities import IDENTITIES, Residuals, applicable, residuals
 from .isolation import without_autocast
 from .judge import Compute, Judgement, judge
 from .report import describe
@@ -27,6 +28,8 @@ _STATEMENTS = {
     "shift": "the rows of dK do not sum to zero",
 }
 _MOST_EXAMINED = 3  # pairs of a call
+_MOST_TOLERATED = 2.0  # times the usual residual, however much a series has been cleared of
+_OTHER_OUTPUT = "dropout, and an output that forward did not make"
 
 
 @dataclass
@@ -34,7 +37,8 @@ class Experience:
     """What earlier calls like this one have shown, so that the same suspicion is not paid for again."""
 
     is_whole: bool = True
-    cleared: dict[str, float] = field(default_factory=dict)  # The highest residual, in units of the usual.
+    makes_its_outputs: bool = False  # The caller does, as one may to pass on a gradient of the LSE.
+    tolerated: dict[str, float] = field(default_factory=dict)  # In units of the usual residual.
 
 
 @dataclass
@@ -53,66 +57,92 @@ def check_identities(
     follows_forward: bool,
 ) -> Finding:
     """`follows_forward`: its output is in the very memory that forward gave for these queries."""
-    applied = applicable(problem, answers, is_whole=follows_forward and experience.is_whole)
-    if not applied:
+
+    def applied() -> list[str]:
+        is_whole = experience.is_whole and (follows_forward or not experience.makes_its_outputs)
+        return applicable(problem, answers, is_whole=is_whole)
+
+    if not (names := applied()):
         return Finding([])
     with without_autocast():
         found = residuals(problem, answers, memory)
-        excess = (found.norms / found.usual).nan_to_num(0, torch.finfo(torch.float64).max)
-        for name in sorted(applied, key=lambda name: name != "scores"):
-            index, usual = IDENTITIES.index(name), max(1.0, 1.5 * experience.cleared.get(name, 0.0))
-            worst = excess[index].flatten().topk(min(_MOST_EXAMINED, excess[index].numel()))
-            for ratio, place in zip(worst.values.tolist(), worst.indices.tolist(), strict=True):
-                if ratio <= usual or not (name == "scores" or experience.is_whole):
-                    break
-                sequence, key_head = divmod(place, excess.shape[2])
-                pair = _Pair(problem, answers, (sequence, key_head), memory)
-                if name != "scores" and not pair.is_whole(Depth.LATER):
-                    experience.is_whole = False
-                    break
-                residual, bound = (float(x[index, sequence, key_head]) for x in found)
+        for name, pair, residual, usual in _suspects(found, names, experience):
+            if name != "scores" and name not in applied():
+                continue
+            examined = _Pair(problem, answers, pair, memory, follows_forward=follows_forward)
+            if (fault := examined.examine(name, residual - usual, experience)) is not None:
                 heading = (
-                    f"{_STATEMENTS[name]} in sequence {sequence}, key head {key_head}: "
-                    f"the residual is {residual:.3g}, where rounding gives up to {bound:.3g}"
+                    f"{_STATEMENTS[name]} in sequence {pair[0]}, key head {pair[1]}: "
+                    f"the residual is {residual:.3g}, where rounding gives up to {usual:.3g}"
                 )
-                if (fault := pair.examine(name, residual - bound, experience)) is not None:
-                    return Finding(applied, [*fault[0], heading], fault[1])
-                experience.cleared[name] = max(ratio, experience.cleared.get(name, 0.0))
-    return Finding([name for name in applied if name == "scores" or experience.is_whole])
+                return Finding(names, [*fault[0], heading], fault[1])
+            if name in applied():
+                cleared = min(1.25 * residual / max(usual, sys.float_info.min), _MOST_TOLERATED)
+                experience.tolerated[name] = max(cleared, experience.tolerated.get(name, 1.0))
+    return Finding(applied())
+
+
+def _suspects(
+    found: Residuals, names: list[str], experience: Experience
+) -> Iterator[tuple[str, tuple[int, int], float, float]]:
+    """The worst pairs under each identity, with their residuals and the usual ones."""
+    for name in sorted(names, key=lambda name: name != "scores"):
+        norms, usual = (x[IDENTITIES.index(name)] for x in found)
+        worst = (norms / usual).nan_to_num(0).flatten().topk(min(_MOST_EXAMINED, norms.numel()))
+        for ratio, place in zip(worst.values.tolist(), worst.indices.tolist(), strict=True):
+            if ratio > experience.tolerated.get(name, 1.0):
+                pair = divmod(place, norms.shape[1])
+                yield name, pair, float(norms[pair]), float(usual[pair])
 
 
 class _Pair:
     def __init__(
-        self, problem: Problem, answers: dict[str, Tensor], pair: tuple[int, int], memory: int
+        self,
+        problem: Problem,
+        answers: dict[str, Tensor],
+        pair: tuple[int, int],
+        memory: int,
+        *,
+        follows_forward: bool,
     ) -> None:
         self._problem, self._answers, self._pair, self._memory = problem, answers, pair, memory
+        self._follows_forward = follows_forward
         self._forward = replace(problem, dout=None, out=None, lse=None, dlse=None)
 
-    def is_whole(self, depth: Depth) -> bool:
+    def examine(self, name: str, excess: float, experience: Experience) -> tuple[list[str], Judgement] | None:
+        """The fault, if there is one. Raises Unverifiable where that cannot be told."""
+        problem, needs_output = self._problem, name != "scores"
+        has_reference = not (problem.dropout or problem.unread)
+        if needs_output and not self._is_whole(Depth.LATER):
+            experience.is_whole = False
+            return None
+        if has_reference and (judgement := self._judge(problem, self._answers, Depth.EVERY_ROW)).is_wrong:
+            return describe(judgement), judgement
+        if needs_output and not self._is_whole(Depth.EVERY_ROW):
+            experience.is_whole = False
+            return None
+        if not has_reference:
+            if excess <= self._bound(name):
+                return None
+            if needs_output and not self._follows_forward:
+                raise Unverifiable(problem.unread or _OTHER_OUTPUT)
+            return [], Judgement()
+        if not needs_output or not self._has_queries:
+            return None
+        assert problem.out is not None
+        if not (judgement := self._judge(self._forward, {"out": problem.out}, Depth.EVERY_ROW)).is_wrong:
+            return None
+        if not self._follows_forward:
+            experience.makes_its_outputs = True
+            return None
+        cause = "backward was given a wrong output: forward was wrong, or its output has been changed since"
+        return [*describe(judgement), cause], Judgement()
+
+    def _is_whole(self, depth: Depth) -> bool:
         """Whether the LSE is that of these keys alone. Where that cannot be told, it is taken to be."""
         if self._problem.unread or self._problem.lse is None or not self._has_queries:
             return True
         return not self._judge(self._forward, {"lse": self._problem.lse}, depth).is_wrong
-
-    def examine(self, name: str, excess: float, experience: Experience) -> tuple[list[str], Judgement] | None:
-        problem = self._problem
-        has_reference = not (problem.dropout or problem.unread)
-        if has_reference and (judgement := self._judge(problem, self._answers, Depth.EVERY_ROW)).is_wrong:
-            return describe(judgement), judgement
-        if name != "scores" and not self.is_whole(Depth.EVERY_ROW):
-            experience.is_whole = False
-            return None
-        if not has_reference:
-            return ([], Judgement()) if excess > self._bound(name) else None
-        if name == "scores" or not self._has_queries:
-            return None
-        assert problem.out is not None
-        if (judgement := self._judge(self._forward, {"out": problem.out}, Depth.EVERY_ROW)).is_wrong:
-            cause = (
-                "backward was given a wrong output: forward was wrong, or its output has been changed since"
-            )
-            return [*describe(judgement), cause], Judgement()
-        return None
 
     @property
     def _has_queries(self) -> bool:

@@ -24,19 +24,17 @@ struct Operand {
     i64 size[4], stride[4];
 };
 
-struct Slot { u64 finished_blocks, first_fault, began, runs; };
+struct Slot { u64 finished_blocks, first_fault, began, runs; char* staging; };
 
 struct Board {  // in the GPU's memory
-    u64 finished, nanoseconds, incidents, armed_slot;
-    char* staging;
-    u64 unused[3];
+    u64 finished, nanoseconds, incidents;
     Slot slots[1];
 };
 
-struct Incident { u64 number, slot, run, fault, bad_input, unused, peaks[MOST_OPERANDS]; };
+struct Incident { u64 number, slot, run, fault, peaks[MOST_OPERANDS]; };
 
 struct Mailbox {  // in the host's memory
-    u64 has_mail, unused[3];
+    u64 has_mail;
     Incident incidents[INCIDENTS];
 };
 
@@ -190,13 +188,13 @@ __device__ __noinline__ void report(const Call& call, u64 fault, u64 run) {
         }
         atomicMax(&peaks[which], peak);
         if (peak >= (u64)x.limit) bad_input = 1;
+        __syncthreads();  // So the first input that is not finite is the one that is told of.
     }
-    __syncthreads();
     if (threadIdx.x != 0) return;
     const u64 number = atomicAdd(&call.board->incidents, 1ULL);
     volatile Incident& incident = call.mailbox->incidents[number % INCIDENTS];
     if (incident.number) return;  // The host has not read an earlier one, which matters more.
-    incident.slot = call.slot, incident.run = run, incident.fault = fault, incident.bad_input = bad_input;
+    incident.slot = call.slot, incident.run = run, incident.fault = fault;
     for (int which = 0; which < MOST_OPERANDS; ++which) incident.peaks[which] = peaks[which];
     __threadfence_system();
     incident.number = number + 1;
@@ -287,13 +285,15 @@ __device__ inline void keep(const Spans& spans, char* staging, u64* sums) {
 
 // A node of a CUDA graph has spans. When the host has armed its slot, it also takes a snapshot of those.
 extern "C" __global__ void __launch_bounds__(512, 2) attn_qa_scan(const __grid_constant__ Scan scan) {
-    const Board& board = *scan.call.board;
-    if (scan.spans.count && board.armed_slot == scan.call.slot) keep(scan.spans, board.staging, (u64*)board.staging);
+    if (char* staging = scan.spans.count ? scan.call.board->slots[scan.call.slot].staging : nullptr) {
+        keep(scan.spans, staging, (u64*)staging);
+        ((u64*)staging)[MOST_SPANS] = 1;  // It was taken.
+    }
     scan_answers(scan.call);
 }
 
 extern "C" __global__ void attn_qa_arm(const __grid_constant__ Arming arming) {
-    arming.board->armed_slot = arming.slot, arming.board->staging = arming.staging;
+    arming.board->slots[arming.slot].staging = arming.staging;
 }
 
 extern "C" __global__ void __launch_bounds__(512) attn_qa_sum(const __grid_constant__ Summing summing) {

@@ -40,13 +40,12 @@ _INPUTS = ("dout", "lse", "dlse", "q", "out", "k", "v")  # The likeliest to hold
 class Incident(NamedTuple):
     run: int  # In a CUDA graph, the number of the replay.
     fault: int
-    has_bad_input: bool
     peaks: Sequence[int]
 
 
 class _Operand(NamedTuple):
     name: str
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # Its rows' own, or only one number if it is searched whole.
     dtype: torch.dtype
     is_exact: bool  # The GPU can tell its padding.
 
@@ -68,25 +67,35 @@ class Plan:
         self._fields: list[int] = []
         self._sides: dict[object, tuple[int, Layout, list[tuple[Held, Tensor] | None]] | None] = {}
         self._offsets: dict[str, tuple[int, int]] = {}
+        unplaced = []
         for name, view in answers.items():
-            if name != "dsinks" and (held := holdings.of_answer(view, name)):
-                self._add_rows(problem, name, view, held, holdings)
-        if not self._operands:  # The reader has made its answers from the result.
-            for held in [each for each in holdings.all if each.path[0] == RESULT][:1]:
-                self._add_whole(held, _FINITE)
+            if (held := holdings.of_answer(view, name)) is None:
+                unplaced.append(name)
+            elif name == "dsinks":
+                self._add_whole(name, held, _FINITE, is_exact=True)
+            else:
+                self._add_rows(problem, name, view, held, holdings, _rule_of_answer(problem, name))
+        for name in unplaced:  # The reader has made it from a tensor of the result, as with an LSE in base 2.
+            like = (
+                x for x in holdings.all if x.path[0] == RESULT and x.tensor.numel() == answers[name].numel()
+            )
+            if held := next((x for x in like if not any(x.path == each.path for each in self._held)), None):
+                is_exact = name == "lse" and problem.queries.is_even
+                self._add_whole(name, held, _rule_of_answer(problem, name), is_exact=is_exact)
         self.answers = len(self._operands)
         self.answer_vectors = sum(math.prod(x.shape) * x.dtype.itemsize for x in self._operands) // 16
         for name in _INPUTS:
             if (view := getattr(problem, name)) is not None and (held := holdings.of_input(view, name)):
-                self._add_rows(problem, name, view, held, holdings)
+                self._add_rows(
+                    problem, name, view, held, holdings, _ANY_INFINITY if name == "lse" else _FINITE
+                )
         known = {"dq", "dk", "dv", "out", "lse"} if problem.dout is None else {"dq", "dk", "dv"}
         known |= {each.name for each in self._held}
         for held in holdings.all:
             is_seen = held.name == PLAN and any(held.tensor is each.tensor for each in self._held)
             if held.path[0] == ARGUMENTS and held.name not in known and not is_seen:
-                self._add_whole(
-                    held, _ANY_INFINITY if "lse" in (held.name, held.path[-1]) else _NEGATIVE_INFINITY
-                )
+                rule = _ANY_INFINITY if "lse" in (held.name, held.path[-1]) else _NEGATIVE_INFINITY
+                self._add_whole(held.name, held, rule, is_exact=False)
         self.packed = self._pack()
         # The configuration's key vouches only for the forms of plain arguments.
         self._paths: list[tuple[Path, Any]] = [
@@ -123,25 +132,26 @@ class Plan:
         return tensors[q].data_ptr() + after_q, tensors[out].data_ptr() + after_out
 
     def verdict(self, incident: Incident) -> Verdict:
-        if incident.has_bad_input:
-            return Verdict("unverified", NOT_FINITE)
+        largest = dict.fromkeys(_INPUTS, 0.0)
+        for operand, bits in list(zip(self._operands, incident.peaks, strict=False))[self.answers :]:
+            if bits >= _INFINITY[operand.dtype]:  # A cache's unused rows may hold anything.
+                is_cache = operand.name in ("k", "v") and not operand.is_exact
+                return Verdict("unverified", MAY_BE_PADDING if is_cache else NOT_FINITE)
+            largest[operand.name] = _as_number(bits, operand.dtype)
         answer, (row, is_nan) = self._operands[incident.fault >> 56], divmod(incident.fault % 2**56, 2)
-        if self._may_overflow(incident.peaks, is_nan=bool(is_nan)):
+        if self._may_overflow(answer.name, largest, is_nan=bool(is_nan)):
             return Verdict("unverified", TOO_LARGE)
         if not answer.is_exact:
             return Verdict("unverified", MAY_BE_PADDING)
+        fault = f"{answer.name}: {NAN_FROM_FINITE_INPUT}"
+        if len(answer.shape) == 1:
+            return Verdict("wrong", fault)
         token, head = divmod(row, answer.shape[2])
         slot, row = divmod(token, answer.shape[1])
-        return Verdict(
-            "wrong", f"{answer.name}: {NAN_FROM_FINITE_INPUT}, at (batch, row, head) {slot, row, head}"
-        )
+        return Verdict("wrong", f"{fault}, at (batch, row, head) {slot, row, head}")
 
-    def _may_overflow(self, peaks: Sequence[int], *, is_nan: bool) -> bool:
+    def _may_overflow(self, answer: str, largest: dict[str, float], *, is_nan: bool) -> bool:
         """Whether a right kernel could, on any input with these largest elements."""
-        largest = dict.fromkeys(_INPUTS, 0.0)
-        for operand, bits in list(zip(self._operands, peaks, strict=False))[self.answers :]:
-            number = torch.tensor([bits], dtype=torch.int64, device="cpu").view(operand.dtype)[0]
-            largest[operand.name] = float(number)
         limit, (dim, value_dim) = self._precision.largest, self._dims
         score = dim * largest["q"] * largest["k"] * max(self._scale, 1.0)
         if score > max(limit, torch.finfo(torch.float32).max) / 4:
@@ -149,30 +159,39 @@ class Plan:
         if not self._is_backward:
             return self._keep < 1 and largest["v"] / self._keep > limit
         dout = largest["dout"] / self._keep
-        dscore = (2 * value_dim * dout * largest["v"] + largest["dlse"]) * max(self._scale, 1.0)
-        sums = max(dscore * largest["k"], dscore * largest["q"] * self._terms, dout * self._terms)
+        dweight = value_dim * dout * largest["v"] + largest["dlse"]
+        if answer != "dv" and dweight * max(self._scale, 1.0) > limit:
+            return True
+        total = {
+            "dq": 2 * dweight * largest["k"] * self._scale,
+            "dk": 2 * dweight * largest["q"] * self._scale * self._terms,
+            "dv": dout * self._terms,
+        }.get(answer, dweight * self._terms)
         # A sum in float32 that is too large for a narrower result becomes infinite, and not NaN.
         is_cast = self._precision.dtype == torch.float16 and not self._sums_in_dtype
-        return dscore > limit or (sums > limit and not (is_nan and is_cast))
+        return total > limit and not (is_nan and is_cast)
 
-    def _add_rows(self, problem: Problem, name: str, view: Tensor, held: Held, holdings: Holdings) -> None:
+    def _add_rows(
+        self, problem: Problem, name: str, view: Tensor, held: Held, holdings: Holdings, rule: int
+    ) -> None:
         layout = problem.layout(name, view)
         if name == "lse" and not problem.queries.is_packed:  # Some kernels pad it.
             view = view[:, : problem.q.shape[1]]
         side = self._side(layout, "k" if name in ("k", "v", "dk", "dv") else "q", problem, holdings)
-        self._add(name, view, held, _ANY_INFINITY if name == "lse" else _FINITE, side)
+        self._add(_Operand(name, tuple(view.shape), view.dtype, side >= 0), view, held, rule, side)
 
-    def _add_whole(self, held: Held, rule: int) -> None:
+    def _add_whole(self, name: str, held: Held, rule: int, *, is_exact: bool) -> None:
         view = without_repeats(held.tensor.detach()).squeeze()
         if view.dim() <= 4:
-            self._add(held.name or "the result", view[(None,) * (4 - view.dim())], held, rule, -1)
+            operand = _Operand(name, (view.numel(),), view.dtype, is_exact)
+            self._add(operand, view[(None,) * (4 - view.dim())], held, rule, -1)
 
-    def _add(self, name: str, view: Tensor, held: Held, rule: int, side: int) -> None:
+    def _add(self, operand: _Operand, view: Tensor, held: Held, rule: int, side: int) -> None:
         if view.dtype not in _INFINITY or not view.numel() or len(self._operands) == MOST_OPERANDS:
             return
         offset, width = view.data_ptr() - held.tensor.data_ptr(), view.element_size()
-        self._offsets.setdefault(name, (len(self._operands), offset))
-        self._operands.append(_Operand(name, tuple(view.shape), view.dtype, side >= 0))
+        self._offsets.setdefault(operand.name, (len(self._operands), offset))
+        self._operands.append(operand)
         self._held.append(held)
         heads_first = view.stride(2) > view.stride(1)
         view = view.transpose(1, 2) if heads_first else view
@@ -210,6 +229,20 @@ class Plan:
         operands = self._fields + [0] * (MOST_OPERANDS * _OPERAND_FIELDS - len(self._fields))
         fields = [self.answers, len(self._operands), *sides, *operands]
         return struct.pack(f"{len(fields)}q", *fields)
+
+
+def _rule_of_answer(problem: Problem, name: str) -> int:
+    """An infinite LSE marks a row that sees no key."""
+    return _ANY_INFINITY if name == "lse" and not problem.has_no_empty_row else _FINITE
+
+
+def _as_number(bits: int, dtype: torch.dtype) -> float:
+    if dtype.itemsize == 1:
+        return float(torch.finfo(dtype).max)
+    form, shift = {torch.float64: ("d", 0), torch.float16: ("e", 0), torch.bfloat16: ("f", 16)}.get(
+        dtype, ("f", 0)
+    )
+    return float(struct.unpack_from(f"<{form}", (bits << shift).to_bytes(8, "little"))[0])
 
 
 def _vectors(layout: Layout, letter: str, holdings: Holdings) -> list[tuple[Held, Tensor] | None] | None:

@@ -15,12 +15,12 @@ from torch import Tensor
 from .driver import THREADS, Driver
 from .plan import MOST_ADDRESSES, MOST_OPERANDS, Incident, Plan
 
-Listener = Callable[[Incident], None]
+Listener = Callable[[Incident], object]
 
-# A scan's blocks meet in a slot. Slot 0 stands for none, and a graph's call keeps its own.
+# A scan's blocks meet in a slot. A graph's call keeps its own.
 _EAGER_SLOTS, _GRAPH_SLOTS = 2**13, 2**15
 # As in kernel.cu, in words of 8 bytes:
-_BOARD_HEAD, _SLOT, _MAILBOX_HEAD, _INCIDENT, _INCIDENTS = 8, 4, 4, 6 + MOST_OPERANDS, 1024
+_BOARD_HEAD, _SLOT, _MAILBOX_HEAD, _INCIDENT, _INCIDENTS = 3, 5, 1, 4 + MOST_OPERANDS, 1024
 MOST_SPANS = 24
 NO_SPANS = bytes(8 * (1 + 3 * MOST_SPANS))
 _VECTORS_IN_A_BLOCK, _BLOCKS_ON_A_MULTIPROCESSOR, _FEWEST_BLOCKS_IN_A_GRAPH = 4 * THREADS, 2, 32
@@ -30,13 +30,13 @@ class Scanner:
     def __init__(self, driver: Driver) -> None:
         self.driver = driver
         self.expected = 0  # How many scans have been sent, in graphs too.
-        self._board = driver.zeros_on_device(8 * (_BOARD_HEAD + _SLOT * (1 + _EAGER_SLOTS + _GRAPH_SLOTS)))
+        self._board = driver.zeros_on_device(8 * (_BOARD_HEAD + _SLOT * (_EAGER_SLOTS + _GRAPH_SLOTS)))
         words = _MAILBOX_HEAD + _INCIDENT * _INCIDENTS
         self._mailbox = driver.zeros_on_host(8 * words)
         self._mail = memoryview((ctypes.c_uint64 * words).from_address(self._mailbox)).cast("B").cast("Q")
         self._listeners: dict[int, Listener] = {}  # By slot.
-        self._eager_slots = itertools.cycle(range(1, 1 + _EAGER_SLOTS))
-        self._graph_slots = itertools.count(1 + _EAGER_SLOTS)
+        self._eager_slots = itertools.cycle(range(_EAGER_SLOTS))
+        self._graph_slots = iter(range(_EAGER_SLOTS, _EAGER_SLOTS + _GRAPH_SLOTS))
         self._released: list[int] = []
         self._most_blocks = driver.multiprocessors * _BLOCKS_ON_A_MULTIPROCESSOR
         self._reading = threading.Lock()
@@ -51,9 +51,10 @@ class Scanner:
 
     def capture(self, plan: Plan, tensors: list[Tensor], listener: Listener, spans: bytes) -> int | None:
         """Adds the scan to the graph that is being captured, and returns its slot. None if all are taken."""
-        slot = self._released.pop() if self._released else next(self._graph_slots)
-        if slot > _EAGER_SLOTS + _GRAPH_SLOTS:
-            return None
+        if (slot := next(self._graph_slots, None)) is None:
+            if not self._released:
+                return None
+            slot = self._released.pop()
         self._listeners[slot] = listener
         blocks = max(self._blocks(plan), _FEWEST_BLOCKS_IN_A_GRAPH)  # They may have a snapshot to take.
         self.driver.launch("attn_qa_scan", blocks, spans + self._call(plan, tensors, slot))
@@ -63,7 +64,7 @@ class Scanner:
         self._released.insert(0, slot)  # Its last scans may still be under way.
 
     def arm(self, slot: int, staging: int) -> None:
-        """From here on in the stream, that slot's scan takes a snapshot. Slot 0 ends that."""
+        """From here on in the stream, that slot's scan takes a snapshot. An address of 0 ends that."""
         self.driver.launch("attn_qa_arm", 1, struct.pack("3Q", self._board, slot, staging))
 
     def sum(self, spans: bytes, sums: int) -> None:
@@ -71,18 +72,16 @@ class Scanner:
 
     def read_mail(self) -> None:
         mail = self._mail
-        if not mail[0]:
+        if not mail[0] and not self._reading.locked():
             return
-        with self._reading:
+        with self._reading:  # Whoever comes second waits until all has been told.
             mail[0] = 0
             numbers = mail[_MAILBOX_HEAD::_INCIDENT].tolist()
-            letters = []
             for _, index in sorted((number, index) for index, number in enumerate(numbers) if number):
                 start = _MAILBOX_HEAD + index * _INCIDENT
-                letters.append(mail[start : start + _INCIDENT].tolist())
+                _, slot, run, fault, *peaks = mail[start : start + _INCIDENT].tolist()
                 mail[start] = 0
-        for _, slot, run, fault, has_bad_input, _, *peaks in letters:
-            self._listeners[slot](Incident(run, fault, bool(has_bad_input), peaks))
+                self._listeners[slot](Incident(run, fault, peaks))
 
     def progress(self) -> tuple[int, float]:
         """How many scans have ended, and the seconds that they took on the GPU."""

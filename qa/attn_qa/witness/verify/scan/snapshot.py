@@ -90,8 +90,11 @@ class Snapshot:
             return None
         if any(span.staged_at < 0 for span in self._spans):
             scanner.sum(self.spans, staging.data_ptr() + _SUMS // 2)
-            if not torch.equal(*staging[:_SUMS].chunk(2)):
-                return None
+        during, after = staging[:_SUMS].view(torch.int64).view(2, -1).tolist()
+        if (
+            not during[MOST_SPANS] or during[:MOST_SPANS] != after[:MOST_SPANS]
+        ):  # The first says that it was taken.
+            return None
         leaves = [self._view(x, staging) if isinstance(x, _Kept) else x for x in self._leaves]
         leaves = [x.reference() if isinstance(x, _Borrowed) else x for x in leaves]
         return tree_unflatten(leaves, self._structure)
