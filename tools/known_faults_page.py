@@ -19,12 +19,14 @@ writes a script for those that it has:
 $ attn-qa fuzz --known --save-faults faults
 ```
 
+Each was seen on the stack that it names. The ways around follow from what a fault needs, and not all have been run.
 `python tools/known_faults_page.py` makes this page from `qa/attn_qa/fuzz/known.yaml`."""
 
 
 def section(fault: known.Known) -> Iterator[str]:
     yield from ("", f"## `{fault.name}`", "", fault.what, "")
-    yield f"- **Kernels:** {', '.join(f'`{kernel}`' for kernel in fault.kernels)}"
+    kernels = [f"`{each}`" for each in fault.kernels] + [f"`{each}` on a CPU" for each in fault.on_a_cpu]
+    yield f"- **Kernels:** {', '.join(kernels)}"
     yield f"- **Way around:** {fault.way_around}"
     yield f"- **Seen with:** {'; '.join(fault.seen)}"
     earlier = f", after the same with `{json.dumps(fault.earlier)}`" if fault.earlier else ""

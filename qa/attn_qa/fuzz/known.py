@@ -14,8 +14,8 @@ from attn_qa.witness.fuzzing.case import Case
 
 class Known(Record):
     name: str
-    kernels: tuple[str, ...]
-    devices: tuple[str, ...] = ("cuda",)
+    kernels: tuple[str, ...]  # On a GPU.
+    on_a_cpu: tuple[str, ...] = ()
     what: str
     way_around: str
     seen: tuple[str, ...]  # The versions and the GPU of each sighting.
@@ -30,7 +30,7 @@ class Known(Record):
 
     def explains(self, kernel: str, cause: Cause) -> bool:
         return (
-            kernel in self.kernels
+            kernel in self.kernels + self.on_a_cpu
             and cause.repeats
             and cause.fault.symptom in self.symptoms
             and cause.calls.differences == self.calls.differences
@@ -45,8 +45,13 @@ def faults() -> dict[str, Known]:
 
 
 def name_of(kernel: str, cause: Cause) -> str | None:
+    """The first that fits, so the file has the narrower ones first."""
     return next((name for name, fault in faults().items() if fault.explains(kernel, cause)), None)
 
 
 def of(kernel: str, device: str) -> list[Known]:
-    return [fault for fault in faults().values() if kernel in fault.kernels and device in fault.devices]
+    return [
+        fault
+        for fault in faults().values()
+        if kernel in (fault.on_a_cpu if device == "cpu" else fault.kernels)
+    ]

@@ -24,6 +24,7 @@ _STANDARD = {
     "Any]": "from typing import Any",
 }
 _HANG_SECONDS = 180
+_MOST_BOUNDS, _LARGEST = 8, 1e30
 
 
 def write(finding: Finding, search: Search, subject: Subject, device: str) -> str:
@@ -83,11 +84,9 @@ def _check(finding: Finding, case: Case, device: str) -> list[str]:
 
 
 def _against_float64(row: Row, case: Case) -> list[str]:
-    """Its reference is plainer than the verifier's, so its limit lies between the bound and the error."""
     of_keys = row.answer in ("dk", "dv")
     key_head, head = (row.head, 0) if of_keys else divmod(row.head, case.group)
     answer = 'answers["lse"].mT[..., None]' if row.answer == "lse" else f'answers["{row.answer}"]'
-    limit = "math.inf" if row.error is None else f"{math.sqrt(row.error * row.bound) or row.error / 2:.3g}"
     return [
         "answers = run(**t)",
         f"sequence, position, head = {row.sequence}, {row.position}, {row.head}",
@@ -97,8 +96,16 @@ def _against_float64(row: Row, case: Case) -> list[str]:
         f'exact = reference["{row.answer}"][position, {head}]',
         "error = torch.where(actual.isinf() & exact.isinf(), 0, actual - exact).norm().item()",
         f'print(f"{row.answer}: error {{error:.3g}} in a row of norm {{exact.norm().item():.3g}}")',
-        f"sys.exit(0 if error < {limit} else 1)",
+        f"sys.exit(0 if error <= {_limit(row, case):.3g} else 1)",
     ]
+
+
+def _limit(row: Row, case: Case) -> float:
+    """A script's reference is plainer than the verifier's, so this lies between the bound and the error."""
+    if case.dropout and row.answer != "lse":  # The row need only be finite.
+        return _LARGEST
+    widest = _MOST_BOUNDS * row.bound
+    return widest if row.error is None else min(widest, math.sqrt(row.error * row.bound))
 
 
 def _mean_against_float64(case: Case) -> list[str]:

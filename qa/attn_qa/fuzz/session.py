@@ -2,13 +2,14 @@
 
 import concurrent.futures
 import contextlib
+import functools
 import itertools
 import math
 import os
 import re
 import time
 import traceback
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from attn_qa.fuzz.worker import OutOfTime, Patience, Target, Unusable, Worker
 from attn_qa.process import PROGRESS_SECONDS, say
 from attn_qa.witness.families import SUBJECTS
 
+Job = tuple[Searcher, Callable[[Searcher, Worker], None]]
 _MOST_DEFAULT_WORKERS = 8  # Each holds a CUDA context, and they take turns on the GPU.
 
 
@@ -81,15 +83,24 @@ class Session:
         ]
         return Report(seed=self._request.plan.seed, searches=searches, interrupted=self._is_stopped)
 
-    def _jobs(self) -> list[tuple[Searcher, Callable[[Searcher, Worker], None]]]:
+    def _jobs(self) -> list[Job]:
         request, searchers = self._request, list(self._searchers.values())
         if request.only_known:
-            return [(each, self._rerun_known) for each in searchers]
+            return [*self._jobs_of_known_faults()]
         # With more kernels than workers, they take turns and share the time.
         seconds = request.plan.seconds / math.ceil(len(searchers) / request.workers)
         slowest_first = sorted(searchers, key=lambda each: -each.subject.compile_seconds)
         lanes = itertools.islice(itertools.cycle(slowest_first), max(request.workers, len(searchers)))
         return [(each, lambda searcher, worker: searcher.work(worker, seconds)) for each in lanes]
+
+    def _jobs_of_known_faults(self) -> Iterator[Job]:
+        """A kernel with many of them gets more workers."""
+        faults = {name: known.of(name, self._request.target.device) for name in self._searchers}
+        total = sum(map(len, faults.values()))
+        for name, own in sorted(faults.items(), key=lambda item: -len(item[1])):
+            lanes = min(len(own), max(1, round(self._request.workers * len(own) / total)))
+            for lane in range(lanes):
+                yield self._searchers[name], functools.partial(self._rerun_known, own[lane::lanes])
 
     def _with_worker(self, searcher: Searcher, work: Callable[[Searcher, Worker], None]) -> None:
         search, request = searcher.tally.search, self._request
@@ -109,9 +120,9 @@ class Session:
         except Exception:
             searcher.tally.error(traceback.format_exc().strip())
 
-    def _rerun_known(self, searcher: Searcher, worker: Worker) -> None:
+    def _rerun_known(self, faults: list[known.Known], searcher: Searcher, worker: Worker) -> None:
         search = searcher.tally.search
-        for fault in known.of(search.kernel, searcher.device):
+        for fault in faults:
             calls = fault.calls
             outcome = rerun(worker, calls, bool(calls.earlier), math.inf)
             searcher.tally.count(calls.case, outcome)

@@ -107,6 +107,6 @@ def test_a_pair_shrinks_together_and_keeps_its_difference():
 @pytest.mark.parametrize("fault", known.faults().values(), ids=known.faults())
 def test_a_known_fault_s_case_is_valid_and_has_what_the_fault_needs(fault):
     calls = fault.calls
-    for kernel in fault.kernels:
+    for kernel in fault.kernels + fault.on_a_cpu:
         assert all(fit(case, SUBJECTS[kernel]) == case for case in (calls.case, *calls.earlier))
     assert any(traits(calls.case).keys() >= set(needs) for needs in fault.needs)

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from attn_qa.fuzz import extremes, script
+from attn_qa.fuzz import extremes, known, script
 from attn_qa.fuzz.draw import Drawer
 from attn_qa.fuzz.records import Fault, Finding, Row, Search
 from attn_qa.fuzz.search import Plan
@@ -21,7 +21,7 @@ from attn_qa.matrix import loads
 from attn_qa.model.kernel import BUILT_IN
 from attn_qa.run import fuzzing, witnessing
 from attn_qa.witness.families import SUBJECTS
-from attn_qa.witness.fuzzing import kit
+from attn_qa.witness.fuzzing import kit, memory
 from attn_qa.witness.fuzzing.case import Case
 
 HERE = Path(__file__).parent
@@ -185,3 +185,32 @@ def test_a_suite_fails_on_pytorch_s_faults_unless_it_allows_each_by_name(tmp_pat
     assert {line.rpartition("(")[2] for line in finished.output.splitlines()} == {"known as hidden-rows)"}
     assert "Known as scale-not-positive, and allowed" in (tmp_path / "s.log").read_text()
     assert status_of(min((tmp_path / "s.faults").glob("*hidden-rows.py"))) == 1
+
+
+def test_an_extension_s_own_words_for_a_full_gpu_are_no_fault(monkeypatch):
+    allocator = {"num_ooms": 0}
+    monkeypatch.setattr(torch.cuda, "memory_stats_as_nested_dict", lambda: allocator)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (2**30, 2**36))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", lambda share: None)
+
+    def call(refusals):
+        with memory.reserved(1, "cuda"):
+            allocator["num_ooms"] += refusals
+            raise RuntimeError("aoti_torch_aten_new_empty API call failed")
+
+    with pytest.raises(RuntimeError):
+        call(refusals=0)
+    with pytest.raises(MemoryError):
+        call(refusals=1)
+
+
+def test_a_script_stays_red_when_a_huge_error_becomes_a_large_one(tmp_path):
+    case = known.faults()["hidden-rows"].case
+    row = Row(answer="dv", sequence=0, position=0, head=0, error=1e38, bound=0.5)
+    fault = Fault(symptom="wrong gradients", detail="", row=row)
+    finding = Finding(fault=fault, traits=[], case=case, first_case={}, found_after=0)
+    (tmp_path / "repeat.py").write_text(
+        script.write(finding, Search(kernel="flash"), SUBJECTS["flash"], "cpu")
+    )
+    assert status_of(tmp_path / "repeat.py") == 1

@@ -46,12 +46,21 @@ def reserved(need: int, device: str) -> Iterator[None]:
     torch.cuda.set_per_process_memory_fraction(min(1.0, allowed / total))
     if need > _SMALL:
         torch.empty(need, dtype=torch.uint8, device=device)  # PyTorch's allocator keeps the block.
+    refusals = _refusals()
     try:
         yield
     except Exception as error:
-        if is_exhausted(error) and torch.cuda.mem_get_info()[0] > fair:
+        # An extension may replace the allocator's error with one of its own.
+        if not (is_exhausted(error) or _refusals() > refusals):
+            raise
+        if torch.cuda.mem_get_info()[0] > fair:
             raise TooLarge("it takes far more memory than its inputs and results") from None
-        raise
+        raise MemoryError from None
+
+
+def _refusals() -> int:
+    """How often PyTorch's allocator has run out of memory."""
+    return int(torch.cuda.memory_stats_as_nested_dict()["num_ooms"])
 
 
 def release(device: str) -> bool:
