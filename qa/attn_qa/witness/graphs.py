@@ -39,10 +39,10 @@ def watch(torch: Any) -> None:
         capturing[torch.cuda.current_device()] = _graphs[self] = Graph()
 
     @functools.wraps(end)
-    def capture_end(self: Any) -> None:
+    def capture_end(self: Any, *args: Any, **kwargs: Any) -> None:
         for device in [device for device, graph in capturing.items() if graph is _graphs.get(self)]:
             del capturing[device]
-        end(self)
+        end(self, *args, **kwargs)
 
     @functools.wraps(launch)
     def counted_replay(self: Any) -> None:
