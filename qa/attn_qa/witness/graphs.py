@@ -31,7 +31,9 @@ def watch(torch: Any) -> None:
     from .calls import replay
 
     kind = torch.cuda.CUDAGraph
-    begin, end, launch = kind.capture_begin, kind.capture_end, kind.replay
+    # Newer releases end a capture in two steps, and take only the first after an error.
+    ending = "capture_end_pre" if "capture_end_pre" in vars(kind) else "capture_end"
+    begin, end, launch = kind.capture_begin, getattr(kind, ending), kind.replay
 
     @functools.wraps(begin)
     def capture_begin(self: Any, *args: Any, **kwargs: Any) -> None:
@@ -53,4 +55,5 @@ def watch(torch: Any) -> None:
             untraced.run(replay, graph, functools.partial(launch, self))
 
     untraced.hide(capture_begin, capture_end, counted_replay)
-    kind.capture_begin, kind.capture_end, kind.replay = capture_begin, capture_end, counted_replay
+    kind.capture_begin, kind.replay = capture_begin, counted_replay
+    setattr(kind, ending, capture_end)
