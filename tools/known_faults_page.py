@@ -19,7 +19,7 @@ writes a script for those that it has:
 $ attn-qa fuzz --known --save-faults faults
 ```
 
-Each was seen on the stack that it names. The ways around follow from what a fault needs, and not all have been run.
+Each was seen on the stack that it names. Not all of the ways around have been run.
 `python tools/known_faults_page.py` makes this page from `qa/attn_qa/fuzz/known.yaml`."""
 
 
