@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import PurePosixPath
 from typing import Any
 
 from attn_qa import repository
-from attn_qa.gate import kernel_pins, locks
+from attn_qa.gate import declarations, kernel_pins, locks
 from attn_qa.gate.base import Base
 from attn_qa.gate.diff import Change, changes_since
 from attn_qa.gate.event import Event
@@ -17,6 +18,11 @@ from attn_qa.report import plan
 
 Due = dict[str, str]  # The reason, by suite.
 BY_TIER = "its tier"
+
+_CODE = (
+    *(".py", ".pyx", ".sh", ".bash", ".c", ".cc", ".cpp", ".cu", ".h", ".hpp", ".cuh"),
+    *(".toml", ".ini", ".cfg"),
+)
 
 
 def due_suites(matrix: Matrix, event: Event, base: Base | None) -> Due:
@@ -66,10 +72,14 @@ class _PullRequest:
         yield from (f"{name} changes" for name, record in after.items() if before.get(name) != record)
         for name in suite.environment:
             if name not in self._moved_kernels:
-                self._moved_kernels[name] = next(self._kernel_moves(name, base.commit), None)
+                asked = declarations.moves(self._matrix, name, base.commit, self._changes, self._ignored)
+                self._moved_kernels[name] = next(chain(self._kernel_moves(name, base.commit), asked), None)
             yield from filter(None, [self._moved_kernels[name]])
+        tests = self._tests
         for change in self._changes:
-            if self._counts(change) and self._tests and self._tests.are_reached(suite, change):
+            if tests and (
+                tests.is_named(suite, change) or (self._counts(change) and tests.are_reached(suite, change))
+            ):
                 yield f"{change.path} changes, which it uses"
 
     def _kernel_moves(self, name: str, commit: str) -> Iterator[str]:
@@ -95,8 +105,8 @@ class _PullRequest:
             yield from (f"{each.path} changes, which a kernel package is built from" for each in changed)
 
     def _counts(self, change: Change) -> bool:
-        """`ignore_paths` may hide a page among tests or a kernel's sources, but no code or settings."""
-        is_code = change.may_be_folder or change.path.suffix in (".py", ".toml", ".ini", ".cfg")
+        """`ignore_paths` may hide pages or data among tests or a kernel's sources, but never code."""
+        is_code = change.may_be_folder or change.path.suffix in _CODE
         return is_code or change not in self._ignored
 
 

@@ -110,19 +110,17 @@ def losses(old: Builds, new: Builds, patterns: set[str]) -> Iterator[str]:
 
 def local_places(builds: Builds, patterns: set[str]) -> set[Path]:
     """Where kernel packages are built from, such as a submodule. Their pins stay the same as they change."""
-    return {
-        each.place for name in builds if _is_kernel(name, patterns) for each in builds[name] if each.place
-    }
+    return {each.place for name in builds if is_kernel(name, patterns) for each in builds[name] if each.place}
 
 
-def _is_kernel(name: str, patterns: set[str]) -> bool:
+def is_kernel(name: str, patterns: set[str]) -> bool:
     return name not in _NO_KERNEL and any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
 def _changed(old: Builds, new: Builds, patterns: set[str]) -> Iterator[tuple[str, set[Build], set[Build]]]:
     for name in sorted(old | new):
         before, after = old.get(name, set()), new.get(name, set())
-        if before != after and _is_kernel(name, patterns):
+        if before != after and is_kernel(name, patterns):
             yield name, before, after
 
 

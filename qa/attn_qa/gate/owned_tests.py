@@ -2,7 +2,6 @@
 
 import ast
 import functools
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
@@ -13,8 +12,9 @@ from tomlkit.exceptions import TOMLKitError
 
 from attn_qa import files, repository
 from attn_qa.gate.diff import Change, is_inside
-from attn_qa.matrix import Matrix, Step, Suite
-from attn_qa.matrix.ownership import files_in, is_test_file
+from attn_qa.gate.named_files import NamedFiles, steps_of
+from attn_qa.matrix import Matrix, Suite
+from attn_qa.matrix.ownership import files_in, is_test_file, test_files_in
 
 _PYTEST_FILES = ("conftest.py", "pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml")
 _SHARED_SETTINGS = ("pyproject.toml", "setup.cfg", "tox.ini")
@@ -25,7 +25,7 @@ class OwnedTests:
     def __init__(self, matrix: Matrix, base_commit: str) -> None:
         self._matrix, self._base_commit = matrix, base_commit
         self._owned = {name: set(_owned(matrix, suite)) for name, suite in matrix.suites.items()}
-        self._named = {name: _named(matrix, suite) for name, suite in matrix.suites.items()}
+        self._named = {name: NamedFiles(matrix, suite) for name, suite in matrix.suites.items()}
         self._all_owned = set[PurePosixPath]().union(*self._owned.values())
         self._test_folders = set(map(PurePosixPath, matrix.test_folders))
         # A suite's tests need not lie in `test_folders`.
@@ -34,9 +34,15 @@ class OwnedTests:
         }
         self._imported: dict[str, set[str]] = {}
 
+    def is_named(self, suite: Suite, change: Change) -> bool:
+        named = self._named[suite.name]
+        is_module = change.path.suffix == ".py" and not _names(change.path).isdisjoint(named.modules)
+        return is_module or named.holds(change.path)
+
     def are_reached(self, suite: Suite, change: Change) -> bool:
         owned, path = self._owned[suite.name], change.path
-        if any(map(change.touches, owned)) or any(is_inside(each, path) for each in self._named[suite.name]):
+        places = self._named[suite.name].places
+        if any(map(change.touches, owned)) or any(is_inside(each, path) for each in places):
             return True
         if self._is_above(path, owned) and self._changes_pytest(path):
             return True
@@ -94,8 +100,8 @@ class OwnedTests:
         if suite.name not in self._imported:
             owned = self._owned[suite.name]
             conftests = {folder / "conftest.py" for path in owned for folder in path.parents}
-            places = owned | conftests | {path for path in self._named[suite.name] if path.suffix == ".py"}
-            unread = {path for place in places for path in self._python_files(place)}
+            scripts = {path for path in self._named[suite.name].places if path.suffix == ".py"}
+            unread = {path for place in owned | conftests | scripts for path in self._python_files(place)}
             read: set[PurePosixPath] = set()
             names: set[str] = set()
             while unread:
@@ -107,22 +113,15 @@ class OwnedTests:
 
 
 def _owned(matrix: Matrix, suite: Suite) -> Iterator[PurePosixPath]:
-    for step in () if suite.fuzz else _steps(suite):
+    for step in () if suite.fuzz else steps_of(suite):
         # A command that names no tests may run any.
-        yield from (PurePosixPath(test.partition("::")[0]) for test in step.tests or matrix.test_folders)
+        tests = step.tests or matrix.test_folders or _places_of_tests(matrix.root)
+        yield from (PurePosixPath(test.partition("::")[0]) for test in tests)
 
 
-def _named(matrix: Matrix, suite: Suite) -> set[PurePosixPath]:
-    """The files that its commands and its machines' setup may name, such as a script or a list of pins."""
-    texts = [text for step in _steps(suite) for text in (*(step.command or ()), *step.args)]
-    for name in suite.architectures:
-        texts += matrix.architectures[name].setup + matrix.architectures[name].launcher
-    words = {word for text in texts for word in (text, *re.findall(r"[\w./+-]+", text))}
-    return {path for path in map(PurePosixPath, words) if path.name and not path.is_absolute()}
-
-
-def _steps(suite: Suite) -> list[Step]:
-    return [step for name in suite.environment for step in suite.steps_in(name)]
+def _places_of_tests(root: Path) -> set[str]:
+    tests = (file.relative_to(root) for file in test_files_in(root))
+    return {str(test.parent if test.parent.name else test) for test in tests}
 
 
 def _tools(pyproject: bytes) -> Any:

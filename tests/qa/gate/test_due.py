@@ -157,6 +157,80 @@ def test_what_a_machines_setup_installs_from_counts(pull):
     assert "l3" in pull.due()
 
 
+@pytest.mark.parametrize(
+    ("command", "changed", "due"),
+    [
+        ("env --chdir=ci bash run.sh", "ci/run.sh", True),
+        ("bash ci/run.sh", "ci/lib/inner.sh", True),
+        ("bash ci/run.sh", "ci/pins.txt", True),
+        ("bash ci/run.sh", "ci/other.sh", False),
+        ("bash ci/run.sh", "README.md", False),
+        ("make gpu", "Makefile", True),
+        ("make gpu", "ci/pins.txt", True),
+        ("python -m ci.smoke", "ci/smoke.py", True),
+        ("pytest -p smoke", "ci/smoke.py", True),
+    ],
+)
+def test_what_a_command_runs_counts_from_any_folder_and_cannot_be_ignored(pull, command, changed, due):
+    pull.l3["command"] = command.split()
+    pull.matrix["ci"]["ignore_paths"] = ["**"]
+    pull.begin(
+        {
+            "Makefile": "gpu:\n\tsh ci/run.sh\n",
+            "ci/run.sh": '# See README.md\n. "$(dirname "$0")/lib/inner.sh"\n',
+            "ci/lib/inner.sh": "pip install -r pins.txt || sh run.sh\n",
+        }
+    )
+    pull.edit(changed)
+    assert ("l3" in pull.due()) == due
+
+
+@pytest.mark.parametrize(("name", "due"), [("tests/gpu/test_gpu.py", True), ("src/model.py", False)])
+def test_a_command_owns_every_test_where_the_matrix_names_no_test_folder(pull, name, due):
+    del pull.l3["tests"]
+    pull.l3["command"], pull.matrix["test_folders"] = ["python", "-m", "unittest"], []
+    pull.begin()
+    pull.edit(name)
+    assert ("l3" in pull.due()) == due
+
+
+@pytest.mark.parametrize("name", ["tests/gpu/reference.cu", "tests/gpu/launch.sh"])
+def test_code_in_any_language_cannot_be_ignored_among_tests(pull, name):
+    pull.matrix["ci"]["ignore_paths"] = ["**"]
+    pull.begin()
+    pull.edit(name)
+    assert pull.due() == {"l3"}
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "due"),
+    [
+        ("pyproject.toml", "[project]\ndependencies = ['flash-attn-4==4.0.0b43']", True),
+        ("uv.lock", "", True),
+        ("requirements/gpu.txt", "torch==2.12.0", True),
+        ("environment.yml", "dependencies: [pytorch=2.12]", True),
+        ("docker/Dockerfile.ci", "FROM pytorch:26.01", True),
+        ("docs/requirements.txt", "flash_attn==2.8.3", True),
+        ("docs/requirements.txt", "sphinx==9", False),
+        ("src/model.py", "import torch", False),
+    ],
+)
+def test_an_existing_python_is_due_when_what_it_is_installed_from_changes(pull, name, text, due):
+    pull.matrix["environments"]["fa4"] = {"generation": "fa4", "existing": True}
+    pull.begin()
+    write_files(pull.root, {name: text})
+    assert ("l3" in pull.due()) == due
+
+
+@pytest.mark.parametrize(("old", "new", "due"), [("b43", "b44", True), ("14", "15", False)])
+def test_a_kernels_pin_that_moves_in_the_project_and_not_in_its_lock_counts(pull, old, new, due):
+    text = "[project]\nname = 'a'\ndependencies = [\n'flash-attn-4==4.0.0b43',\n'rich==14',\n]"
+    pull.matrix["environments"]["fa4"]["project"] = "editable"
+    pull.begin({"pyproject.toml": text})
+    write_files(pull.root, {"pyproject.toml": text.replace(old, new)})
+    assert ("l3" in pull.due()) == due
+
+
 def test_a_file_that_one_suite_names_does_not_make_its_folder_that_suites_alone(pull):
     pull.l0["args"] = ["--cases=tests/data/a.json"]
     pull.begin({"tests/data/a.json": ""})
@@ -362,7 +436,7 @@ def test_the_other_tiers_skip_nothing(pull, tier):
     pull.gate("--event", tier).failed("1 passed, 1 missing")
 
 
-def test_a_pull_pullthat_changes_nothing_is_not_taken_for_one_of_docs(pull):
+def test_a_pull_request_that_changes_nothing_is_not_taken_for_one_of_docs(pull):
     assert pull.due() == {"l0"}
 
 
