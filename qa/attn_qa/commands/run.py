@@ -8,7 +8,7 @@ from pathlib import Path
 
 from attn_qa import files
 from attn_qa.ci.github import watched
-from attn_qa.ci.github.annotations import commands_stopped
+from attn_qa.ci.github.annotations import commands_stopped, in_actions
 from attn_qa.errors import QaError
 from attn_qa.matrix import load
 from attn_qa.model.kernel import BUILT_IN, KernelFamily
@@ -113,7 +113,7 @@ def run(args: argparse.Namespace) -> int:
         record=args.record,
         budget=BUDGET if args.budget is None else args.budget,
         seed=new_seed() if args.seed is None else args.seed,
-        observe=bool(args.json),
+        observe=bool(args.json) or in_actions(),  # The job's summary must not quote a variable either.
     )
     found, calls, tests = witness(request)
     blocks = list(report.page(found, calls, tests, [named.kernel for named in expected]))

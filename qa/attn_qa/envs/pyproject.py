@@ -39,7 +39,7 @@ class _Table(BaseModel):
 
 
 class _Project(_Table):
-    name: str | None = None
+    name: str | None = Field(default=None, pattern=r"^[A-Za-z0-9._-]*$")
     requires_python: str = ""
     dependencies: list[str] = []
     optional_dependencies: dict[str, list[str]] = {}

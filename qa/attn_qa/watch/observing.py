@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from attn_qa import repository
+from attn_qa import masking, repository
 from attn_qa.ci.github import watched
+from attn_qa.model.kernel import BUILT_IN
 from attn_qa.model.observed import Asked, KernelUse, Observed, PytestRun
 from attn_qa.model.result import Counts, Gpu
 from attn_qa.run import hardware
@@ -25,7 +26,10 @@ def observe(
 ) -> Observed:
     root, tests = repository.root_of(Path.cwd()), sessions.together()
     processes = [event for kind, event in events if kind == "python"]
-    shown, withheld = variables.of_the_tests(os.environ, _sources(words, processes, root), root)
+    pythons, kernels = packages.pythons(processes), tuple(_kernels(calls))
+    names = [str(root), repr(pythons), repr(asked), *BUILT_IN, *(repr(each.hub) for each in kernels)]
+    names += (path for each in sessions for path in each.paths)
+    shown, withheld = _variables(words, _sources(words, processes, root), names, root)
     capabilities = sorted(calls.contexts | {str(call.device) for call in calls.ran if _on_a_gpu(call)})
     visible = hardware.detect().visible if capabilities else ()
     itself = int(is_a_test_itself(tests, calls))
@@ -35,7 +39,7 @@ def observe(
         seconds=round(seconds, 1),
         scheduled=watched.is_scheduled(),
         asked=asked,
-        pythons=packages.pythons(processes),
+        pythons=pythons,
         variables=shown,
         withheld=tuple(withheld),
         gpus=tuple(Gpu(name=gpu.name, capability=gpu.capability) for gpu in visible),
@@ -62,8 +66,21 @@ def observe(
         ),
         skip_reasons={reason: len(names) for reason, names in sorted(tests.left_out.items())},
         gpu_tests=tuple(sorted(tests.passed & set(_gpu_tests(events, sessions, calls)))),
-        kernels=tuple(_kernels(calls)),
+        kernels=kernels,
     )
+
+
+def _variables(
+    words: Sequence[str], sources: Sequence[Path], names: Sequence[str], root: Path
+) -> tuple[dict[str, str], list[str]]:
+    """The values that are not shown are masked from now on, but never in the `names` that a suite needs."""
+    texts = [path.read_text(errors="replace") for path in sources]
+    masking.learn(public=map(masking.mask, names))
+    variables.hide_credentials(os.environ)
+    shown, withheld = variables.of_the_tests(os.environ, texts, root)
+    masking.learn(public=map(masking.mask, [*words, *shown.values()]))
+    variables.hide_withheld((os.environ[name] for name in withheld), texts)
+    return shown, withheld
 
 
 def _on_a_gpu(call: Call) -> bool:

@@ -14,6 +14,7 @@ from packaging.utils import canonicalize_name
 
 from attn_qa.installed import markers_for, on_path, requirements_of, source_url
 from attn_qa.model.observed import Package, Python
+from attn_qa.watch.variables import without_credentials
 
 Event = dict[str, Any]
 
@@ -68,6 +69,7 @@ def _package(
 ) -> Package:
     direct = json.loads(installed.read_text("direct_url.json") or "{}")
     installer = (installed.read_text("INSTALLER") or "").strip()
+    url = source_url(installed) if installer != "conda" else None  # conda keeps where it was built.
     editable = bool(direct.get("dir_info", {}).get("editable"))
     if record := installed.read_text("RECORD"):
         site = str(installed.locate_file(""))
@@ -80,9 +82,7 @@ def _package(
         name=name,
         version=installed.version,
         installer=installer,
-        url=source_url(installed)
-        if installer != "conda"
-        else None,  # conda keeps the folder that it was built in.
+        url=url and without_credentials(url),
         editable=editable,
         requires=tuple(str(each) for each in requires if not each.url),
         used=used or editable,

@@ -6,7 +6,7 @@ that the project's own code has anyway.
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from attn_qa import masking
@@ -25,13 +25,43 @@ _OF_THE_JOB = re.compile(
 )
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{2,}")  # Any code holds shorter words by chance.
 _SWITCH = re.compile(r"(?i)-?\d{0,3}|true|false|yes|no|on|off")
+_SHORT_WORD = re.compile(r"[a-z]{,7}")  # It names a backend, say, and other texts hold it by chance.
+# A long run of letters and digits, or the password of user:password@host.
+_CREDENTIAL = re.compile(r"(?ai)(?<![a-z\d])(?=[a-z]*\d)(?=\d*[a-z])[a-z\d]{16,}|(?<=\w:)[^\s:/@]+(?=@\w)")
+
+
+def hide_credentials(variables: Mapping[str, str]) -> None:
+    """From now on, mask what looks like one in any variable, since a command's words may hold its value."""
+    values = (value for name, value in variables.items() if not _OF_THE_JOB.fullmatch(name))
+    masking.learn(each for value in values if not _is_a_place(value) for each in _CREDENTIAL.findall(value))
+
+
+def hide_withheld(values: Iterable[str], known: Iterable[str]) -> None:
+    """A test may quote one in its id, a skip or a failure. What the `known` texts show anyway is left."""
+    text = "\n".join(known)
+    unknown = (value for value in values if value not in text and not _is_a_place(value))
+    masking.learn(value for value in unknown if not _SHORT_WORD.fullmatch(value))
+
+
+def without_credentials(url: str) -> str:
+    """A private index may take its token as a folder, or as a parameter of any name."""
+    url = re.sub(r"(?<=\?)[^#]+", masking.MASK, url)
+    return re.sub(r"(?<=/)[\w-]+(?=/)", _masked_folder, url) if url.startswith("http") else url
+
+
+def _masked_folder(folder: re.Match[str]) -> str:
+    is_hash = re.fullmatch(r"[0-9a-f]{40,}", folder[0])
+    return masking.MASK if _CREDENTIAL.search(folder[0]) and not is_hash else folder[0]
+
+
+def _is_a_place(value: str) -> bool:
+    return value.startswith(("/", "./", "../", "~/"))
 
 
 def of_the_tests(
-    variables: Mapping[str, str], sources: Iterable[Path], repository: Path
+    variables: Mapping[str, str], texts: Sequence[str], repository: Path
 ) -> tuple[dict[str, str], list[str]]:
-    """Those with their values, and the names of the others. `sources` are the project's files that ran."""
-    texts = [path.read_text(errors="replace") for path in sources]
+    """Those with their values, and the names of the others. `texts` are the project's files that ran."""
     quoted = {word for text in texts for word in re.findall(r"""(?<=["'])[\w.:+-]+(?=["'])""", text)}
     named = quoted | {name for text in texts for name in re.findall(r"\$\{?(\w+)", text)}
     shown, withheld = {}, []

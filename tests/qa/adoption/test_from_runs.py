@@ -13,9 +13,11 @@ from init_project import PLAIN_TEST, asked, checked, pyproject
 from run.conftest import DRIVER, FA4_INTERFACE
 from uv import find_uv_bin
 
+from attn_qa.adopt.origin import find_origin
 from attn_qa.errors import QaError
 from attn_qa.matrix.editing import set_environment
 from attn_qa.results import read_result
+from attn_qa.watch.variables import without_credentials
 
 FA4 = {"flash_attn/cute/__init__.py": "", "flash_attn/cute/interface.py": FA4_INTERFACE}
 TESTS = """\
@@ -174,6 +176,59 @@ def test_tests_that_ran_in_workers_are_counted_once(team):
     assert team.passes_as("l0_cpu", report).skip_reasons == {"later": 1}
 
 
+QUOTING = """\
+import os, pytest
+@pytest.mark.parametrize("login", [os.environ["DB_LOGIN"]])
+def test_id(login): pass
+def test_login(): pytest.skip("the store turned away " + os.environ["DB_LOGIN"])
+def test_backend(): pytest.skip("not for " + os.environ["BACKEND"])
+"""
+
+
+def test_a_value_that_the_report_withholds_is_quoted_nowhere(team):
+    write_files(team.root, {"tests/test_b.py": QUOTING})
+    variables = {
+        "DB_LOGIN": "hunter2",
+        "BACKEND": "sglang",
+        "ATTN_LICENCE": "hunter2a8Xk29dLq0Zp",
+        "TORCH_STORE": "me:hunter2b@db",
+        "TORCH_CUDA_ARCH_LIST": "9.0a",
+    }
+    report = team.watch("pytest", **variables)
+    team.command("init", "--from", report).succeeded("may read ATTN_LICENCE, BACKEND, DB_LOGIN")
+    assert "hunter2" not in report.read_text() + (team.root / "matrix.yaml").read_text()
+    suite = checked().suites["l0_cpu"]
+    assert suite.allowed_skips == ("not for sglang", "the store turned away")
+    assert suite.variables == {"TORCH_CUDA_ARCH_LIST": "9.0a"}
+
+
+def test_a_credential_that_a_variable_put_into_the_command_is_masked(team):
+    report = team.watch("pytest", "-o", "cache_dir=.nox/a8Xk29dLq0Zp77Tq", ANY_NAME="a8Xk29dLq0Zp77Tq")
+    assert "a8Xk" not in report.read_text()
+    team.command("init", "--from", report).failed("its command held a secret")
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("https://host/t/a8Xk29dLq0Zp77Tq/a-1.whl", "https://host/t/****/a-1.whl"),
+        ("https://host/a-1.whl?k=word#subdirectory=b", "https://host/a-1.whl?****#subdirectory=b"),
+        (f"https://host/packages/{'a1' * 30}/a-1+cu12torch2cxx11abiTRUE.whl", None),
+        (f"git+https://host/a.git@{'a1' * 20}", None),
+    ],
+)
+def test_a_packages_url_keeps_no_token(url, shown):
+    assert without_credentials(url) == (shown or url)
+
+
+@pytest.mark.parametrize(("query", "origin"), [("", "attn-qa @ https://host/a.whl"), ("?k=word", None)])
+def test_the_matrix_does_not_name_a_signed_url_of_attn_qa(tmp_path, monkeypatch, query, origin):
+    direct = json.dumps({"url": f"https://host/a.whl{query}"})
+    write_files(tmp_path, {"attn_qa-1.dist-info/direct_url.json": direct})
+    monkeypatch.syspath_prepend(tmp_path)
+    assert find_origin(tmp_path) == origin
+
+
 def test_a_checkout_that_would_hide_the_installed_package_stays_off_the_path(team):
     files = {
         "engine/__init__.py": "raise SystemExit('not built')",
@@ -223,6 +278,30 @@ class TestOneReport:
     def test_one_that_cannot_give_a_suite_is_refused(self, team, changed, fields, options, cause):
         team.command("init", "--from", changed(**fields), *options).failed(cause)
         assert not (team.root / "matrix.yaml").exists()
+
+    @pytest.mark.parametrize(
+        ("reason", "allowed"),
+        [
+            ("/data/llama is not available", "/data/llama is not available"),
+            ("{root}/weights is not available", "/weights is not available"),
+            ("no /tmp/pytest-3/a", "no /tmp/pytest-3/a"),
+            ("nothing was cached in /tmp/pytest-3/a", "nothing was cached in"),
+            ("needs a GPU\nsorry", "needs a GPU"),
+        ],
+    )
+    def test_a_skip_is_not_cut_down_to_words_that_allow_others(self, team, changed, reason, allowed):
+        root = json.loads(changed().read_text())["observed"]["repository"]
+        team.command("init", "--from", changed(skip_reasons={reason.format(root=root): 1})).succeeded()
+        assert checked().suites["l0_cpu"].allowed_skips == (allowed,)
+
+    def test_it_says_that_tests_outside_pytest_are_not_counted(self, team, changed):
+        team.command("init", "--from", changed(pytest_runs=[])).succeeded(
+            "How many tests l0_cpu runs or skips"
+        )
+
+    def test_a_projects_name_that_uv_refuses_is_blamed_on_its_file(self, team):
+        write_files(team.root, {"pyproject.toml": "[project]\nname = 'my project'"})
+        team.command("init", "--no-lock").failed("pyproject.toml: project.name")
 
     def test_a_matrix_is_replaced_only_by_force(self, team, changed):
         team.command("init", "--from", changed()).succeeded()

@@ -48,6 +48,13 @@ def test_the_summary_and_the_annotations_name_each_fault(run, tmp_path):
     assert "hunter2" not in summary + done.stderr
 
 
+def test_a_variable_of_any_name_that_a_test_quotes_is_masked(run, tmp_path):
+    write_files(tmp_path, {"sub/tests/test_it.py": "import os\ndef test_it(): assert 0, os.environ['LOGIN']"})
+    done = run(LOGIN="open-sesame")
+    assert "AssertionError: ****" in done.stderr
+    assert "sesame" not in (tmp_path / "summary").read_text() + done.stderr
+
+
 def test_a_pass_has_a_summary_and_no_annotation(run, tmp_path):
     done = run(tests=["-k", "calls"])
     assert (done.returncode, "::error" in done.stderr) == (0, False)

@@ -9,7 +9,7 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
-from attn_qa.adopt.declared.requirements import local
+from attn_qa.envs.lock.inputs import with_dot
 
 
 def requirements(table: Mapping[str, Any]) -> Iterator[tuple[Requirement, Mapping[str, Any]]]:
@@ -39,7 +39,7 @@ def place(entry: Mapping[str, Any]) -> str | None:
         return f"git+{repository}{revision}{subdirectory}"
     if "url" in entry:
         return f"{entry['url']}{subdirectory}"
-    return local(entry["path"]) if "path" in entry else None
+    return with_dot(entry["path"]) if "path" in entry else None
 
 
 def specifier(text: str) -> SpecifierSet:

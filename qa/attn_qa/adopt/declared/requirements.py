@@ -6,6 +6,7 @@ from typing import NamedTuple
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
 
+from attn_qa.envs.lock.inputs import with_dot
 from attn_qa.envs.lock.lockfile import file_name
 from attn_qa.errors import QaError
 
@@ -25,15 +26,10 @@ def wheel_of(place: str | None) -> Wheel | None:
     return Wheel(name, str(version), next(pythons, None))
 
 
-def local(path: str) -> str:
-    """Spelled so that no installer takes it for a package's name."""
-    return path if path.startswith(("./", "../", "/")) or "://" in path else f"./{path}"
-
-
 def named_requirement(text: str) -> Requirement | None:
     """A bare URL or path has a name if it is a wheel's, or says #egg=."""
     if "@" not in text.split("/")[0] and (wheel := wheel_of(text.split(";")[0].strip())):
-        text = f"{wheel.name} @ {local(text)}"
+        text = f"{wheel.name} @ {with_dot(text)}"
     elif egg := re.fullmatch(r"([\w+]+://[^#]*)#(.*?)&?egg=([\w.-]+)&?(.*)", text):
         text = f"{egg[3]} @ {egg[1]}#{'&'.join(filter(None, (egg[2], egg[4])))}".removesuffix("#")
     try:

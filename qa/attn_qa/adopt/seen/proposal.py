@@ -9,6 +9,7 @@ from attn_qa.adopt.notes import Notes, listed
 from attn_qa.adopt.proposal import LEVELS, Proposal, without_empty
 from attn_qa.adopt.seen import commands, suites
 from attn_qa.adopt.seen.reports import Run
+from attn_qa.installed import markers_for
 from attn_qa.model.kernel import GENERATIONS
 
 _BRING_IT = (
@@ -19,7 +20,7 @@ _BRING_IT = (
 
 
 def propose(runs: Sequence[Run], notes: Notes) -> Proposal:
-    proposal, names = Proposal(python=_short(runs[0].python.version)), dict[str, str]()
+    proposal, names = Proposal(python=_environment(runs[0])["python"]), dict[str, str]()
     for run in runs:
         environment, kind = _environment(run), _kind(run)
         key = repr([environment, [(each.name, each.version) for each in run.python.packages]])
@@ -47,10 +48,6 @@ def _kind(run: Run) -> str:
     return run.generation if run.generation != "none" else "gpu" if run.seen.capabilities else "cpu"
 
 
-def _short(version: str) -> str:
-    return ".".join(version.split(".")[:2])
-
-
 def _unused(name: str, run: Run, taken: Collection[str]) -> str:
     """A second one is named after its report."""
     stem = re.sub(r"[^a-z0-9]+", "_", run.file.stem.lower())[:40]
@@ -69,7 +66,7 @@ def _environment(run: Run) -> dict[str, Any]:
         "generation": run.generation,
         "existing": True,
         "executable": run.inside(python.executable) or (None if python.on_path else python.executable),
-        "python": _short(python.version),
+        "python": markers_for(python.version)["python_version"],
         "alongside": sorted(present - {run.generation}),
         "hub_kernel": hub and {"repository": hub[0], "revision": hub[1]},
         "project": project and ("editable" if project.editable else "wheel"),
@@ -96,6 +93,10 @@ def _explain(title: str, suite: dict[str, Any], run: Run, notes: Notes) -> None:
     if seen.capabilities and (idle := set(run.report.passed_tests) - set(seen.gpu_tests)):
         notes.decided.append(
             f"{title}: {len(idle)} of its tests were not seen to use the GPU: {listed(sorted(idle), 2)}."
+        )
+    if not seen.pytest_runs:
+        notes.unknown.append(
+            f"How many tests {title} runs or skips. Outside pytest, a command counts as one."
         )
     if seen.skip_reasons:
         skips = listed((f"{reason!r} ({count})" for reason, count in seen.skip_reasons.items()), 8)

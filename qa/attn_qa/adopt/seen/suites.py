@@ -12,6 +12,7 @@ from attn_qa.model.observed import KernelUse
 from attn_qa.model.suite import ALWAYS, Suite
 
 _FALLBACK = "math"
+_SHORTEST_PIECE = 12
 _SLOWER = 3  # A busy runner, or a cold cache of kernels.
 
 
@@ -27,7 +28,7 @@ def requirements(run: Run) -> dict[str, Any]:
         "witness": [kernel_name(name) for name in kernels if name != run.generation],
         "verify": seen.asked.verify,
         "allowed_unverified": list(dict.fromkeys(seen.asked.allowed_unverified)),
-        "allowed_skips": list(dict.fromkeys(filter(None, map(_lasting_part, seen.skip_reasons)))),
+        "allowed_skips": list(dict.fromkeys(_lasting_part(reason, run) for reason in seen.skip_reasons)),
         "min_passed": seen.counts.passed,
     }
     if kernels:
@@ -89,7 +90,9 @@ def _tests(calls: list[KernelUse], kernel: str, direction: str) -> set[str]:
     }
 
 
-def _lasting_part(reason: str) -> str:
-    """Its longest piece that the next run will repeat: no secret, absolute path or address, and one line."""
-    passing = rf"{re.escape(MASK)}| #[0-9a-f]{{4}}$|(?<![\w/.])/[\w.-]+/[\w./-]*|0x[0-9a-f]{{6,}}|[\x00-\x1f]"
-    return max(re.split(passing, reason), key=len).strip()
+def _lasting_part(reason: str, run: Run) -> str:
+    """Its longest piece that the next run will repeat, unless that is a scrap which other skips hold too."""
+    places = rf"(?<![\w/.])({re.escape(run.seen.repository)}(?![\w.-])|/tmp/[\w./-]*)"
+    passing = rf"{re.escape(MASK)}| #[0-9a-f]{{4}}$|{places}|0x[0-9a-f]{{6,}}|[\x00-\x1f]"
+    piece = max(re.sub(passing, "\n", reason).split("\n"), key=len).strip()
+    return piece if len(piece) >= _SHORTEST_PIECE else max(re.split(r"[\x00-\x1f]", reason), key=len)

@@ -70,7 +70,7 @@ def _read_into(
             inputs.index_options.append(f"--find-links={value if '://' in value else path.parent / value}")
         elif flag in ("-e", "--editable"):
             # uv keeps no clone to edit, so a git URL is installed as it would be without -e.
-            inputs.unnamed.append(value if value.startswith("git+") else f"-e {_with_dot(value)}")
+            inputs.unnamed.append(value if value.startswith("git+") else f"-e {with_dot(value)}")
         elif flag == "--no-index":
             inputs.index_options.append(flag)
         elif flag == "--no-config":
@@ -83,12 +83,12 @@ def _read_into(
         elif flag:
             continue
         elif re.match(r"[./]|[\w+]+://|[\w.+-]+(/|\.(whl|tar\.gz|zip)$)", line):
-            inputs.unnamed.append(_with_dot(line))
+            inputs.unnamed.append(with_dot(line))
         elif line:
             found.append(_requirement(line, path))
 
 
-def _with_dot(place: str) -> str:
+def with_dot(place: str) -> str:
     """uv repeats a path as it was written, and a lock knows one by its dot."""
     return place if re.match(r"[./$]|[\w+]+:|\S+ @ ", place) else f"./{place}"
 
