@@ -3,7 +3,8 @@
     python benchmarks/planted_faults.py --seed 1
 
 Each trial is a process of its own, which trains through PyTorch's flash kernel with a fault planted beneath
-it. The seed chooses the answer (the output, dq, dk or dv), the place and the step. Trials run side by side.
+it. The seed chooses the answer (the output, dq, dk or dv), the place and the step. Trials run side by side,
+and take about a second each.
 """
 
 import argparse

@@ -72,6 +72,7 @@ def compare(job: str, options: argparse.Namespace, report: Path) -> bool:
         print(own_turns, file=processes[name].stdin, flush=True)
         taken, results[name] = answer(processes[name])
         seconds[name] = sum(taken) + statistics.mean(taken[1:] or taken) * (turns - own_turns)
+        print(f"{job}, {name}: {seconds[name]:.3f} s", file=sys.stderr)  # A run may be cut short.
 
     with ThreadPoolExecutor(len(processes) if options.together else 1) as pool:
         list(pool.map(run, processes))
