@@ -41,6 +41,7 @@ class Cause:
     repeats: bool = True
     count: int = 1
     is_small: bool = False
+    cut_short: bool = False
 
     @property
     def fault(self) -> Fault:
@@ -65,6 +66,7 @@ class Cause:
             found_after=round(self.found_after, 1),
             count=self.count,
             repeats=self.repeats,
+            cut_short=self.cut_short,
             ran=self.outcome.ran,
         )
 
@@ -149,6 +151,7 @@ class Causes:
             if is_alike and other.fault.symptom == cause.fault.symptom:
                 other.count += 1
                 return
+        cause.cut_short = True
         self._keep(cause)
 
     def shrink_one(self, run: Run) -> bool:

@@ -175,10 +175,12 @@ flash-wide-window:
 
 flex-large-backward:
   kernels: [flex]
-  what: With q of over 2^31 elements, an output of over 2^32 and ALiBi, the last head's dk and dv are NaN.
+  what: >-
+    With q of over 2^31 elements and an output of over 2^32, the last head's gradients are wrong. With ALiBi, dk and dv were NaN in
+    both runs under `attn-qa fuzz`, but the case's script did not repeat that. Without ALiBi, a script found a row of dk 15% off.
   way_around: Split the heads.
   seen: ["torch 2.11.0, on an H200"]
-  symptoms: [gradients not finite]
+  symptoms: [gradients not finite, wrong gradients]
   needs: [[over 2^31 elements in q]]
   case: {heads: 32, kv_heads: 32, value_dim: 128, queries: [1067008], keys: [2064], alibi: true, backward: true}
 
@@ -231,7 +233,9 @@ fa3-padded-splits:
 
 fa3-padded-backward:
   kernels: [fa3]
-  what: With dense tensors, `seqused_q` and `seqused_k`, backward gives NaN or wrong gradients, even when the padding is zero.
+  what: >-
+    With dense tensors, `seqused_q` and `seqused_k`, dq is NaN when the padding holds NaN, or holds zeros while the scores are far below zero.
+    Searches also met NaN with zeros and ordinary scores, which their scripts did not repeat.
   way_around: Pack the sequences.
   seen: ["FA3 3.0.0 with torch 2.11.0, on an H200"]
   symptoms: [gradients not finite, wrong gradients]

@@ -49,7 +49,8 @@ class Finding(BaseModel):
     first_case: dict[str, Any]  # As it was drawn.
     found_after: float  # Seconds.
     count: int = 1
-    repeats: bool = True  # In a new process.
+    repeats: bool = True  # Unless a new process was tried, and did not repeat it.
+    cut_short: bool = False  # The time ran out before its cause was narrowed down.
     ran: list[str] = []
     known: str | None = None
     allowed: bool = False
@@ -60,7 +61,8 @@ class Finding(BaseModel):
         after = f", after a call that differs in {' and '.join(self.differences)}" if self.earlier else ""
         once = "" if self.repeats else ", which a new process did not repeat"
         needs = f" with {', '.join(self.traits)}" if self.traits and self.repeats else ""
-        return f"{self.fault.symptom}{needs}{after}{once}"
+        late = ", too late to narrow down" if self.cut_short else ""
+        return f"{self.fault.symptom}{needs}{after}{once}{late}"
 
 
 class Error(BaseModel):

@@ -9,9 +9,12 @@ import pytest
 
 from attn_qa.fuzz import extremes, known, shrink
 from attn_qa.fuzz.draw import Drawer
+from attn_qa.fuzz.findings import Causes
 from attn_qa.fuzz.fit import fit, need
+from attn_qa.fuzz.records import Fault, Outcome
 from attn_qa.fuzz.shrink import Calls
 from attn_qa.fuzz.traits import traits
+from attn_qa.fuzz.worker import OutOfTime
 from attn_qa.witness.families import SUBJECTS
 from attn_qa.witness.fuzzing import program, strides
 from attn_qa.witness.fuzzing.case import Case
@@ -110,3 +113,13 @@ def test_a_known_fault_s_case_is_valid_and_has_what_the_fault_needs(fault):
     for kernel in fault.kernels + fault.on_a_cpu:
         assert all(fit(case, SUBJECTS[kernel]) == case for case in (calls.case, *calls.earlier))
     assert any(traits(calls.case).keys() >= set(needs) for needs in fault.needs)
+
+
+def test_a_fault_at_the_end_of_a_search_is_kept_and_says_that_it_was_not_narrowed_down():
+    def no_time(calls, anew):
+        raise OutOfTime
+
+    causes, crash = Causes(ATTN), Outcome(status="fault", fault=Fault(symptom="crash", detail=""))
+    with pytest.raises(OutOfTime):
+        causes.add(Case(right=0), crash, [], no_time)
+    assert [each.finding().title for each in causes.all] == ["crash with causal, too late to narrow down"]
