@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=qa/matrix.schema.json
-# docs/matrix.md describes every field. After a change, `nox -s lint` names the files to regenerate.
+# docs/reference/matrix.md describes every field. After a change, `nox -s lint` names the files to regenerate.
 version: 1
 
 architectures:
@@ -69,9 +69,9 @@ ci:
   install: [./qa]
   checks: [lint]
   # Tests read the pages that are taken out again. `lint` checks the generated ones.
-  ignore_paths: [docs, "*.md", LICENSE, "!docs/matrix.md", "!docs/tutorial.md", "!README.md"]
+  ignore_paths: [docs, "*.md", LICENSE, "!docs/reference/matrix.md", "!docs/tutorial.md", "!README.md"]
 
-# What a suite's tests reach. Its own tests, record, environment and kernel pins always count: docs/ci.md.
+# What a suite's tests reach. Its own tests, record, environment and kernel pins always count: docs/guides/ci.md.
 x-paths:
   - &one_gpu [attn, "!attn/bench", "!attn/doctor", "!attn/integrations", "!attn/parallel", qa/attn_qa/witness]
   - &fa3_adapter [attn/backends/flash, "!attn/backends/flash/fa[24]*", qa/attn_qa/witness/families/fa3.py]
@@ -222,7 +222,7 @@ suites:
     min_passed: 536
     context_parallel: true
     variables: {ATTN_TEST_BACKENDS: "sdpa,math", CUDA_VISIBLE_DEVICES: ""}
-  l1_transformers_sweep: # A tiny model of every type against eager: docs/transformers-models.md.
+  l1_transformers_sweep: # A tiny model of every type against eager: docs/reference/transformers-models.md.
     level: L1
     environment: cpu
     architectures: [cpu]
@@ -422,7 +422,7 @@ suites:
     launches_nothing: true
     timeout: 7200
     when: [nightly, manual]
-  l3_rehearsal: # Every GPU suite above, as each GPU that it admits: docs/rehearsal.md.
+  l3_rehearsal: # Every GPU suite above, as each GPU that it admits: docs/guides/rehearsal.md.
     level: L3
     environment: fa4_rehearsal
     architectures: [cpu]

@@ -55,11 +55,12 @@ def lint(session: nox.Session) -> None:
         session.run(tool / "attn-qa", "lock", "--check")
         session.run(tool / "attn-qa", "schema", "--check", "qa/matrix.schema.json")
         session.run(tool / "attn-qa", "generate", "--check")
-        session.run(cpu.python, "-m", "attn.backends.table", "--check", "docs/backends.md")
+        session.run(cpu.python, "-m", "attn.backends.table", "--check", "docs/reference/backends.md")
         session.run(qa.python, "tools/api_reference.py", "--check")
         session.run(qa.python, "tools/libraries_page.py", "--check")
         session.run(qa.python, "tools/known_faults_page.py", "--check")
         session.run(qa.python, "tools/bad_stacks.py", "--check")
+        session.run(tool / "pytest", "-q", "tests/qa/report/test_manual.py")  # Docs alone make no suite due.
         session.run(tool / "zizmor", "--offline", ".github/workflows")
         session.run(qa.python, "tools/actionlint.py")
         for venv, sources in ((qa, WITHOUT_TORCH), (cpu, WITH_TORCH)):

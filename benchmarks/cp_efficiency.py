@@ -213,7 +213,7 @@ def measure(bench: Bench, result: Figures) -> Iterator[str]:
 
 
 def report(result: Figures) -> Iterator[str]:
-    """Markdown, for docs/context-parallelism.md."""
+    """Markdown, for docs/measurements.md."""
 
     def table(head: Sequence[object], rows: Sequence[Sequence[object]]) -> Iterator[str]:
         yield ""

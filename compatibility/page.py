@@ -1,4 +1,4 @@
-"""The generated part of docs/fa4-compatibility.md."""
+"""The generated part of docs/reference/fa4-compatibility.md."""
 
 import re
 import textwrap
@@ -8,7 +8,7 @@ from pathlib import Path
 from attn.doctor.rules import fa4_rules
 from compatibility.table import DSL_WITH_QUACK, FA4_RELEASES, Cell, Stack
 
-PATH = Path(__file__).parents[1] / "docs" / "fa4-compatibility.md"
+PATH = Path(__file__).parents[1] / "docs/reference/fa4-compatibility.md"
 _START, _END = "<!-- compatibility: start -->", "<!-- compatibility: end -->"
 
 

@@ -1,4 +1,4 @@
-"""Write docs/api.md from the docstrings. With --check, print the difference and fail if there is one.
+"""Write docs/reference/api.md from the docstrings. With --check, print any difference and fail on it.
 
 It reads the sources and imports none of them, so it needs no torch.
 """
@@ -13,15 +13,15 @@ from pathlib import Path
 from attn_qa import files
 
 ROOT = Path(__file__).parents[1]
-PAGE = ROOT / "docs" / "api.md"
+PAGE = ROOT / "docs/reference/api.md"
 # Each module's guide, and its names if they are not those that it exports.
 MODULES: dict[str, tuple[str, list[str] | None]] = {
     "attn": ("attention.md", None),
-    "attn.compat": ("attention.md", None),
-    "attn.integrations.transformers": ("transformers.md", None),
+    "attn.compat": ("../guides/porting.md", None),
+    "attn.integrations.transformers": ("../guides/transformers.md", None),
     "attn.library": ("attention.md", []),
-    "attn.backends.base": ("contributing.md", ["Backend", "Capacity", "Unusable"]),
-    "attn_qa": ("adopting.md", None),
+    "attn.backends.base": ("../contributing.md", ["Backend", "Capacity", "Unusable"]),
+    "attn_qa": ("../guides/adopting.md", None),
     "attn_qa.matrix": ("matrix.md", ["load", "Matrix"]),
     "attn_qa.envs": ("environments.md", ["prepare", "Venv", "BrokenEnvironment"]),
 }
@@ -71,14 +71,13 @@ def signature(name: str, function: ast.FunctionDef) -> str:
     defaults = [None] * (len(positional) - len(arguments.defaults)) + [*arguments.defaults]
 
     def parameter(argument: ast.arg, default: ast.expr | None) -> str:
-        equals = " = " if argument.annotation else "="
-        return ast.unparse(argument) + (equals + ast.unparse(default) if default else "")
+        return f"{argument.arg}={ast.unparse(default)}" if default else argument.arg
 
     parts = [parameter(*pair) for pair in zip(positional, defaults, strict=True) if pair[0].arg != "self"]
     if arguments.vararg or arguments.kwonlyargs:
-        parts.append("*" + (ast.unparse(arguments.vararg) if arguments.vararg else ""))
+        parts.append("*" + (arguments.vararg.arg if arguments.vararg else ""))
     parts += map(parameter, arguments.kwonlyargs, arguments.kw_defaults)
-    parts += [f"**{ast.unparse(arguments.kwarg)}"] if arguments.kwarg else []
+    parts += [f"**{arguments.kwarg.arg}"] if arguments.kwarg else []
     returns = (
         f" -> {ast.unparse(function.returns)}" if function.returns and function.name != "__init__" else ""
     )
@@ -114,10 +113,11 @@ def code(text: str) -> str:
 def blocks() -> Iterator[str]:
     yield "# API reference"
     yield "`python tools/api_reference.py` makes this page from the docstrings."
+    yield "Both packages are annotated, so an editor shows the type of each argument."
     for module, (guide, names) in MODULES.items():
         tree = parse(module)
         assert tree is not None, f"there is no module {module}"
-        yield from (f"## `{module}`", ast.get_docstring(tree) or "", f"Guide: [{guide}]({guide}).")
+        yield from (f"## `{module}`", ast.get_docstring(tree) or "", f"Guide: [{Path(guide).name}]({guide}).")
         for name in exported(tree) if names is None else names:
             if node := find(module, name):
                 yield from (f"### `{name}`", *entry(name, node))
@@ -133,7 +133,7 @@ def main() -> int:
     old = PAGE.read_text(encoding="utf-8")
     if old != text:
         sys.stdout.writelines(difflib.unified_diff(old.splitlines(True), text.splitlines(True), "old", "new"))
-        print("docs/api.md is out of date: run `python tools/api_reference.py`.")
+        print("docs/reference/api.md is out of date: run `python tools/api_reference.py`.")
     return old != text
 
 

@@ -1,4 +1,4 @@
-"""Turn a recording from `attn-qa run --record` into weighted trials. docs/compare.md has its format."""
+"""Turn a recording from `attn-qa run --record` into weighted trials. Its format: docs/guides/compare.md."""
 
 from __future__ import annotations
 

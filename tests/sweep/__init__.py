@@ -1,1 +1,1 @@
-"""Tiny random models of every Transformers type, against eager: docs/transformers.md."""
+"""Tiny random models of every Transformers type, against eager: docs/guides/transformers.md."""

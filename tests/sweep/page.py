@@ -1,4 +1,4 @@
-"""Write docs/transformers-models.md from results.json. In tests/: python -m sweep.page [--run]"""
+"""Write docs/reference/transformers-models.md from results.json. In tests/: python -m sweep.page [--run]"""
 
 import argparse
 import json
@@ -6,7 +6,7 @@ from collections import defaultdict
 from pathlib import Path
 
 RESULTS = Path(__file__).with_name("results.json")
-PAGE = Path(__file__).parents[2] / "docs" / "transformers-models.md"
+PAGE = Path(__file__).parents[2] / "docs/reference/transformers-models.md"
 RIGHT, WRONG = "right", "wrong"
 # Two ways in which packed documents still meet, as they do under Transformers' own implementations.
 OTHER_LAYERS, NOT_PASSED = "other layers mix them", "not passed to attention"

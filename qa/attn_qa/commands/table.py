@@ -27,7 +27,23 @@ def generate(matrix: Matrix, *, check: bool, output: Path | None = None) -> bool
         if not at.environments[name].existing
     }
     document = generated.Document.read_markdown(output or matrix.root / "README.md")
-    text = generated.with_section(
-        document, "table", page.markdown(ownership_tables(matrix, pins), masked=False)
-    )
+    suites, architectures, environments = ownership_tables(matrix, pins)
+    apart = None if output else _environments_page(matrix)
+    if apart is None:
+        return _update(document, "table", [suites, architectures, environments], check=check)
+    current = _update(document, "table", [suites, architectures], check=check)
+    return _update(apart, "environments", [environments], check=check) and current
+
+
+def _environments_page(matrix: Matrix) -> generated.Document | None:
+    """The page that asks for the table of environments, by holding its markers."""
+    path = matrix.root / "docs/reference/pins.md"
+    if not path.is_file():
+        return None
+    document = generated.Document.read_markdown(path)
+    return document if "<!-- attn-qa environments: start -->" in document.text else None
+
+
+def _update(document: generated.Document, section: str, tables: list[page.Table], *, check: bool) -> bool:
+    text = generated.with_section(document, section, page.markdown(tables, masked=False))
     return generated.update(document, text, command="table", check=check)

@@ -1,4 +1,4 @@
-"""How attn-qa writes, deletes and reads a file. docs/safety.md says what users can count on."""
+"""How attn-qa writes, deletes and reads a file. docs/reference/safety.md says what users can count on."""
 
 import contextlib
 import errno

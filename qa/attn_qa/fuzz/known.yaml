@@ -1,4 +1,4 @@
-# docs/known-faults.md is generated from this file, and known.py explains its fields.
+# docs/reference/known-faults.md is generated from this file, and known.py explains its fields.
 # A finding takes the name of the first entry that fits it.
 
 scale-not-positive:

@@ -22,7 +22,7 @@ class Row(BaseModel):
 
 
 class Fault(BaseModel):
-    symptom: str  # One of a few, which docs/fuzz.md lists.
+    symptom: str  # One of a few, which docs/guides/fuzz.md lists.
     detail: str
     excess: float | None = None  # The error over its bound.
     row: Row | None = None

@@ -1,4 +1,4 @@
-"""Keep secrets out of every text that attn-qa stores or prints. docs/safety.md says what counts as one.
+"""Keep secrets out of every text that attn-qa stores or prints. docs/reference/safety.md defines them.
 
 A secret is learned once, from where it is named, and is then masked wherever it turns up in this process.
 """

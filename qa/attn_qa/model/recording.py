@@ -21,7 +21,7 @@ Count = Annotated[int, Field(ge=0, le=MOST_CALLS)]
 
 
 class Call(Record):
-    """Shapes, lengths and options, free of any library's conventions. docs/compare.md has each field."""
+    """Shapes, lengths and options, free of any library's conventions. See docs/guides/compare.md."""
 
     model_config = ConfigDict(allow_inf_nan=False)
 

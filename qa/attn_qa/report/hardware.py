@@ -30,30 +30,35 @@ def hardware_page(matrix: Matrix, folder: ResultFolder) -> Iterator[Block]:
     unproven = [history for history in histories if not history.last_pass]
 
     yield Heading("No pass on record")
-    if never := [_never(history) for history in unproven if history.job.architecture.needs_gpu]:
+    never: dict[str, list[_History]] = defaultdict(list)
+    for history in unproven:
+        if history.job.architecture.needs_gpu:
+            never[history.job.key.architecture].append(history)
+    if never:
         yield Paragraph("No pass on such a GPU is on record. Take each as never having passed there.")
-        yield Table(("Suite", "Architecture", "Status"), never)
+        yield Table(("Architecture", "Suites"), [_never(each) for each in never.values()])
     else:
         yield Paragraph("None: every suite that needs a GPU has passed on each of its architectures.")
 
     yield Heading("Last passes")
     if passed := [(history, result) for history in histories for result in history.last_pass]:
-        columns = ("Suite", "Architecture", "Last passed", "Hardware", "Versions", "Tests", "Kernel calls")
-        yield Table((*columns, "Concessions"), [_pass(matrix, *entry) for entry in passed])
+        columns = ("Suite", "Architecture", "Last passed", "Hardware", "Tests", "Concessions")
+        yield Table(columns, [_pass(matrix, *entry) for entry in passed])
     else:
         yield Paragraph("None is on record.")
     if others := [history.job.title for history in unproven if not history.job.architecture.needs_gpu]:
         yield Paragraph(f"These need no GPU, and have no pass on record: {'; '.join(others)}.")
 
-    conceded: dict[tuple[str, str], list[Line]] = defaultdict(list)
+    lacking: dict[str, list[Line]] = defaultdict(list)
     for _, result in passed:
         for concession in result.concessions:
-            conceded[concession.kind, concession.detail].append(result.key.title)
-    if conceded:
-        yield Heading("Concessions")
-        yield Paragraph("How these passes fell short of what the matrix describes.")
-        rows: list[list[Cell]] = [[kind, Code(text), conceded[kind, text]] for kind, text in sorted(conceded)]
-        yield Table(("Concession", "Detail", "Runs"), rows)
+            if concession.kind == "cut_down_wheel":
+                lacking[concession.detail].append(result.key.title)
+    if lacking:
+        yield Heading("Cut-down builds")
+        yield Paragraph("These passes say nothing of the features that their builds lacked.")
+        rows: list[list[Cell]] = [[Code(build), lacking[build]] for build in sorted(lacking)]
+        yield Table(("Build", "Runs"), rows)
 
 
 def _histories(matrix: Matrix, folder: ResultFolder) -> Iterator[_History]:
@@ -96,13 +101,18 @@ def _last_pass(matrix: Matrix, job: Job, runs: list[Result]) -> list[Result]:
     return last
 
 
-def _never(history: _History) -> list[Cell]:
-    job = history.job
-    status: list[Line] = [Bad("no pass on record")]
-    status += (f"last run: {_ending(result)}" for result in history.runs[-1:])
-    if not job.covered:
-        status.append("CI has no such runner")
-    return [phrases.suite(job.suite.name, job.variant), phrases.architecture(job.architecture), status]
+def _never(histories: list[_History]) -> list[Cell]:
+    """The row of one architecture."""
+    first = histories[0].job
+    architecture: list[Line] = [phrases.architecture(first.architecture)]
+    if not first.covered:
+        architecture.append("CI has no such runner")
+    suites: list[Line] = []
+    for history in histories:
+        job = history.job
+        suites.append(Code(f"{job.suite.name} ({job.variant})" if job.variant else job.suite.name))
+        suites += (Bad(f"last run: {_ending(result)}") for result in history.runs[-1:])
+    return [architecture, suites]
 
 
 def _pass(matrix: Matrix, history: _History, result: Result) -> list[Cell]:
@@ -118,12 +128,10 @@ def _pass(matrix: Matrix, history: _History, result: Result) -> list[Cell]:
     calling = [] if result.calling is None else phrases.calling(matrix, job.suite, result)
     return [
         phrases.suite(job.suite.name, job.variant, result.shard),
-        phrases.architecture(job.architecture),
+        job.key.architecture,
         when,
-        phrases.hardware(result),
-        phrases.stack(result),
-        phrases.counts(result),
-        [*calling, *phrases.kernel_calls(result), *phrases.verification(result)],
+        list(dict.fromkeys(gpu.name for gpu in result.gpus)) or "no GPU",
+        [phrases.counts(result), *calling],
         ", ".join(dict.fromkeys(concession.kind for concession in result.concessions)) or "none",
     ]
 

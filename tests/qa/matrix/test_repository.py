@@ -29,7 +29,9 @@ def test_fa4_meets_context_parallelism_in_one_suite_only():
 @pytest.mark.parametrize("record", ["Matrix", *SCHEMA["$defs"]])
 def test_every_field_has_a_row_under_its_records_heading_in_the_manual(record):
     heading = {"Matrix": "Top level", "External": "External package"}.get(record, record)
-    sections = re.findall(r"^#+ (.*)\n((?:(?!#).*\n)*)", (ROOT / "docs/matrix.md").read_text(), re.MULTILINE)
+    sections = re.findall(
+        r"^#+ (.*)\n((?:(?!#).*\n)*)", (ROOT / "docs/reference/matrix.md").read_text(), re.MULTILINE
+    )
     (text,) = (text for title, text in sections if squashed(title) == squashed(heading))
     first_cells = " ".join(re.findall(r"^\| ([^|]*)", text, re.MULTILINE))
     assert set(re.findall(r"`(\w+)`", first_cells)) == set(SCHEMA["$defs"].get(record, SCHEMA)["properties"])

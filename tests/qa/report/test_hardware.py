@@ -18,12 +18,17 @@ def test_it_shows_the_last_pass_and_names_what_never_passed(project, record):
     record("l3", "h100", folder=project.root / "results" / "old", counts={"passed": 3})
     record("l3", "h100", minute=24 * 60, concessions=[{"kind": "image_torch", "detail": "torch 2.12"}])
     never, passes = sections(project)
-    assert "| `l3` | b200 (B200 or newer) | **no pass on record**" in never
+    assert "| b200 (B200 or newer)<br>CI has no such runner | `l3` |" in never
     assert "Take each as never having passed there." in never
     assert "h100" not in never
-    for fact in ("2026-03-02", project.head[:12], "1 x NVIDIA H100 (9.0)", "5 passed", "fa4 backward: 7"):
+    for fact in ("2026-03-02", project.head[:12], "NVIDIA H100", "5 passed", "image_torch"):
         assert fact in passes
-    assert "| image_torch | `torch 2.12` | l3 on h100 |" in passes
+    assert "torch 2.12" not in passes
+
+
+def test_it_says_what_a_cut_down_build_lacked(project, record):
+    record("l3", "h100", concessions=[{"kind": "cut_down_wheel", "detail": "flash-attn-4 lacks softcap"}])
+    assert "| `flash-attn-4 lacks softcap` | l3 on h100 |" in sections(project)[1]
 
 
 @pytest.mark.parametrize(
@@ -39,7 +44,7 @@ def test_it_shows_the_last_pass_and_names_what_never_passed(project, record):
 )
 def test_what_was_not_the_suite_passing_there_does_not_count(project, record, changes):
     record("l3", "h100", **changes)
-    assert "| `l3` | h100 (H100 or H200) | **no pass on record**" in sections(project)[0]
+    assert "| h100 (H100 or H200) | `l3`" in sections(project)[0]
 
 
 def test_a_later_failure_is_not_hidden(project, record):
@@ -71,7 +76,7 @@ def test_a_variant_has_passed_only_when_all_its_shards_have_on_one_commit(projec
     for spoiled in ({"commit": "f" * 40}, {"status": "failed"}, {"parts": others[0]["parts"]}):
         record("l3", "h100", **last | spoiled)
         never, passes = sections(project)
-        assert "| `l3`<br>torch-2.11.0 | h100 (H100 or H200) | **no pass on record**" in never
+        assert "| h100 (H100 or H200) | `l3 (torch-2.11.0)`" in never
         assert "| `l3`<br>torch-2.10.0<br>shard 2/2 | h100" in passes
     assert "4 of 5 called FA4" in passes
     record("l3", "h100", **last)

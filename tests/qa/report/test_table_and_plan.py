@@ -53,6 +53,22 @@ def test_the_tables_say_what_a_suite_owns_where_it_runs_and_with_which_versions(
     }
 
 
+def test_the_environments_leave_the_readme_only_for_a_page_that_asks_for_them(project):
+    readme, pins = project.root / "README.md", project.root / "docs/reference/pins.md"
+    pins.parent.mkdir(parents=True)
+    pins.write_text("My own pins\n")
+    project.run("table").succeeded()
+    assert "4.0.0b43" in readme.read_text()
+    assert pins.read_text() == "My own pins\n"
+
+    pins.write_text("<!-- attn-qa environments: start -->\n<!-- attn-qa environments: end -->\n")
+    project.run("table").succeeded()
+    assert "4.0.0b43" in pins.read_text()
+    assert "4.0.0b43" not in readme.read_text()
+    project.lock("fa4", PINS["fa4"] | {"flash-attn-4": "4.0.0b44"})
+    project.run("table", "--check").failed("pins.md is out of date")
+
+
 def test_check_prints_the_difference_and_writes_nothing(project):
     project.run("table", "--check").failed("+| `l0`")
     assert not (project.root / "README.md").exists()

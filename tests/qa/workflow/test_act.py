@@ -46,7 +46,7 @@ KERNEL_TEST = "from flash_attn.cute import flash_attn_func\ndef test_it():\n    
 # When told to, it returns success for one job without running anything.
 LAUNCHER = 'test "$ATTN_QA_VARIANT $ATTN_QA_SHARD" = "$(cat {left_out})" || exec "$@"'
 CALLER = re.search(
-    r"```yaml\n(name: ci\n.*?)```", (Path(__file__).parents[3] / "docs/ci.md").read_text(), re.S
+    r"```yaml\n(name: ci\n.*?)```", (Path(__file__).parents[3] / "docs/guides/ci.md").read_text(), re.S
 )[1]
 STAND_INS = {
     "checkout": ("", "false"),  # act copies the project in by itself.

@@ -25,7 +25,7 @@ class Library(NamedTuple):
     distributions: tuple[str, ...] = ()
     loaded_by: str | None = None  # A module that loads the entry points' own, bypassing `import`.
     only_if_named: bool = False  # It calls other kernels, which are watched anyway.
-    verified: str = ""  # For docs/libraries.md, as is the next.
+    verified: str = ""  # For docs/reference/libraries.md, as is the next.
     tried: str = "Stand-ins at most"
 
 

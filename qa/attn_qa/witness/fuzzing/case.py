@@ -15,7 +15,7 @@ _ITEM_BYTES = {"float8_e4m3fn": 1, "float16": 2, "bfloat16": 2, "float32": 4, "f
 
 @dataclass(frozen=True)
 class Case:
-    """docs/fuzz.md explains the fields. A default is the plainest value."""
+    """docs/guides/fuzz.md explains the fields. A default is the plainest value."""
 
     dtype: str = "bfloat16"
     layout: str = "dense"  # Or packed, padded (dense, with lengths for both sides), cache or paged.

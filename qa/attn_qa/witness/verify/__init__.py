@@ -1,4 +1,4 @@
-"""Check the answers of real kernel calls. docs/verify.md gives the method."""
+"""Check the answers of real kernel calls. docs/reference/verify-method.md gives the method."""
 
 from __future__ import annotations
 

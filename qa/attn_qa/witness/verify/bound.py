@@ -1,7 +1,7 @@
 """How far a right kernel may be from float64: twice plain attention's error, plus a floor.
 
 Every answer is a weighted sum of rows. On a single row plain attention can be exact by luck, so the floor
-is what rounding the weights and the result can cost. docs/verify.md derives it.
+is what rounding the weights and the result can cost. docs/reference/verify-method.md derives it.
 """
 
 from __future__ import annotations
