@@ -2,7 +2,6 @@
 
 import argparse
 import json
-from collections import defaultdict
 from pathlib import Path
 
 RESULTS = Path(__file__).with_name("results.json")
@@ -31,16 +30,11 @@ def render(recorded):
     untried = [name for name, result in results.items() if "untried" in result]
     right = len(compared) - len(faulty)
     wrong = sum(WRONG in modes.values() for modes in compared.values())
-    by_modes = defaultdict(list)
-    for name, modes in compared.items():
-        if name not in faulty:
-            by_modes[", ".join(mode for mode in MODES if modes.get(mode) == RIGHT)].append(name)
 
     def packing(outcome):
         return _names(name for name, modes in compared.items() if modes.get("packing") == outcome)
 
     counts = (f"| {k} | {v} | {sum(k in x for x in compared.values())} |" for k, v in MODES.items())
-    groups = (f"| {modes} | {_names(names)} |" for modes, names in sorted(by_modes.items()))
     failures = [
         f"| `{name}` | {mode} | {why} |" for name, modes in faulty.items() for mode, why in modes.items()
     ]
@@ -56,7 +50,6 @@ def render(recorded):
             wrong=wrong,
             untried=len(untried),
             modes="\n".join(counts),
-            groups="\n".join(groups),
             not_passed=packing(NOT_PASSED),
             other_layers=packing(OTHER_LAYERS),
             failures="\n".join([*header, *failures]) if failures else "None.",
