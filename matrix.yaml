@@ -117,7 +117,7 @@ suites:
     environment: cpu
     architectures: [cpu]
     tests: [tests/attention/logic, tests/attention/kernels, tests/bench, tests/witness]
-    min_passed: 1440
+    min_passed: 1700
     args: [-n, 2, --dist, loadfile]
     allowed_skips: [expected refusal]
     variables: {ATTN_TEST_BACKENDS: "sdpa,math", CUDA_VISIBLE_DEVICES: "", OMP_NUM_THREADS: 1}
@@ -199,7 +199,7 @@ suites:
       - tests/qa/run
       - tests/qa/safety
       - tests/qa/watch
-    min_passed: 1170
+    min_passed: 1490
     args: [-n, 2, --confcutdir=tests/qa]
     allowed_skips: [cannot mount a small disk] # The full-disk test needs user namespaces.
   l0_fa2:

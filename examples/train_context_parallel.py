@@ -76,6 +76,7 @@ def main() -> None:
         return
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     train(options.steps, device, attn.ContextParallel(dist.group.WORLD, options.strategy, pad=True))
+    dist.barrier()  # Or gloo's thread may still hold the last loss as Python ends, which aborts the rank.
     dist.destroy_process_group()
 
 

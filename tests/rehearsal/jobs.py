@@ -37,7 +37,7 @@ def jobs(suite):
         return []
     if "decoding" in suite.witness:  # l0_decoding_interpreted runs the kernel itself.
         return []
-    if suite.tests == ("tests/flex",):  # They do not call attn.
+    if suite.tests in (("tests/flex",), ("tests/witness_gpu",)):  # They do not call attn.
         return []
     architectures = [MATRIX.architectures[name] for name in suite.architectures]
     admitted = [

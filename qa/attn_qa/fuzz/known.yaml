@@ -93,7 +93,7 @@ cudnn-dout-strides:
   kernels: [cudnn]
   what: >-
     PyTorch finds a backward plan without looking at the strides of dout. A later call of the same shapes reads its dout with
-    the first call's strides.
+    the first call's strides. A broadcast dout is then read past its end, which may or may not end the process.
   way_around: Give dout the same strides in every call, as a hook that makes it contiguous does.
   seen: ["torch 2.11.0 with cuDNN 9.19 and 9.24, on Hopper"]
   symptoms: [wrong gradients, gradients not finite, backward drops other weights, crash]
