@@ -149,6 +149,13 @@ def test_attn_passes_a_short_search(tmp_path):
     assert search.cases["right"] > 70
 
 
+def test_subnormal_gradients_that_two_backward_passes_rounded_are_no_fault(tmp_path):
+    case = Case(dtype="float16", heads=2, kv_heads=2, keys=(1857,), values="raised scores", seed=715)
+    with contextlib.closing(Worker(target(tmp_path), "attn", Patience())) as worker:
+        outcome = worker.run(case.but(backward=True, lse=True, lse_grad=True), math.inf)
+    assert outcome.status == "right", outcome
+
+
 @pytest.mark.parametrize("backward_seed", [0, 1])
 def test_a_backward_that_draws_another_dropout_mask_is_caught(backward_seed):
     def weights(q, k, seed):

@@ -121,6 +121,7 @@ _SUBJECT = subject.Subject(
     dtypes=(*subject.FLOATS, "float64"),
     devices=("cuda", "cpu"),
     settings={"backend": ("fa2", "fa3", "fa4", "cudnn", "triton", "sdpa", "math"), "bounds": (True,)},
+    adds_a_backward_for_dlse=True,
     hides_from_lowest_half=True,
     compiles=subject.KIND,
     compile_seconds=0.5,

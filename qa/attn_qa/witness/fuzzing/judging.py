@@ -42,6 +42,10 @@ def wrong_answer(
         if case.backward and not judged.is_wrong:
             heads = slice(key_heads.start * case.group, key_heads.stop * case.group)
             problem = _for_backward(problem, own["out"], t, heads)
+            if case.lse_grad and subject.adds_a_backward_for_dlse:
+                problem = replace(
+                    problem, dq_roundings=2 * problem.dq_roundings, dkv_roundings=2 * problem.dkv_roundings
+                )
             judged = judge(problem, {name: own[name] for name in _GRADIENTS}, case.seed, Depth.FIRST)
         if judged.is_wrong:
             return _fault(case, judged, sequences, key_heads.start)

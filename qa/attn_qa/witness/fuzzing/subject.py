@@ -45,6 +45,9 @@ class Subject:
     top_left: Sequence[str] = ()
     """The layouts in which the first query lines up with the first key."""
 
+    adds_a_backward_for_dlse: bool = False
+    """Whether the LSE's gradient may take a second backward, so that two rounded results are added."""
+
     hides_from_lowest_half: bool = False
     """Whether a mask's value in the lowest half of its range hides a key, as -inf does."""
 
