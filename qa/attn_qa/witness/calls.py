@@ -16,7 +16,7 @@ from .compiled import IS_COMPILED
 from .entries import Entry
 from .families import FAMILIES
 from .graphs import Graph
-from .reading.errors import SHORT_OF_MEMORY, is_out_of_memory
+from .reading.errors import SHORT_OF_MEMORY, is_out_of_memory, short_message
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
@@ -269,7 +269,7 @@ def _as_our_own(kind: str, check: Callable[..., Any], *arguments: Any) -> Any:
         interruptions.pass_on(error)
         if is_out_of_memory(error):
             return kind, ("unverified", SHORT_OF_MEMORY)
-        message = " ".join(str(error).split())[:120]  # One line, as an entry of allowed_unverified is.
+        message = short_message(error)
         reason = ": ".join(filter(None, ["the check itself failed", type(error).__name__, message]))
         return kind, ("unverified", reason)
     finally:

@@ -9,6 +9,11 @@ def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, RuntimeError) and any(each in str(error) for each in words)
 
 
+def short_message(error: Exception) -> str:
+    """One line, as an entry of allowed_unverified is."""
+    return " ".join(str(error).split())[:120]
+
+
 class Unverifiable(Exception):
     """This call cannot be judged. The message is a short reason, the same for all such calls."""
 

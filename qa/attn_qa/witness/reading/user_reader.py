@@ -13,7 +13,7 @@ from .. import interruptions
 from ..lazy import torch
 from . import options
 from .arguments import Arguments, by_name
-from .errors import Unverifiable, is_out_of_memory
+from .errors import Unverifiable, is_out_of_memory, short_message
 from .problem import Problem, with_dropout
 
 _GRADIENTS = ("dq", "dk", "dv")
@@ -34,9 +34,7 @@ class UserReader:
             interruptions.pass_on(error)
             if is_out_of_memory(error):
                 raise
-            raise self._fault(
-                f"raised {type(error).__name__}: {' '.join(str(error).split())[:120]}"
-            ) from None
+            raise self._fault(f"raised {type(error).__name__}: {short_message(error)}") from None
         if not isinstance(said, Mapping):
             raise self._fault(f"returned {type(said).__name__}, and not a dict")
         for key in said:

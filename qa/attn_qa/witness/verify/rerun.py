@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import interruptions
+from ..reading.errors import short_message
 from .checksums import without_repeats
 from .judge import Row
 
@@ -37,7 +38,7 @@ def run_again(
                 del again
     except Exception as error:  # It must not turn a wrong answer into an unverified one.
         interruptions.pass_on(error)
-        return f"it could not be run again: {type(error).__name__}: {' '.join(str(error).split())[:120]}"
+        return f"it could not be run again: {type(error).__name__}: {short_message(error)}"
     finally:
         with torch.inference_mode():
             for view, copy in zip(views, copies, strict=True):
