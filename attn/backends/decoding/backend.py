@@ -55,14 +55,20 @@ class Triton(Backend):
 
     def installed_limits(self, call: Call) -> Iterator[str]:
         """Apart from `status`: Triton comes with PyTorch, so an image with no C compiler is not broken."""
-        if call.device not in self._problems:
-            try:
-                self._launch.check_toolchain(call.device)
-                self._problems[call.device] = None
-            except Exception as error:
-                self._problems[call.device] = describe_error(error).splitlines()[0]
-        if problem := self._problems[call.device]:
+        if problem := self.toolchain_problem(call.device):
             yield f"cannot build a kernel for this GPU: {problem}"
+
+    def toolchain_problem(self, device: torch.device) -> str | None:
+        """Why Triton can build no kernel for `device`, if it cannot."""
+        if not self.status.usable:
+            return self.status.reason
+        if device not in self._problems:
+            try:
+                self._launch.check_toolchain(device)
+                self._problems[device] = None
+            except Exception as error:
+                self._problems[device] = describe_error(error).splitlines()[0]
+        return self._problems[device]
 
     def capacity(self, call: Call) -> Capacity | None:
         return None
