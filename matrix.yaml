@@ -79,7 +79,7 @@ x-paths:
 
 # A GPU suite's floors are what its least capable GPU and a cut-down build reach. l3_rehearsal checks them.
 x-kernels: &kernels
-  tests: [tests/attention/kernels, tests/attention/gpu]
+  tests: [tests/attention/backends/kernels, tests/attention/backends/gpu, tests/attention/compat/kernels]
   args: [-n, 8]
   directions: [forward, backward]
   verify: true
@@ -87,7 +87,7 @@ x-kernels: &kernels
 
 # One process, since a test takes up to 30 GB. The tests judge attn's results: a kernel's own may need mending.
 x-large: &large
-  tests: [tests/attention/large]
+  tests: [tests/attention/backends/large]
   architectures: [h100]
   directions: [forward, backward]
   allowed_skips: [expected refusal]
@@ -101,7 +101,7 @@ x-fuzz: &fuzz
 
 x-context-parallel: &context_parallel
   paths: [attn/parallel]
-  tests: [tests/context_parallel/kernels]
+  tests: [tests/attention/parallel/kernels]
   min_passed: 75
   min_calling: 54
   allowed_skips: [not in this build]
@@ -116,7 +116,20 @@ suites:
     level: L0
     environment: cpu
     architectures: [cpu]
-    tests: [tests/attention/logic, tests/attention/kernels, tests/bench, tests/witness]
+    tests:
+      - tests/attention/api
+      - tests/attention/backends/host
+      - tests/attention/backends/kernels
+      - tests/attention/bench
+      - tests/attention/compat
+      - tests/attention/execution
+      - tests/attention/selection
+      - tests/attention/spec
+      - tests/qa/witness/families
+      - tests/qa/witness/fuzzing
+      - tests/qa/witness/jobs
+      - tests/qa/witness/replay
+      - tests/qa/witness/verify
     min_passed: 1700
     args: [-n, 2, --dist, loadfile]
     allowed_skips: [expected refusal]
@@ -125,7 +138,7 @@ suites:
     level: L0
     environment: cpu
     architectures: [cpu]
-    tests: [tests/integrations]
+    tests: [tests/attention/integrations/transformers/models]
     paths: [attn, pyproject.toml, envs/cpu.txt] # The lock, for Transformers' version.
     min_passed: 148
     variables: {CUDA_VISIBLE_DEVICES: ""}
@@ -133,7 +146,7 @@ suites:
     level: L0
     environment: cpu
     architectures: [cpu]
-    tests: [tests/decoding/kernels]
+    tests: [tests/attention/backends/decoding/kernels]
     paths: *one_gpu
     min_passed: 94
     args: [-n, 2]
@@ -142,7 +155,7 @@ suites:
     level: L0
     environment: cpu
     architectures: [sm80, b200]
-    tests: [tests/decoding/kernels, tests/decoding/gpu/test_on_gpu.py]
+    tests: [tests/attention/backends/decoding/kernels, tests/attention/backends/decoding/gpu/test_on_gpu.py]
     paths: *one_gpu
     args: [-n, 8]
     witness: [decoding]
@@ -154,7 +167,7 @@ suites:
     level: L0
     environment: cpu
     architectures: [sm80, b200]
-    tests: [tests/decoding/gpu/test_assertions.py]
+    tests: [tests/attention/backends/decoding/gpu/test_assertions.py]
     paths: *one_gpu
     args: [-n, 8]
     witness: [decoding]
@@ -165,7 +178,7 @@ suites:
     level: L0
     environment: cpu
     architectures: [sm80, b200]
-    tests: [tests/flex]
+    tests: [tests/qa/witness/flex]
     paths: [qa/attn_qa/witness/families/flex.py, qa/attn_qa/witness/compiled.py]
     args: [-n, 8]
     witness: [flex]
@@ -178,7 +191,7 @@ suites:
     level: L0
     environment: cpu
     architectures: [sm80, b200]
-    tests: [tests/witness_gpu]
+    tests: [tests/qa/witness/gpu]
     paths: [qa/attn_qa/witness/verify/**, qa/attn_qa/witness/graphs.py, qa/attn_qa/witness/checking.py]
     args: [-n, 6]
     min_passed: 18
@@ -188,16 +201,18 @@ suites:
     environment: qa
     architectures: [cpu]
     tests:
-      - tests/qa/adoption
+      - tests/qa/adopt
+      - tests/qa/ci/github
       - tests/qa/compare
       - tests/qa/envs
+      - tests/qa/files
       - tests/qa/fuzz
       - tests/qa/gate
+      - tests/qa/masking
       - tests/qa/matrix
       - tests/qa/released
       - tests/qa/report
       - tests/qa/run
-      - tests/qa/safety
       - tests/qa/watch
     min_passed: 1490
     args: [-n, 2, --confcutdir=tests/qa]
@@ -217,7 +232,7 @@ suites:
     level: L1
     environment: cpu
     architectures: [cpu]
-    tests: [tests/context_parallel]
+    tests: [tests/attention/parallel]
     paths: [attn, qa/attn_qa/witness, pyproject.toml, benchmarks/cp_*, examples/train_context_parallel.py]
     min_passed: 536
     context_parallel: true
@@ -226,7 +241,7 @@ suites:
     level: L1
     environment: cpu
     architectures: [cpu]
-    tests: [tests/sweep, tests/transformers_cp]
+    tests: [tests/attention/integrations/transformers/sweep, tests/attention/integrations/transformers/parallel]
     min_passed: 520
     allowed_skips: [the sweep cannot run this type]
     variables: {CUDA_VISIBLE_DEVICES: "", HF_HUB_OFFLINE: 1, OMP_NUM_THREADS: 1}
@@ -236,11 +251,16 @@ suites:
     environment: torch
     architectures: [cpu]
     tests:
-      - tests/attention/logic
-      - tests/attention/kernels
-      - tests/context_parallel/kernels
-      - tests/witness/families/test_aten.py
-      - tests/witness/families/test_flex.py
+      - tests/attention/api
+      - tests/attention/backends/host
+      - tests/attention/backends/kernels
+      - tests/attention/compat
+      - tests/attention/execution
+      - tests/attention/selection
+      - tests/attention/spec
+      - tests/attention/parallel/kernels
+      - tests/qa/witness/families/test_aten.py
+      - tests/qa/witness/families/test_flex.py
     min_passed: 1260
     context_parallel: true
     allowed_skips: [expected refusal]
@@ -250,7 +270,7 @@ suites:
     level: L1
     environment: cpu
     architectures: [cpu]
-    tests: [tests/witness_compiled]
+    tests: [tests/qa/witness/compiled]
     min_passed: 3
     variables: {CUDA_VISIBLE_DEVICES: ""}
     when: [nightly, manual]
@@ -258,7 +278,7 @@ suites:
     level: L1
     environment: qa
     architectures: [cpu]
-    tests: [tests/qa/canary, tests/qa/workflow]
+    tests: [tests/qa/canary, tests/qa/ci/act]
     min_passed: 22
     args: [-n, 2, --confcutdir=tests/qa]
     when: [nightly, manual]
@@ -328,7 +348,7 @@ suites:
     concessions: [unhashed_wheel]
   l3_fa3_cp:
     <<: *context_parallel
-    tests: [tests/context_parallel/kernels, tests/context_parallel/wide]
+    tests: [tests/attention/parallel/kernels, tests/attention/parallel/wide]
     min_passed: 182
     min_calling: 161
     level: L3
@@ -380,15 +400,15 @@ suites:
     steps:
       - environment: fa4_valid
         tests:
-          - tests/guards/test_rules.py
-          - tests/guards/test_compatibility.py
-          - tests/guards/stacks/test_fa4_valid.py
-          - tests/guards/doctor/test_installing.py
-          - tests/guards/doctor/test_staged_damage.py
+          - tests/attention/backends/flash/test_rules.py
+          - tests/attention/backends/flash/test_compatibility.py
+          - tests/attention/backends/flash/stacks/test_fa4_valid.py
+          - tests/attention/doctor/test_installing.py
+          - tests/attention/doctor/test_staged_damage.py
         args: [-n, 2, --dist, loadfile]
-      - {environment: fa4_old_dsl, tests: [tests/guards/stacks/test_fa4_old_dsl.py]}
-      - {environment: fa4_new_dsl, tests: [tests/guards/stacks/test_fa4_new_dsl.py]}
-      - {environment: fa4_no_dsl_libs, tests: [tests/guards/stacks/test_fa4_no_dsl_libs.py]}
+      - {environment: fa4_old_dsl, tests: [tests/attention/backends/flash/stacks/test_fa4_old_dsl.py]}
+      - {environment: fa4_new_dsl, tests: [tests/attention/backends/flash/stacks/test_fa4_new_dsl.py]}
+      - {environment: fa4_no_dsl_libs, tests: [tests/attention/backends/flash/stacks/test_fa4_no_dsl_libs.py]}
     min_passed: 83
     variables: {CUDA_VISIBLE_DEVICES: ""}
     launches_nothing: true
@@ -396,7 +416,7 @@ suites:
     level: L3
     environment: fa4_valid
     architectures: [cpu]
-    tests: [tests/guards/doctor/test_real_damage.py]
+    tests: [tests/attention/doctor/test_real_damage.py]
     min_passed: 5
     variables: {CUDA_VISIBLE_DEVICES: ""}
     launches_nothing: true
@@ -405,7 +425,7 @@ suites:
     level: L3
     environment: fa4
     architectures: [cpu]
-    tests: [tests/compile/test_sm100.py]
+    tests: [tests/attention/backends/flash/compile/test_sm100.py]
     paths: *one_gpu
     min_passed: 15
     args: [-n, 2]
@@ -416,7 +436,7 @@ suites:
     level: L3
     environment: fa4_rehearsal
     architectures: [cpu]
-    tests: [tests/compile/test_rehearsed.py]
+    tests: [tests/attention/backends/flash/compile/test_rehearsed.py]
     min_passed: 178
     variables: {CUDA_VISIBLE_DEVICES: "", OMP_NUM_THREADS: 1}
     launches_nothing: true

@@ -34,8 +34,12 @@ WITH_TORCH = (
 )
 # By suite: the folders whose tests build no venv and compile nothing.
 FAST_TESTS = {
-    "l0_qa": "tests/qa/matrix tests/qa/gate tests/qa/report tests/qa/released",
-    "l0_cpu": "tests/attention/logic tests/witness/verify tests/witness/families",
+    "l0_qa": "tests/qa/matrix tests/qa/gate tests/qa/ci/github tests/qa/report tests/qa/released",
+    "l0_cpu": (
+        "tests/attention/api tests/attention/backends/host tests/attention/compat/host "
+        "tests/attention/execution tests/attention/selection tests/attention/spec "
+        "tests/qa/witness/families tests/qa/witness/verify"
+    ),
 }
 
 

@@ -31,13 +31,13 @@ class Job(NamedTuple):
 
 
 def jobs(suite):
-    if suite.tests == ("tests/attention/large",):  # Their tensors do not fit a CI machine's memory.
+    if suite.tests == ("tests/attention/backends/large",):  # Their tensors do not fit a CI machine's memory.
         return []
     if suite.fuzz:  # A search reads every answer.
         return []
     if "decoding" in suite.witness:  # l0_decoding_interpreted runs the kernel itself.
         return []
-    if suite.tests in (("tests/flex",), ("tests/witness_gpu",)):  # They do not call attn.
+    if suite.tests in (("tests/qa/witness/flex",), ("tests/qa/witness/gpu",)):  # They do not call attn.
         return []
     architectures = [MATRIX.architectures[name] for name in suite.architectures]
     admitted = [

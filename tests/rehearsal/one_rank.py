@@ -3,8 +3,8 @@
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from context_parallel import trials
-from context_parallel.ranks import Ranks
+from attention.parallel import trials
+from attention.parallel.ranks import Ranks
 from rehearsal.fake_cuda import NeedsGpu
 
 

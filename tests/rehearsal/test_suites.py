@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -40,6 +41,10 @@ def test_floors_are_within_a_twentieth_of_the_worst_rehearsal(name):
         assert suite.min_calling >= 0.95 * calling, f"set min_calling: {calling}"
 
 
+def without_folders(tests):
+    return {re.sub(r"^[\w/]*/", "", test) for test in tests}
+
+
 def test_tests_call_the_kernels_that_they_called_on_real_gpus():
     compared = 0
     for file in sorted((MATRIX.root / "results").rglob("*.json")):
@@ -49,11 +54,11 @@ def test_tests_call_the_kernels_that_they_called_on_real_gpus():
         job = Job(result["suite"], int(result["gpus"][0]["capability"].replace(".", "")))
         if job not in jobs(SUITES[job.suite]):
             continue
-        # Tests come and go, and the real build may have been cut down.
+        # Tests come, go and move, and the real build may have been cut down.
         rehearsed, kernel = rehearse(job), result["generation"]
         real = {test for test, calls in result["calls_by_test"].items() if f"{kernel} forward" in calls}
-        real &= rehearsed.passed.keys()
-        assert real <= rehearsed.calling(kernel), file.name
+        real = without_folders(real) & without_folders(rehearsed.passed)
+        assert real <= without_folders(rehearsed.calling(kernel)), file.name
         compared += len(real)
     assert compared
 

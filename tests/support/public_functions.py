@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import torch
 
-from witness.verify import flash_like
+from qa.witness.verify import flash_like
 
 _OFFSETS = "cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k"
 _FA2 = "dropout_p softmax_scale causal window_size softcap alibi_slopes deterministic return_attn_probs"

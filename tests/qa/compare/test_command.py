@@ -1,4 +1,4 @@
-"""`attn-qa compare` and the canary, on real venvs with a scripted replay. tests/witness has the real one."""
+"""`attn-qa compare` and the canary, on real venvs with a scripted replay. `../witness` has the real one."""
 
 import json
 import os

@@ -166,7 +166,7 @@ def test_damage_that_lives_on_in_uvs_cache_is_evicted(project, request, capsys, 
     assert "uv's cache is damaged" in capsys.readouterr().err
 
 
-def test_a3_fa2_installed_over_fa4_stops_the_job_and_names_both(project, venv):
+def test_fa2_installed_over_fa4_stops_the_job_and_names_both(project, venv):
     project.uv("pip", "install", "-p", venv.python, project.wheel("flash-attn", "2.8.3", FA2))
     message = project.broken()
     assert "flash-attn 2.8.3 (FA2) and flash-attn-4 4.0.0b43 (FA4)" in message
@@ -174,7 +174,7 @@ def test_a3_fa2_installed_over_fa4_stops_the_job_and_names_both(project, venv):
     assert is_sound(project.prepare())
 
 
-def test_a3_a_lock_with_two_generations_never_becomes_a_venv(project, venv):
+def test_a_lock_with_two_generations_never_becomes_a_venv(project, venv):
     project.wheel("flash-attn", "2.8.3", FA2)
     project.lock("flash-attn-4", "flash-attn")
     for _ in range(2):
@@ -199,7 +199,7 @@ def test_two_packages_may_share_a_namespace_and_nothing_else(project):
     assert "alpha 1.0 and gamma 1.0 both own nvidia/alpha.py" in project.broken()
 
 
-def test_f4_a_pin_that_moves_to_a_prerelease_never_runs_on_the_old_version(project, capsys):
+def test_a_pin_that_moves_to_a_prerelease_never_runs_on_the_old_version(project, capsys):
     for version in ("4.5.2", "4.6.0.dev0"):
         project.wheel("nvidia-cutlass-dsl", version, requires=[f"nvidia-cutlass-dsl-libs=={version}"])
         project.wheel("nvidia-cutlass-dsl-libs", version)

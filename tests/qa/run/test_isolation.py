@@ -36,7 +36,7 @@ def test_the_repositorys_utils_wins_over_an_installed_one(project, helper):
 
 
 @pytest.mark.parametrize("ci", ["true", None])
-def test_f3_a_python_that_cannot_be_found_is_never_skipped(project, ci):
+def test_a_python_that_cannot_be_found_is_never_skipped(project, ci):
     project.tests("def test_it(): pass")
     project.matrix["environments"]["other"]["python"] = "3.29"
     project.suite(environment="other")

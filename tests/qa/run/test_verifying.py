@@ -1,4 +1,4 @@
-"""What `verify: true` takes. tests/witness has the same rules around real tensors."""
+"""What `verify: true` takes. tests/qa/witness has the same rules around real tensors."""
 
 import pytest
 from ci_project import commit_all

@@ -43,7 +43,7 @@ def test_a_suite_that_falls_back_to_another_kernel_fails(project):
     assert project.nox().ended("failed", "FA3 was not witnessed", "only CUDNN ran").counts.passed == 1
 
 
-def test_a1_an_fa2_that_cannot_load_fails_its_job_though_the_tests_get_by(project):
+def test_an_fa2_that_cannot_load_fails_its_job_though_the_tests_get_by(project):
     project.tests("""
         def test_attention():
             with pytest.raises(ImportError, match="undefined symbol"):
@@ -53,7 +53,7 @@ def test_a1_an_fa2_that_cannot_load_fails_its_job_though_the_tests_get_by(projec
     assert project.nox().ended("failed", "no FA2 test ran").counts.passed == 1
 
 
-def test_f1_fa3_tests_that_skip_do_not_leave_a_green_job(project):
+def test_fa3_tests_that_skip_do_not_leave_a_green_job(project):
     project.tests("""
         def test_other(): pass
         def test_fa3(): pytest.importorskip("flash_attn_3._C", reason="FA3 is missing")
@@ -62,7 +62,7 @@ def test_f1_fa3_tests_that_skip_do_not_leave_a_green_job(project):
     project.nox().ended("failed", "no FA3 test ran")
 
 
-def test_f1_a_job_whose_environment_lacks_fa3_runs_no_test(project):
+def test_a_job_whose_environment_lacks_fa3_runs_no_test(project):
     project.tests("def test_other(): pass")
     project.write("envs/lacking.txt", (project.root / "envs/other.txt").read_text())
     project.write("envs/lacking.in", "pytest")

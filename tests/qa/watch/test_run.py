@@ -1,4 +1,4 @@
-"""`attn-qa run` around commands that need no torch. tests/witness has those that do."""
+"""`attn-qa run` around commands that need no torch. tests/qa/witness has those that do."""
 
 import json
 import os

@@ -1,0 +1,3 @@
+from support.host import no_switches
+
+__all__ = ["no_switches"]

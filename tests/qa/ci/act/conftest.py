@@ -1,0 +1,3 @@
+from adopt.conftest import user
+
+__all__ = ["user"]

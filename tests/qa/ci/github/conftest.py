@@ -1,0 +1,3 @@
+from report.conftest import project
+
+__all__ = ["project"]

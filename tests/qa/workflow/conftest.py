@@ -1,3 +1,0 @@
-from adoption.conftest import user
-
-__all__ = ["user"]

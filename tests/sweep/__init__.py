@@ -1,1 +1,0 @@
-"""Tiny random models of every Transformers type, against eager: docs/guides/transformers.md."""

@@ -1,3 +1,0 @@
-from witness.conftest import witnessed
-
-__all__ = ["witnessed"]
