@@ -7,7 +7,8 @@ import argparse
 import ast
 import difflib
 import sys
-from collections.abc import Iterator
+import textwrap
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from attn_qa import files
@@ -25,9 +26,14 @@ MODULES: dict[str, tuple[str, list[str] | None]] = {
     "attn_qa.matrix": ("matrix.md", ["load", "Matrix"]),
     "attn_qa.envs": ("environments.md", ["prepare", "Venv", "BrokenEnvironment"]),
 }
+# These have the same options as the unpacked function, so the page does not repeat them.
+PACKED = ("_kvpacked_func", "_qkvpacked_func")
 # The rest of the package calls these, and users do not.
 INTERNAL = {"ContextParallel.attend", "ContextParallel.explain", "Packing.packed_sides", "Packing.check_rows"}
 INTERNAL |= {"Explanation.require", "DotProductAttention.extra_repr", "Capacity.holds"}
+INTERNAL |= {"ContextParallel.plan"}
+# Their guides explain these modules in full, so the page gives only each docstring's first paragraph.
+IN_A_GUIDE = {"attn", "attn.integrations.transformers", "attn_qa.matrix"}
 WIDTH = 100
 Definition = ast.FunctionDef | ast.ClassDef
 
@@ -78,49 +84,64 @@ def signature(name: str, function: ast.FunctionDef) -> str:
         parts.append("*" + (arguments.vararg.arg if arguments.vararg else ""))
     parts += map(parameter, arguments.kwonlyargs, arguments.kw_defaults)
     parts += [f"**{arguments.kwarg.arg}"] if arguments.kwarg else []
+    if name.endswith(PACKED):
+        parts = [*parts[: defaults.count(None)], "..."]
     returns = (
         f" -> {ast.unparse(function.returns)}" if function.returns and function.name != "__init__" else ""
     )
     if any("property" in ast.unparse(each) for each in function.decorator_list):
         return name + returns.replace(" ->", ":", 1)
-    line = f"{name}({', '.join(parts)}){returns}"
-    return (
-        line
-        if len(line) <= WIDTH
-        else "\n    ".join([f"{name}(", *(f"{x}," for x in parts)]) + f"\n){returns}"
-    )
+    return f"{name}({', '.join(parts)}){returns}"
 
 
-def entry(name: str, node: Definition) -> Iterator[str]:
+def docstring(node: Definition | ast.Module, module: str) -> str:
+    text = ast.get_docstring(node) or ""
+    return text.partition("\n\n")[0] if module in IN_A_GUIDE else text
+
+
+def entry(module: str, name: str, node: Definition) -> Iterator[str]:
+    yield f"### `{name}`"
     if isinstance(node, ast.FunctionDef):
-        yield from (code(signature(name, node)), ast.get_docstring(node) or "")
+        yield from (code([signature(name, node)]), docstring(node, module))
         return
     methods = {each.name: each for each in node.body if isinstance(each, ast.FunctionDef)}
-    bases = f"({', '.join(map(ast.unparse, node.bases))})" if node.bases else ""
-    lines = [signature(name, methods["__init__"]) if "__init__" in methods else f"class {name}{bases}"]
-    fields = (each for each in node.body if isinstance(each, ast.AnnAssign))
-    lines += (f"    {ast.unparse(each.target)}: {ast.unparse(each.annotation)}" for each in fields)
-    yield from (code("\n".join(lines)), ast.get_docstring(node) or "")
+    fields = [each for each in node.body if isinstance(each, ast.AnnAssign)]
+    if "__init__" in methods:
+        yield code([signature(name, methods["__init__"])])
+    elif fields and name != "Matrix":  # matrix.md describes its fields.
+        yield code(f"{ast.unparse(each.target)}: {ast.unparse(each.annotation)}" for each in fields)
+    elif node.bases:
+        yield code([f"class {name}({', '.join(map(ast.unparse, node.bases))})"])
+    yield docstring(node, module)
+    items = []
     for method in methods.values():
         if not method.name.startswith("_") and f"{name}.{method.name}" not in INTERNAL:
-            yield from entry(f"{name}.{method.name}", method)
+            text = " ".join(docstring(method, module).split())
+            items.append(f"- `{signature(method.name, method)}`" + (f": {text}" if text else ""))
+    yield "\n".join(items)
 
 
-def code(text: str) -> str:
-    return f"```text\n{text}\n```"
+def code(lines: Iterable[str]) -> str:
+    return "\n".join(["```text", *map(wrapped, lines), "```"])
+
+
+def wrapped(line: str) -> str:
+    if len(line) <= WIDTH:
+        return line
+    call, _, result = line.partition(" -> ")
+    return textwrap.fill(call, WIDTH, subsequent_indent="    ") + (f"\n    -> {result}" if result else "")
 
 
 def blocks() -> Iterator[str]:
     yield "# API reference"
-    yield "`python tools/api_reference.py` makes this page from the docstrings."
-    yield "Both packages are annotated, so an editor shows the type of each argument."
+    yield "This page is generated from the docstrings. An editor also shows the type of each argument."
     for module, (guide, names) in MODULES.items():
         tree = parse(module)
         assert tree is not None, f"there is no module {module}"
-        yield from (f"## `{module}`", ast.get_docstring(tree) or "", f"Guide: [{Path(guide).name}]({guide}).")
+        yield from (f"## `{module}`", docstring(tree, module), f"Guide: [{Path(guide).name}]({guide}).")
         for name in exported(tree) if names is None else names:
             if node := find(module, name):
-                yield from (f"### `{name}`", *entry(name, node))
+                yield from entry(module, name, node)
 
 
 def main() -> int:

@@ -11,29 +11,39 @@ from attn_qa.fuzz import known
 PAGE = Path(__file__).parents[1] / "docs/reference/known-faults.md"
 TITLE = "# Known faults"
 INTRODUCTION = """\
-Calls that a kernel accepts and gets wrong. This tries a [small case](../guides/fuzz.md#cases) of each on your
-own stack, and writes a script for those that it has:
+These are calls that a kernel accepts and gets wrong, grouped by the stack on which we saw them.
+Not all of the workarounds have been run. To try each fault on your own stack:
 
-```console
-$ attn-qa fuzz --known --save-faults faults
+```sh
+attn-qa fuzz --known --save-faults faults
 ```
 
-Each was seen on the stack that it names. Not all of the workarounds have been run.
-This page is generated from [`known.yaml`](../../qa/attn_qa/fuzz/known.yaml), which also holds each case."""
+This page is generated from [`known.yaml`](../../qa/attn_qa/fuzz/known.yaml)."""
 
 
 def section(fault: known.Known) -> Iterator[str]:
     kernels = [f"`{each}`" for each in fault.kernels] + [f"`{each}` on a CPU" for each in fault.on_a_cpu]
-    yield from ("", f"## `{fault.name}`", "", f"{', '.join(kernels)}: {fault.what}", "")
-    yield from (f"**Workaround:** {fault.way_around}", "")
-    yield f"**Seen:** {'; '.join(fault.seen)}"
+    name_says_which = kernels == [f"`{fault.name.partition('-')[0]}`"]
+    yield f"### `{fault.name}`"
+    yield fault.what if name_says_which else f"{', '.join(kernels)}: {fault.what}"
+    yield f"**Workaround:** {fault.way_around}"
+
+
+def blocks() -> Iterator[str]:
+    yield from (TITLE, INTRODUCTION)
+    by_stack: dict[str, list[known.Known]] = {}
+    for fault in known.faults().values():
+        by_stack.setdefault("; ".join(fault.seen), []).append(fault)
+    for stack, faults in by_stack.items():
+        yield f"## {stack}"
+        for fault in faults:
+            yield from section(fault)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", action="store_true")
-    sections = (line for fault in known.faults().values() for line in section(fault))
-    text = "\n".join([TITLE, "", INTRODUCTION, *sections]) + "\n"
+    text = "\n\n".join(blocks()) + "\n"
     if not parser.parse_args().check:
         files.write(PAGE, text, files.Kind("the page of known faults", files.holding(TITLE.encode())))
     elif PAGE.read_text(encoding="utf-8") != text:

@@ -14,7 +14,7 @@ TITLE = "# Libraries"
 
 
 def row(library: Library) -> str:
-    seen = f"`{library.kernel}`, " + ("forward and backward" if library.backward else "forward")
+    seen = f"`{library.kernel}`" + ("" if library.backward else ", forward only")
     return f"| {library.title} | {seen} | {library.verified} | {library.tried} |"
 
 
@@ -23,15 +23,17 @@ def lines() -> Iterator[str]:
     yield "What [the witness](../guides/witness.md) sees of each library,"
     yield "and what it can [verify](../guides/verify.md)."
     yield "A call with dropout is verified in part. All runs on a GPU were on Hopper."
-    yield "`python tools/libraries_page.py` makes this page from the files in `qa/attn_qa/witness/families`,"
-    yield from ("which list each library's entry points.", "")
-    yield "| Library | Seen | Verified | Has run against |"
+    yield from ("This page is generated from `qa/attn_qa/witness/families`.", "")
+    yield "| Library | Counted as | Verified | Has run against |"
     yield "| --- | --- | --- | --- |"
     for family in FAMILIES.values():
         if family.watched:
             yield from map(row, family.libraries)
-    yield from ("", "Of these it sees only that they ran, so their use counts as unverified.")
-    yield from ("It has run against stand-ins for them at most.", "")
+    yield from (
+        "",
+        "The witness notices these too, but cannot follow their calls, so they count as unverified.",
+    )
+    yield from ("That has been tested with stand-ins at most.", "")
     for family in FAMILIES.values():
         if not family.watched:
             yield from (f"- {library.title}" for library in family.libraries)

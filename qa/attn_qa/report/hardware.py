@@ -26,31 +26,23 @@ class _History:
 
 
 def hardware_page(matrix: Matrix, folder: ResultFolder) -> Iterator[Block]:
-    histories = list(_histories(matrix, folder))
-    unproven = [history for history in histories if not history.last_pass]
+    by_architecture: dict[str, list[_History]] = {name: [] for name in matrix.architectures}
+    for history in _histories(matrix, folder):
+        by_architecture[history.job.key.architecture].append(history)
+    groups = [histories for histories in by_architecture.values() if histories]
 
-    yield Heading("No pass on record")
-    never: dict[str, list[_History]] = defaultdict(list)
-    for history in unproven:
-        if history.job.architecture.needs_gpu:
-            never[history.job.key.architecture].append(history)
-    if never:
-        yield Paragraph("No pass on such a GPU is on record. Take each as never having passed there.")
-        yield Table(("Architecture", "Suites"), [_never(each) for each in never.values()])
-    else:
-        yield Paragraph("None: every suite that needs a GPU has passed on each of its architectures.")
+    yield Heading("At a glance")
+    yield Table(("Architecture", "Passed", "On", "No pass on record"), [_glance(each) for each in groups])
 
     yield Heading("Last passes")
-    if passed := [(history, result) for history in histories for result in history.last_pass]:
-        columns = ("Suite", "Architecture", "Last passed", "Hardware", "Tests", "Concessions")
-        yield Table(columns, [_pass(matrix, *entry) for entry in passed])
-    else:
+    passed = [result for histories in groups for history in histories for result in history.last_pass]
+    if not passed:
         yield Paragraph("None is on record.")
-    if others := [history.job.title for history in unproven if not history.job.architecture.needs_gpu]:
-        yield Paragraph(f"These need no GPU, and have no pass on record: {'; '.join(others)}.")
+    for histories in groups:
+        yield from _last_passes(matrix, histories)
 
     lacking: dict[str, list[Line]] = defaultdict(list)
-    for _, result in passed:
+    for result in passed:
         for concession in result.concessions:
             if concession.kind == "cut_down_wheel":
                 lacking[concession.detail].append(result.key.title)
@@ -101,18 +93,36 @@ def _last_pass(matrix: Matrix, job: Job, runs: list[Result]) -> list[Result]:
     return last
 
 
-def _never(histories: list[_History]) -> list[Cell]:
+def _glance(histories: list[_History]) -> list[Cell]:
     """The row of one architecture."""
     first = histories[0].job
     architecture: list[Line] = [phrases.architecture(first.architecture)]
     if not first.covered:
         architecture.append("CI has no such runner")
-    suites: list[Line] = []
+    passed = sum(bool(history.last_pass) for history in histories)
+    results = [result for history in histories for result in history.last_pass]
+    unproven: list[Line] = []
     for history in histories:
-        job = history.job
-        suites.append(Code(f"{job.suite.name} ({job.variant})" if job.variant else job.suite.name))
-        suites += (Bad(f"last run: {_ending(result)}") for result in history.runs[-1:])
-    return [architecture, suites]
+        if not history.last_pass:
+            job = history.job
+            unproven.append(Code(f"{job.suite.name} ({job.variant})" if job.variant else job.suite.name))
+            unproven += (Bad(f"last run: {_ending(result)}") for result in history.runs[-1:])
+    gpus = _gpus(results) if first.architecture.needs_gpu else "no GPU"
+    return [architecture, f"{passed} of {len(histories)}", gpus, unproven]
+
+
+def _last_passes(matrix: Matrix, histories: list[_History]) -> Iterator[Block]:
+    """The section of one architecture, if anything has passed there."""
+    architecture = histories[0].job.architecture
+    rows = [_pass(matrix, history, result) for history in histories for result in history.last_pass]
+    if rows:
+        yield Heading(architecture.name, level=3)
+        gpu = ["GPU"] if architecture.needs_gpu else []
+        yield Table(["Suite", "Last passed", "Tests", "Concessions", *gpu], rows)
+
+
+def _gpus(results: list[Result]) -> list[Line]:
+    return list(dict.fromkeys(gpu.name for result in results for gpu in result.gpus))
 
 
 def _pass(matrix: Matrix, history: _History, result: Result) -> list[Cell]:
@@ -126,14 +136,15 @@ def _pass(matrix: Matrix, history: _History, result: Result) -> list[Cell]:
     if failed := [run for run in later if run.status != "passed"]:
         when.append(Bad(f"a later run: {_ending(failed[-1])}"))
     calling = [] if result.calling is None else phrases.calling(matrix, job.suite, result)
-    return [
+    row: list[Cell] = [
         phrases.suite(job.suite.name, job.variant, result.shard),
-        job.key.architecture,
         when,
-        list(dict.fromkeys(gpu.name for gpu in result.gpus)) or "no GPU",
         [phrases.counts(result), *calling],
         ", ".join(dict.fromkeys(concession.kind for concession in result.concessions)) or "none",
     ]
+    if job.architecture.needs_gpu:
+        row.append(_gpus([result]))
+    return row
 
 
 def _ending(result: Result) -> str:

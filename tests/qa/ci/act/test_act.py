@@ -2,6 +2,7 @@
 
 GitHub's actions cannot be fetched without GitHub, so a shell step stands in for each. For the real ones, set
 ACT_ACTIONS to a folder with `setup-uv`, `upload-artifact`, `download-artifact` and `bin/node` (24).
+Take `upload-artifact` 4.6.2, since act 0.2.87 cannot run 6 or 7.
 """
 
 import contextlib

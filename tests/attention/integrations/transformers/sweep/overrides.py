@@ -106,7 +106,9 @@ def _features(width):
     return lambda config: {"input_features": torch.randn(3, 32, width)}
 
 
-# Compared with `sdpa`, since `eager` is at fault: page.template says how.
+# Compared with `sdpa`, since `eager` is at fault. With no `attention_mask` it is not causal in the first two.
+# It adds the Grounding DINO models' boolean mask to the scores. In `blt`, its arbitrary outputs at left
+# padding reach real tokens.
 AGAINST_SDPA = {"moshi", "kyutai_speech_to_text", "grounding-dino", "mm-grounding-dino", "blt"}
 
 # Each takes the configuration.

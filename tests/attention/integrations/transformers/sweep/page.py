@@ -57,7 +57,6 @@ def render(recorded):
             other_layers=packing(OTHER_LAYERS),
             failures="\n".join([*header, *failures]) if failures else "None.",
             own=_names(name for name, result in results.items() if "own" in result),
-            untried_names=_names(untried),
         )
     )
 
