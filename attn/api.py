@@ -16,8 +16,7 @@ from attn.execution import compiled, derivatives, eager, kernels, masking
 from attn.execution.arrangement import arrange
 from attn.selection import dispatch
 from attn.selection.choice import Explanation
-from attn.spec.call import Call, describe
-from attn.spec.lengths import Integers, Lengths, Packing, RawLengths, as_packing
+from attn.spec.lengths import Integers, Lengths, Packing, RawLengths
 from attn.spec.operands import Operands, additive, check_ranks
 from attn.spec.optional import check_optional
 from attn.spec.options import Options, check_choice, check_options
@@ -126,8 +125,7 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **arguments: Any) -> Explanation:
     raw = (given[name] for name in RawLengths._fields)
     lengths = _lengths(given["qkv_format"], given["packing"], operands.block_table, *raw)
     if given["cp"] is not None:
-        described = _for_ranks(operands, options, lengths)
-        return _checked_cp(given["cp"]).explain(*described, forced, operands.q.dim() == 3)
+        return _checked_cp(given["cp"]).explain(operands, options, lengths, forced)
     if lengths is not None and operands.attn_mask is not None:
         (operands, options, _), lengths = masking.fold_lengths(operands, options, lengths), None
     if lengths is None:
@@ -204,17 +202,8 @@ def _attend_in_parallel(
 ) -> tuple[Tensor, Tensor]:
     if torch.compiler.is_compiling():  # its schedule is planned on the host, so it runs outside the graph
         return torch.compiler.disable(_attend_in_parallel)(cp, operands, options, lengths, backend)  # type: ignore[no-any-return]
-    return _checked_cp(cp).attend(
-        *operands[:3], *_for_ranks(operands, options, lengths), backend, operands.sinks
-    )
-
-
-def _for_ranks(operands: Operands, options: Options, lengths: Lengths | None) -> tuple[Call, Packing | None]:
-    always_deterministic = torch.are_deterministic_algorithms_enabled()
-    paged = operands.block_table is not None
-    call = describe(operands.metadata(), options, operands.needs_grad(), always_deterministic, paged)
-    packing = None if lengths is None else as_packing(lengths, call.device)
-    return call._replace(optional=tuple(operands.optional())), packing
+    plan = _checked_cp(cp).plan(operands, options, lengths, backend)
+    return plan.run(operands.q, operands.k, operands.v, operands.sinks)
 
 
 def _checked_cp(cp: object) -> ContextParallel:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import json
 import warnings
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -27,17 +26,22 @@ _KINDS = 1024
 _UNLIKE = "the ranks were given different calls"
 
 
-class Need(NamedTuple):
+class Need:
     """What a backend must serve. Apart from the device, it is the same on all ranks."""
 
-    whole: Call  # as one process would see it
-    calls: tuple[Call, ...]  # the kinds of block that any rank may run, the largest first
-    digest: int  # of the sequences' lengths
+    def __init__(self, whole: Call, calls: Sequence[Call], digest: int, forced: str | None) -> None:
+        self.whole, self.forced = whole, forced  # the call as one process would see it
+        self.calls = calls  # the kinds of block that any rank may run, the largest first
+        extent = whole.extent
+        self.digest = hash((digest, extent.batch))  # of the sequences' lengths
+        # Calls of one kind share an agreement, so that new lengths seldom cost another.
+        self.kind = whole._replace(extent=None), extent.packed, extent.max_q.bit_length(), forced  # type: ignore[arg-type]
+        self._server: Backend | None = None
 
-    def kind(self, forced: str | None) -> Hashable:
-        """Calls of one kind share an agreement, so that new lengths seldom cost another."""
-        extent = self.whole.extent
-        return self.whole._replace(extent=None), extent.packed, extent.max_q.bit_length(), forced  # type: ignore[arg-type]
+    def is_served_by(self, backend: Backend) -> bool:
+        if backend is not self._server and not any(map(backend.refusals, self.calls)):
+            self._server = backend
+        return backend is self._server
 
 
 class Agreements:
@@ -48,38 +52,37 @@ class Agreements:
         self._agreed: dict[Hashable, tuple[Backend, switches.Snapshot]] = {}
         self._compared: int | None = None  # the lengths that all ranks were last found to have
 
-    def backend_for(self, need: Need, forced: str | None) -> Backend:
-        standing = self._standing(need, forced)
-        lengths = hash((need.digest, need.whole.extent.batch))
-        if standing is not None and lengths != self._compared:
-            self._compare(lengths, need.whole.device)
+    def backend_for(self, need: Need) -> Backend:
+        standing = self._standing(need)
+        if standing is not None and need.digest != self._compared:
+            self._compare(need.digest, need.whole.device)
         elif standing is None:
             if len(self._agreed) >= _KINDS:
                 self._agreed.clear()
-            standing = self._agreed[need.kind(forced)] = self._agree(need, forced), switches.snapshot()
-        self._compared = lengths
+            standing = self._agreed[need.kind] = self._agree(need), switches.snapshot()
+        self._compared = need.digest
         backend, snapshot = standing
         # Asking again would hang if the switches had changed on some of the ranks only.
-        if forced is None and snapshot != switches.snapshot() and (setting := _disabled().get(backend.name)):
+        if not need.forced and snapshot != switches.snapshot() and (setting := _disabled().get(backend.name)):
             message = f"the ranks agreed on {backend.name} before {setting}; make a new ContextParallel"
             warnings.warn(message, RuntimeWarning, stacklevel=5)
         return backend
 
-    def explain(self, need: Need, forced: str | None) -> Explanation:
-        choice = _choose(need.calls, forced, exhaustive=True)
-        standing = self._standing(need, forced)
+    def explain(self, need: Need) -> Explanation:
+        choice = _choose(need.calls, need.forced, exhaustive=True)
+        standing = self._standing(need)
         if standing is None or standing[0].name == choice.backend:
             return choice
         return replace(choice, backend=standing[0].name, decided_by="the ranks' earlier agreement")
 
-    def _standing(self, need: Need, forced: str | None) -> tuple[Backend, switches.Snapshot] | None:
-        standing = self._agreed.get(need.kind(forced))
-        return standing if standing and _serves(standing[0], need.calls) else None
+    def _standing(self, need: Need) -> tuple[Backend, switches.Snapshot] | None:
+        standing = self._agreed.get(need.kind)
+        return standing if standing and need.is_served_by(standing[0]) else None
 
-    def _agree(self, need: Need, forced: str | None) -> Backend:
+    def _agree(self, need: Need) -> Backend:
         failure = None
         try:
-            choice = _choose(need.calls, forced)
+            choice = _choose(need.calls, need.forced)
             name, reasons = choice.require(BACKENDS).name, str(choice)
         except (BackendError, ValueError) as error:  # the other ranks must hear of it, not wait
             failure, name, reasons = error, None, str(error)
@@ -96,9 +99,9 @@ class Agreements:
         if name is None:
             raise failure or AssertionError
         # Through the dispatcher, for its log line and its warnings, with a block that leads it there.
-        leading = (call for call in need.calls if _choose([call], forced).backend == name)
+        leading = (call for call in need.calls if _choose([call], need.forced).backend == name)
         call = next(leading, None)
-        return dispatch.backend_for(call or need.calls[0], forced if call else name)
+        return dispatch.backend_for(call or need.calls[0], need.forced if call else name)
 
     def _compare(self, lengths: int, device: torch.device) -> None:
         """Without waiting for a GPU. It sends as much as `_views`, which another rank may have come to."""
@@ -134,11 +137,6 @@ def _choose(calls: Sequence[Call], forced: str | None, exhaustive: bool = False)
 
 def _disabled() -> dict[str, str]:
     return switches.Switches.parse(switches.snapshot(), BACKENDS).disabled
-
-
-@functools.lru_cache(maxsize=256)
-def _serves(backend: Backend, calls: tuple[Call, ...]) -> bool:
-    return not any(map(backend.refusals, calls))
 
 
 def _facts(need: Need) -> list[str]:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from attn.parallel.blocks import TOKENS
 from attn.parallel.peers import Peers
-from attn.parallel.sharding import cut, join
-from attn.parallel.zigzag import Order
+from attn.parallel.sharding import Order, cut, join
 from attn.spec.call import Call
 
 _HEADS = -2
@@ -26,31 +27,36 @@ def split_heads(call: Call, ranks: int) -> Call:
 
 
 class HeadExchange(NamedTuple):
-    """The two directions are each other's inverse, and so each other's backward."""
-
     peers: Peers
-    order: Order | None  # None for one rank
+    order: Order
 
-    def to_heads(self, x: Tensor) -> Tensor:
-        if self.order is None:
-            return x
+    def inputs(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> tuple[Tensor | None, ...]:
+        own_sinks = None if sinks is None else sinks.chunk(self.peers.size)[self.peers.rank]
+        return *_Exchange.apply(self._to_heads, self._to_tokens, q, k, v), own_sinks
+
+    def results(self, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
+        (out,) = _Exchange.apply(self._to_tokens, self._to_heads, out)
+        return out, self._to_tokens(lse.mT[..., None])[..., 0].mT.contiguous()
+
+    def _to_heads(self, x: Tensor) -> Tensor:
         shares = x.unflatten(_HEADS, (self.peers.size, -1)).movedim(_HEADS - 1, 0)
-        return join(self.peers.all_to_all(shares), self.order.to_whole, TOKENS)
+        return join(self.peers.all_to_all(shares), self.order, TOKENS)
 
-    def to_tokens(self, x: Tensor) -> Tensor:
-        if self.order is None:
-            return x
+    def _to_tokens(self, x: Tensor) -> Tensor:
         shares = self.peers.all_to_all(cut(x, self.order, TOKENS, self.peers.size))
         return shares.movedim(0, _HEADS - 1).flatten(_HEADS - 1, _HEADS)
 
-    def shape_of_tokens(self, x: Tensor) -> tuple[int, ...]:
-        """That of `to_tokens(x)`."""
-        *batch, tokens, heads, dim = x.shape
-        return *batch, tokens // self.peers.size, heads * self.peers.size, dim
 
-    def own(self, by_head: Tensor) -> Tensor:
-        """A view of this rank's share of (heads,)."""
-        return by_head.chunk(self.peers.size)[self.peers.rank]
+class _Exchange(torch.autograd.Function):
+    """The two directions are each other's inverse, and so each other's backward."""
 
-    def lse_to_tokens(self, lse: Tensor) -> Tensor:
-        return lse if self.order is None else self.to_tokens(lse.mT[..., None])[..., 0].mT.contiguous()
+    @staticmethod
+    def forward(
+        ctx: Any, there: Callable[[Tensor], Tensor], back: Callable[[Tensor], Tensor], *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.directions = back, there
+        return tuple(map(there, tensors))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *_Exchange.apply(*ctx.directions, *gradients)

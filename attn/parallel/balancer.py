@@ -7,7 +7,6 @@ It is plain arithmetic on the lengths, so every rank derives the same answer.
 
 from __future__ import annotations
 
-import functools
 from bisect import bisect_left, bisect_right, insort
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -36,7 +35,6 @@ class Chunk(NamedTuple):
 Shards: TypeAlias = tuple[tuple[Chunk, ...], ...]
 
 
-@functools.lru_cache(maxsize=32)
 def balance(lengths: tuple[int, ...], ranks: int) -> Shards:
     """Each rank's chunks, in the order of its shard."""
     # What the cuts cost is known only once they are made, so each try starts from the last one's total.

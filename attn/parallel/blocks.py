@@ -10,9 +10,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from attn.backends.base import Backend, Forward, Gradients
+from attn.execution import kernels
 from attn.parallel.masks import Rectangle
-from attn.parallel.zigzag import indices
+from attn.parallel.sharding import indices
 from attn.spec.call import Call, Extent, Offsets
+from attn.spec.operands import Operands
 
 TOKENS = -3  # the axis of tokens, dense or packed
 
@@ -70,13 +73,20 @@ class Block(NamedTuple):
     keys: Selection
     call: Call
     offsets: Offsets | None
+    backend: Backend
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Forward:
+        return kernels.forward(self.backend, Operands(q, k, v), self.call, self.offsets)
+
+    def backward(self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, saved: Forward) -> Gradients:
+        return kernels.backward(self.backend, dout, Operands(q, k, v), saved, self.call, self.offsets)
 
 
 class BlockMaker:
     """Makes the blocks of one schedule. Equal selections and offsets become one object."""
 
-    def __init__(self, call: Call, size_q: int, size_kv: int) -> None:
-        self._call, self._size_q, self._size_kv = call, size_q, size_kv
+    def __init__(self, backend: Backend, call: Call, size_q: int, size_kv: int) -> None:
+        self._backend, self._call, self._size_q, self._size_kv = backend, call, size_q, size_kv
         self._selection = functools.cache(functools.partial(Selection, device=call.device))
         self._offsets = functools.cache(functools.partial(Offsets.from_host, device=call.device))
 
@@ -86,7 +96,7 @@ class BlockMaker:
             cu_q = (0, *accumulate(len(rectangle.rows) for rectangle in rectangles))
             offsets = self._offsets(cu_q, (0, *accumulate(len(rectangle.keys) for rectangle in rectangles)))
         rows = self._selection(coalesced(rectangle.rows for rectangle in rectangles), self._size_q)
-        return Block(rows, self.keys(rectangles), describe(self._call, rectangles), offsets)
+        return Block(rows, self.keys(rectangles), describe(self._call, rectangles), offsets, self._backend)
 
     def keys(self, rectangles: Sequence[Rectangle]) -> Selection:
         return self._selection(coalesced(rectangle.keys for rectangle in rectangles), self._size_kv)

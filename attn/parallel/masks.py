@@ -38,6 +38,10 @@ class ZigzagMask(NamedTuple):
     packed: bool
     ranks: int
 
+    @property
+    def digest(self) -> int:
+        return hash(self.layout)
+
     def against_shard(self, rank: int, source: int) -> list[list[Rectangle]]:
         """Kernel calls for the queries of `rank` and the keys of `source`, each counted within its shard."""
         sequences = []

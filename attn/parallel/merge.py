@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import math
 import warnings
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, cast
 
 import torch
 from torch import Tensor
 
-from attn.backends.base import describe_error
+from attn.backends import BACKENDS
+from attn.backends.decoding.backend import Triton
 from attn.errors import FallbackWarning
 from attn.parallel.blocks import TOKENS, Selection
 from attn.spec.call import lse_shape
@@ -77,7 +79,7 @@ class Total:
         return self._fold(self._like.dtype)
 
     def _fold(self, dtype: torch.dtype) -> Folded:
-        fused = fused_kernels(self._like)
+        fused = fused_kernels(self._like.dtype, self._like.device)
         folded, parts = self._folded, self._parts
         self._folded, self._parts = None, []
         result: Folded = (fused.fold if fused else fold_in_torch)(folded, parts, self._shape, dtype)
@@ -116,20 +118,16 @@ def fold_in_torch(
     return total.to(dtype), total_lse
 
 
-def fused_kernels(x: Tensor) -> ModuleType | None:
-    """`merge_kernel`, if it serves tensors like `x`."""
-    return _load_kernels(x.device) if x.is_cuda and x.dtype != torch.float64 else None
+def fused_kernels(dtype: torch.dtype, device: torch.device) -> ModuleType | None:
+    """`merge_kernel`, if it serves such tensors."""
+    return _load_kernels(device) if device.type == "cuda" and dtype != torch.float64 else None
 
 
 @functools.cache
 def _load_kernels(device: torch.device) -> ModuleType | None:
     """Triton comes with PyTorch on Linux, but needs a C compiler, which slim images leave out."""
-    try:
-        from attn.parallel import merge_kernel
-
-        merge_kernel.check_toolchain()
-    except Exception as error:
-        message = f"Triton cannot run on {device}, so blocks are merged more slowly: {describe_error(error)}"
+    if problem := cast(Triton, BACKENDS["triton"]).toolchain_problem(device):
+        message = f"Triton cannot run on {device}, so blocks are merged more slowly: {problem}"
         warnings.warn(message, FallbackWarning, stacklevel=2)
         return None
-    return merge_kernel
+    return importlib.import_module("attn.parallel.merge_kernel")

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
+from attn import torch_private
 from attn.parallel.merge import DEPTH, Folded, Part
 from attn.spec.call import lse_shape
 
 _ELEMENTS = 1024  # for each program; with weights to work out, twice as many are faster
-
-
-def check_toolchain() -> None:
-    """Triton builds its driver module on first use."""
-    triton.runtime.driver.active.get_current_target()
 
 
 def fold(folded: Folded | None, parts: Sequence[Part], shape: Sequence[int], dtype: torch.dtype) -> Folded:
@@ -54,40 +52,43 @@ def fold(folded: Folded | None, parts: Sequence[Part], shape: Sequence[int], dty
     return out, lse
 
 
-def add_rows(first: int, places: torch.Tensor, tensors: Sequence[torch.Tensor]) -> None:
-    """`tensors` are a target and its rows, and perhaps a second such pair. All are contiguous."""
-    x, rows_x, y, rows_y = (*tensors, None, None)[:4]
-    assert x is not None
-    depth, span = places.shape
-    size_x, size_y = (0 if each is None else each.shape[1] * each.shape[2] for each in (x, y))
-    with torch.cuda.device(x.get_device()):
-        _add_rows[(span, -(-max(size_x, size_y) // (2 * _ELEMENTS)))](
-            x, rows_x, y, rows_y, places, first, span, depth, size_x, size_y, BLOCK=2 * _ELEMENTS
-        )
+class Rows:
+    """The launches of one `Scatter`, which every layer repeats. All tensors are contiguous."""
+
+    def __init__(self, first: int, places: Tensor) -> None:
+        self._places, (depth, self._span) = places, places.shape
+        self._numbers = first, self._span, depth
+        self._compiled: dict[Hashable, Any] = {}
+
+    def add(self, x: Tensor, rows_x: Tensor, y: Tensor | None = None, rows_y: Tensor | None = None) -> None:
+        size_x, size_y = math.prod(x.shape[1:]), 0 if y is None else math.prod(y.shape[1:])
+        grid = self._span, -(-max(size_x, size_y) // (2 * _ELEMENTS))
+        self._launch(_add_rows, grid, (x, rows_x, y, rows_y), (size_x, size_y, 2 * _ELEMENTS))
+
+    def merge(self, out: Tensor, lse: Tensor, rows: Tensor, rows_lse: Tensor) -> None:
+        tokens, heads, dim = out.shape
+        width = 1 << (dim - 1).bit_length()
+        cells = max(1, 2 * _ELEMENTS // width)
+        sizes = tokens, rows.shape[0], heads, dim, width, cells
+        self._launch(_merge_rows, (-(-self._span * heads // cells), 1), (out, lse, rows, rows_lse), sizes)
+
+    def _launch(
+        self, kernel: Any, grid: tuple[int, int], tensors: tuple[Any, ...], sizes: tuple[int, ...]
+    ) -> None:
+        """Triton looks at every argument to find the compiled kernel. Here that is done only once."""
+        tensors, device = (*tensors, self._places), self._places.device
+        addresses = [0 if x is None else x.data_ptr() for x in tensors]
+        key = kernel.fn, tensors[0].dtype, sizes, *[address % 16 for address in addresses]
+        compiled = self._compiled.get(key)
+        if compiled is None or device.index != torch_private.current_device():
+            with torch.cuda.device(self._places.get_device()):
+                self._compiled[key] = kernel[grid](*tensors, *self._numbers, *sizes)
+            return
+        how = torch_private.current_stream(device), compiled.function, compiled.packed_metadata
+        compiled.run(*grid, 1, *how, None, None, None, *addresses, *self._numbers, *sizes)
 
 
-def merge_rows(
-    first: int,
-    places: torch.Tensor,
-    out: torch.Tensor,
-    lse: torch.Tensor,
-    rows: torch.Tensor,
-    rows_lse: torch.Tensor,
-) -> torch.Tensor:
-    """All are contiguous. The LSE is not written in place, since several warps may read one of its values."""
-    merged = lse.clone()
-    (depth, span), (tokens, heads, dim) = places.shape, out.shape
-    width = 1 << (dim - 1).bit_length()
-    cells = max(1, 2 * _ELEMENTS // width)
-    sizes = (first, span, depth, tokens, rows.shape[0], heads)
-    with torch.cuda.device(out.get_device()):
-        _merge_rows[(-(-span * heads // cells),)](
-            out, merged, lse, rows, rows_lse, places, *sizes, DIM=dim, WIDTH=width, CELLS=cells
-        )
-    return merged
-
-
-def _filled(tensors: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+def _filled(tensors: list[Tensor]) -> tuple[Tensor, ...]:
     return (*tensors, *tensors[:1] * (DEPTH - len(tensors)))
 
 
@@ -174,7 +175,6 @@ def _add_to_token(x, rows, places, first, span, depth, size, BLOCK: tl.constexpr
 @triton.jit(do_not_specialize=["first", "span", "depth", "tokens", "count", "heads"])
 def _merge_rows(  # type: ignore[no-untyped-def]
     out,
-    merged_lse,
     lse,
     rows,
     rows_lse,
@@ -212,5 +212,6 @@ def _merge_rows(  # type: ignore[no-untyped-def]
         peak, weight = higher, weight * old + new
 
     total *= (1.0 / weight)[:, None]
-    tl.store(merged_lse + lse_here, peak + tl.log(weight), inside)
+    tl.debug_barrier()  # several warps may read one of the LSE's values
+    tl.store(lse + lse_here, peak + tl.log(weight), inside)
     tl.store(out + here, total.to(out.dtype.element_ty), inside[:, None] & (column < DIM))

@@ -39,9 +39,10 @@ class Step(NamedTuple):
 
 
 class Ring(ZigzagStrategy):
-    def __init__(self, mask: ZigzagMask, call: Call, rank: int) -> None:
+    def __init__(self, mask: ZigzagMask, call: Call, backend: Backend, peers: Peers) -> None:
+        self._peers, rank = peers, peers.rank
         size = sum(mask.layout.widths) // mask.ranks
-        maker = BlockMaker(call, size, size)
+        maker = BlockMaker(backend, call, size, size)
 
         most = max(_SEQUENCES_A_CALL, size // _TILE)  # so that a workspace's padding is at most a shard
 
@@ -71,22 +72,20 @@ class Ring(ZigzagStrategy):
             for source in range(mask.ranks):
                 yield from mask.against_shard(rank, source)
 
-    def forward(self, backend: Backend, peers: Peers, q: Tensor, k: Tensor, v: Tensor) -> Attended:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Attended:
         streams, release = self._streams(q)
-        forward = ForwardPass(backend, q, v, release)
+        forward = ForwardPass(q, v, release)
         copied = _copied_bytes(k, v)
-        for number, results in overlapped(self._launches(forward.launch, peers, k, v), streams):
+        for number, results in overlapped(self._launches(forward.launch, k, v), streams):
             for block in self.steps[number].blocks:
                 forward.add(block, results.pop(0))
             if number < len(self.steps) - 1:
                 fold_to_fit([forward.out], self._spare_forward[number] - copied)
         return forward.result()
 
-    def backward(
-        self, backend: Backend, peers: Peers, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, saved: Attended
-    ) -> Gradients:
+    def backward(self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, saved: Attended) -> Gradients:
         streams, release = self._streams(q)
-        backward = BackwardPass(backend, dout, q, saved, release)
+        backward = BackwardPass(dout, q, saved, release)
         dk, dv = Total(k.shape, k, release), Total(v.shape, v, release)
         totals, copied = (backward.dq, dk, dv), _copied_bytes(k, v)
 
@@ -96,13 +95,13 @@ class Ring(ZigzagStrategy):
                 dv.add(keys, part_dv)
 
         returning: Callable[[], list[Tensor]] | None = None
-        for number, results in overlapped(self._launches(backward.launch, peers, k, v), streams):
+        for number, results in overlapped(self._launches(backward.launch, k, v), streams):
             step = self.steps[number]
             gradients = [x for block in step.blocks for x in backward.add(block, results.pop(0))]
             if returning is not None:  # these travelled while this step's blocks ran
                 collect(self.steps[number - 1].lent, returning())
             if number:
-                returning = _swap(peers, step.source, gradients, step.target, step.lent, k, v)
+                returning = _swap(self._peers, step.source, gradients, step.target, step.lent, k, v)
             else:
                 collect(step.lent, gradients)
             if release is not None:
@@ -131,11 +130,7 @@ class Ring(ZigzagStrategy):
         return streams, release
 
     def _launches(
-        self,
-        launch: Callable[[Block, Tensor, Tensor], Callable[[], _Result]],
-        peers: Peers,
-        k: Tensor,
-        v: Tensor,
+        self, launch: Callable[[Block, Tensor, Tensor], Callable[[], _Result]], k: Tensor, v: Tensor
     ) -> Iterator[tuple[int, Iterator[Callable[[], _Result]]]]:
         """Each step's kernel calls, while the keys and values of the next step are on their way."""
         if self._sends_views:
@@ -147,7 +142,7 @@ class Ring(ZigzagStrategy):
 
         for number, following in enumerate(self.steps[1:]):
             sent = [x for selection in following.lent for x in (selection.take(k), selection.take(v))]
-            arriving = _swap(peers, following.target, sent, following.source, following.fetched, k, v)
+            arriving = _swap(self._peers, following.target, sent, following.source, following.fetched, k, v)
             del sent
             yield number, calls(self.steps[number])
             keys = arriving()

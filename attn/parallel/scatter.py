@@ -17,7 +17,7 @@ class Scatter:
     The tensors that are written to must be contiguous.
     """
 
-    def __init__(self, spans: Sequence[range], device: torch.device) -> None:
+    def __init__(self, spans: Sequence[range], dtype: torch.dtype, device: torch.device) -> None:
         self._first, self._stop = min(span.start for span in spans), max(span.stop for span in spans)
         layers: list[list[tuple[range, int]]] = []  # in which no token comes twice
         row = 0
@@ -36,11 +36,13 @@ class Scatter:
                 start = number * width + span.start - self._first
                 torch.arange(row, row + len(span), out=places[start : start + len(span)])
         self._places = places.view(-1, width).to(device)  # each token's row in each layer, or -1
+        fused = fused_kernels(dtype, device)
+        self._fused = fused and fused.Rows(self._first, self._places)
 
     def add_(self, *pairs: tuple[Tensor, Tensor]) -> None:
         """One or two targets, each with the rows to add to it."""
-        if fused := fused_kernels(pairs[0][0]):
-            fused.add_rows(self._first, self._places, [x.contiguous() for pair in pairs for x in pair])
+        if self._fused:
+            self._fused.add(*[x.contiguous() for pair in pairs for x in pair])
             return
         for x, rows in pairs:
             target = x[self._first : self._stop]
@@ -49,13 +51,12 @@ class Scatter:
                 total += rows[places].masked_fill_((places < 0)[:, None, None], 0)
             target.copy_(total)
 
-    def merge_(self, out: Tensor, lse: Tensor, rows: Tensor, rows_lse: Tensor) -> Tensor:
-        """Merges outputs by their LSEs, which must be finite, and returns the merged LSE."""
-        if fused := fused_kernels(out):
-            given = (x.contiguous() for x in (lse, rows, rows_lse))
-            return fused.merge_rows(self._first, self._places, out, *given)  # type: ignore[no-any-return]
-        merged = lse.clone()
-        target, total_lse = out[self._first : self._stop], merged[:, self._first : self._stop]
+    def merge_(self, out: Tensor, lse: Tensor, rows: Tensor, rows_lse: Tensor) -> None:
+        """Merges outputs and their LSEs, which must be finite."""
+        if self._fused:
+            self._fused.merge(out, lse, rows.contiguous(), rows_lse.contiguous())
+            return
+        target, total_lse = out[self._first : self._stop], lse[:, self._first : self._stop]
         total = target.to(lse.dtype)
         for places in self._places:
             its_lse = rows_lse[:, places].masked_fill_(places < 0, -math.inf)
@@ -63,4 +64,3 @@ class Scatter:
             total.lerp_(values, (its_lse - total_lse).sigmoid_().T[..., None])
             total_lse.copy_(torch.logaddexp(total_lse, its_lse))
         target.copy_(total)
-        return merged

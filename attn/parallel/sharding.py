@@ -2,48 +2,92 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from attn.execution.derivatives import first_order
 from attn.parallel.peers import Peers
-from attn.parallel.zigzag import Order
 
 _UNSIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
-def take(x: Tensor, order: Order, dim: int, tokens: slice, fill: float = 0) -> Tensor:
-    """Part of all ranks' shards of `x`, laid end to end."""
+class Tokens(NamedTuple):
+    """Which of a tensor's tokens to take."""
+
+    places: Tensor  # any valid token stands in for padding
+    is_padding: Tensor | None
+
+
+class Order(NamedTuple):
+    """Between the whole sequences, and all ranks' shards laid end to end, each as wide as the widest."""
+
+    to_shards: Tokens
+    to_whole: Tokens
+
+
+class Layout:
+    """Each rank's spans of a batch's real tokens. Negative numbers are padding."""
+
+    def __init__(self, spans: Sequence[Sequence[range]]) -> None:
+        self.counts = [sum(map(len, shard)) for shard in spans]
+        self.total = sum(len(span) for shard in spans for span in shard if span.start >= 0)
+        self.shard = functools.cache(functools.partial(_shard, spans))
+        self.order = functools.cache(functools.partial(_order, spans, self.counts))
+
+
+@torch.inference_mode(False)  # autograd saves these, perhaps long after they were made
+def _shard(spans: Sequence[Sequence[range]], rank: int, device: torch.device) -> Tokens:
+    return _tokens(indices(spans[rank]), device)
+
+
+@torch.inference_mode(False)
+def _order(spans: Sequence[Sequence[range]], counts: Sequence[int], device: torch.device) -> Order:
+    widened = ([*shard, range(count - max(counts), 0)] for shard, count in zip(spans, counts, strict=True))
+    held = indices(span for shard in widened for span in shard)
+    (real,) = (held >= 0).nonzero(as_tuple=True)
+    places = torch.empty_like(real).index_copy_(0, held[real], real)
+    return Order(_tokens(held, device), Tokens(places.to(device), None))
+
+
+def _tokens(held: Tensor, device: torch.device) -> Tokens:
+    is_padding = held < 0
+    return Tokens(held.clamp(min=0).to(device), is_padding.to(device) if is_padding.any() else None)
+
+
+def indices(spans: Iterable[range]) -> Tensor:
+    """The members of `spans`, end to end, on the host."""
+    bounds = torch.tensor([(span.start, len(span)) for span in spans], dtype=torch.int64, device="cpu")
+    starts, lengths = bounds.view(-1, 2).unbind(1)
+    shifts = (starts + lengths - lengths.cumsum(0)).repeat_interleave(lengths)
+    return shifts + torch.arange(len(shifts), device="cpu")
+
+
+def take(x: Tensor, tokens: Tokens, dim: int, fill: float = 0) -> Tensor:
     if bits := _stand_in(x):
-        fill = torch.tensor(fill, dtype=x.dtype, device="cpu").view(bits).item()
-        return take(x.view(bits), order, dim, tokens, fill).view(x.dtype)
-    index = order.to_shards[tokens]
+        if tokens.is_padding is not None:
+            fill = torch.tensor(fill, dtype=x.dtype, device="cpu").view(bits).item()
+        return take(x.view(bits), tokens, dim, fill).view(x.dtype)
     if not x.shape[dim]:
         x = widen(x, dim, 1)  # for padding to point at
-    taken = x.index_select(dim, index)
-    if order.is_padding is None:
+    taken = x.index_select(dim, tokens.places)
+    if tokens.is_padding is None:
         return taken
-    return taken.masked_fill_(order.is_padding[tokens].view(-1, *[1] * (-dim - 1)), fill)
+    return taken.masked_fill_(tokens.is_padding.view(-1, *[1] * (-dim - 1)), fill)
 
 
 def cut(x: Tensor, order: Order, dim: int, ranks: int) -> Tensor:
     """Every rank's shard of `x`, along a new first axis."""
-    shards = take(x, order, dim, slice(None))
+    shards = take(x, order.to_shards, dim)
     return torch.unflatten(shards, dim, (ranks, shards.shape[dim] // ranks)).movedim(dim - 1, 0)
 
 
-def join(shards: Tensor, places: Tensor, dim: int) -> Tensor:
-    """The inverse of `cut`. `places` tells where each token lies once the shards are laid end to end."""
-    return select(shards.movedim(0, dim - 1).flatten(dim - 1, dim), places, dim)
-
-
-def select(x: Tensor, index: Tensor, dim: int) -> Tensor:
-    if bits := _stand_in(x):
-        return x.view(bits).index_select(dim, index).view(x.dtype)
-    return x.index_select(dim, index)
+def join(shards: Tensor, order: Order, dim: int) -> Tensor:
+    """The inverse of `cut`."""
+    return take(shards.movedim(0, dim - 1).flatten(dim - 1, dim), order.to_whole, dim)
 
 
 def widen(x: Tensor, dim: int, tokens: int) -> Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
@@ -17,7 +17,6 @@ from attn.parallel.merge import Total
 from attn.parallel.peers import Peers
 from attn.parallel.zigzag import Zigzag
 from attn.spec.call import Call
-from attn.spec.operands import Operands
 
 
 class Attended(NamedTuple):
@@ -27,24 +26,27 @@ class Attended(NamedTuple):
 
 
 class Strategy(ABC):
-    """One rank's schedule for one call. It holds none of the call's tensors, so every layer reuses it."""
+    """One rank's schedule for one call. Each strategy has its own kind of `mask`, which all ranks share."""
 
     # Whatever is not listed is refused, as for a backend.
     features: ClassVar[frozenset[str]] = BASIC_FEATURES | {"dropout_p", "softcap", "num_splits", "sinks"}
 
     @abstractmethod
-    def forward(self, backend: Backend, peers: Peers, q: Tensor, k: Tensor, v: Tensor) -> Attended: ...
+    def __init__(self, mask: Any, whole: Call, backend: Backend, peers: Peers) -> None: ...
+
+    @classmethod
+    @abstractmethod
+    def block_calls(cls, mask: Any, whole: Call) -> list[Call]:
+        """The kinds of block that any rank may run, the largest first."""
 
     @abstractmethod
-    def backward(
-        self, backend: Backend, peers: Peers, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, saved: Attended
-    ) -> Gradients: ...
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Attended: ...
+
+    @abstractmethod
+    def backward(self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, saved: Attended) -> Gradients: ...
 
 
 class ZigzagStrategy(Strategy):
-    @abstractmethod
-    def __init__(self, mask: ZigzagMask, call: Call, rank: int) -> None: ...
-
     @staticmethod
     @abstractmethod
     def all_rectangles(mask: ZigzagMask) -> Iterator[list[Rectangle]]:
@@ -52,10 +54,7 @@ class ZigzagStrategy(Strategy):
 
     @classmethod
     def block_calls(cls, mask: ZigzagMask, whole: Call) -> list[Call]:
-        """The kinds of block that any rank may run, the largest first.
-
-        Planning every rank's blocks for every sequence would be slow, so the longest stands for the rest.
-        """
+        """Planning every sequence on every rank would be slow, so the longest stands for the rest."""
         length, width = max(zip(mask.layout.lengths, mask.layout.widths, strict=True), default=(0, 0))
         longest = mask._replace(layout=Zigzag((width,), (length,)))
         blocks = dict.fromkeys(describe(whole, rectangles) for rectangles in cls.all_rectangles(longest))
@@ -67,10 +66,7 @@ class ZigzagStrategy(Strategy):
 
 
 class ForwardPass:
-    def __init__(
-        self, backend: Backend, q: Tensor, v: Tensor, release: Callable[[], None] | None = None
-    ) -> None:
-        self._backend = backend
+    def __init__(self, q: Tensor, v: Tensor, release: Callable[[], None] | None = None) -> None:
         self._queries = Selector(q)
         self.out = Total((*q.shape[:-1], v.shape[-1]), q, release)
         self._seeds: list[Tensor | None] = []
@@ -81,7 +77,7 @@ class ForwardPass:
     def launch(self, block: Block, k: Tensor, v: Tensor) -> Callable[[], Forward]:
         """Cuts the block's inputs now, and leaves its kernel to the caller."""
         (q,) = self._queries(block.rows)
-        return partial(_forward, self._backend, Operands(q, k, v), block)
+        return partial(_forward, block, q, k, v)
 
     def add(self, block: Block, result: Forward) -> None:
         out, lse, seeds = result
@@ -96,14 +92,8 @@ class BackwardPass:
     """Given the merged output and LSE, a kernel's backward gives its block's share of each gradient."""
 
     def __init__(
-        self,
-        backend: Backend,
-        dout: Tensor,
-        q: Tensor,
-        saved: Attended,
-        release: Callable[[], None] | None = None,
+        self, dout: Tensor, q: Tensor, saved: Attended, release: Callable[[], None] | None = None
     ) -> None:
-        self._backend = backend
         self._queries = Selector(dout, q, saved.out)
         self._lse = Selector(saved.lse, dim=-1)
         self._seeds = iter(saved.seeds)
@@ -115,10 +105,7 @@ class BackwardPass:
     def launch(self, block: Block, k: Tensor, v: Tensor) -> Callable[[], Gradients]:
         """Cuts the block's inputs now, and leaves its kernel to the caller."""
         dout, q, out, lse = *self._queries(block.rows), *self._lse(block.rows)
-        saved = out, lse, next(self._seeds)
-        return partial(
-            kernels.backward, self._backend, dout, Operands(q, k, v), saved, block.call, block.offsets
-        )
+        return partial(block.backward, dout, q, k, v, (out, lse, next(self._seeds)))
 
     def add(self, block: Block, gradients: Gradients) -> tuple[Tensor, Tensor]:
         """Keeps dq, and returns what belongs to the keys."""
@@ -127,9 +114,9 @@ class BackwardPass:
         return dk, dv
 
 
-def _forward(backend: Backend, operands: Operands, block: Block) -> Forward:
+def _forward(block: Block, q: Tensor, k: Tensor, v: Tensor) -> Forward:
     """Merging leaves out a query that sees no key, so one that has diverged must not look like it."""
-    out, lse, seeds = kernels.forward(backend, operands, block.call, block.offsets)
+    out, lse, seeds = block.forward(q, k, v)
     return out, kernels.lse_with_nan(out, lse), seeds
 
 

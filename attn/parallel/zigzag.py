@@ -6,14 +6,10 @@ front and the r-th from the back, so a causal mask leaves all ranks the same amo
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
-
+from attn.parallel.sharding import Layout
 from attn.spec.lengths import Packing
 
 
@@ -61,6 +57,15 @@ class Zigzag(NamedTuple):
         widths = tuple(width // ranks for width in self.widths)
         return Zigzag(widths, widths)
 
+    def spread(self, ranks: int) -> Layout:
+        shards: list[list[range]] = [[] for _ in range(ranks)]
+        for start, width, length in zip(accumulate(self.lengths, initial=0), *self, strict=False):
+            for rank, spans in enumerate(shards):
+                for chunk in chunks(width, rank, ranks):
+                    real = range(start + min(chunk.start, length), start + min(chunk.stop, length))
+                    spans += filter(None, (real, range(len(real) - len(chunk), 0)))
+        return Layout(shards)
+
 
 def read(packing: Packing) -> tuple[tuple[int, ...], tuple[int, ...] | None]:
     """The lengths and starts that the queries and the keys share."""
@@ -87,43 +92,5 @@ def chunks(width: int, rank: int, ranks: int) -> tuple[range, range]:
     return range(rank * size, (rank + 1) * size), range(width - (rank + 1) * size, width - rank * size)
 
 
-def indices(spans: Iterable[range]) -> Tensor:
-    """The members of `spans`, end to end, on the host."""
-    bounds = torch.tensor([(span.start, len(span)) for span in spans], dtype=torch.int64, device="cpu")
-    starts, lengths = bounds.view(-1, 2).unbind(1)
-    shifts = (starts + lengths - lengths.cumsum(0)).repeat_interleave(lengths)
-    return shifts + torch.arange(len(shifts), device="cpu")
-
-
 def moved(span: range, by: int) -> range:
     return range(span.start + by, span.stop + by)
-
-
-class Order(NamedTuple):
-    """Between the real tokens of whole sequences, and all ranks' shards laid end to end."""
-
-    to_shards: Tensor  # any valid token stands in for padding
-    to_whole: Tensor
-    is_padding: Tensor | None
-
-
-@functools.lru_cache(maxsize=16)
-@torch.inference_mode(False)  # autograd saves these, perhaps long after they were cached
-def order_of(layout: Zigzag, ranks: int, device: torch.device) -> Order:
-    starts = _starts(layout.widths)
-    held = indices(
-        moved(chunk, start)
-        for rank in range(ranks)
-        for start, width in zip(starts, layout.widths, strict=True)
-        for chunk in chunks(width, rank, ranks)
-    )
-    place = torch.empty_like(held).index_copy_(0, held, torch.arange(len(held), device="cpu"))
-    if layout.lengths == layout.widths:
-        return Order(held.to(device), place.to(device), None)
-    place = place[indices(range(start, start + n) for start, n in zip(starts, layout.lengths, strict=True))]
-    source = torch.full_like(held, -1).index_copy_(0, place, torch.arange(len(place), device="cpu"))
-    return Order(source.clamp(min=0).to(device), place.to(device), (source < 0).to(device))
-
-
-def _starts(widths: Sequence[int]) -> list[int]:
-    return [0, *accumulate(widths)][:-1]

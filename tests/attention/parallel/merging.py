@@ -64,12 +64,12 @@ def check_scatter(heads, dims, dtype, device):
     generator = torch.Generator().manual_seed(heads)
     spans = [range(9, 30), range(3, 5), range(7, 12), range(11, 13), range(29, 30)]
     tokens = torch.tensor([token for span in spans for token in span])
-    scatter = Scatter(spans, device)
+    scatter = Scatter(spans, dtype, device)
     close = {"rtol": torch.finfo(dtype).eps / 2, "atol": 1e-4}
     pairs = [
         [torch.randn(n, heads, dim, generator=generator).to(dtype) for n in (37, len(tokens))] for dim in dims
     ]
-    for some in (pairs, pairs[:1]):
+    for some in (pairs, pairs[:1]) * 2:  # a GPU launches the second time in another way
         given = [[x.to(device, copy=True) for x in pair] for pair in some]
         scatter.add_(*given)
         for (x, rows), (summed, _) in zip(some, given, strict=True):
@@ -85,9 +85,9 @@ def check_scatter(heads, dims, dtype, device):
         (rows_lse - base[tokens]).double().exp().T[..., None],
     )
     total = weight.index_add(0, tokens, weights)
-    out = own.to(device, copy=True)
-    merged = scatter.merge_(out, *(x.to(device) for x in (lse, rows, rows_lse)))
-    torch.testing.assert_close(
-        out.cpu().double(), (own * weight).index_add(0, tokens, rows * weights) / total, **close
-    )
-    torch.testing.assert_close(merged.cpu().double(), total[..., 0].T.log() + base, rtol=0, atol=1e-4)
+    exact = (own * weight).index_add(0, tokens, rows * weights) / total
+    for _ in range(2):
+        out, merged = own.to(device, copy=True), lse.to(device, copy=True)
+        scatter.merge_(out, merged, rows.to(device), rows_lse.to(device))
+        torch.testing.assert_close(out.cpu().double(), exact, **close)
+        torch.testing.assert_close(merged.cpu().double(), total[..., 0].T.log() + base, rtol=0, atol=1e-4)

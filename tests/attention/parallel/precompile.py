@@ -6,6 +6,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 from attention.parallel.trials import WORLDS, common_cases
 from attn.parallel.all_gather import AllGather
+from attn.parallel.balancer import balance
 from attn.parallel.documents import DocumentMask
 from attn.parallel.masks import ZigzagMask
 from attn.parallel.ring import Ring
@@ -32,7 +33,7 @@ def block_cases():
             mask = ZigzagMask(layout, (call.left, call.right), call.extent.packed, size)
             calls = [*Ring.all_rectangles(mask), *AllGather.all_rectangles(mask)]
             if call.extent.packed:
-                documents = DocumentMask(lengths, mask.window, size)
+                documents = DocumentMask(lengths, balance(lengths, size), mask.window)
                 for rank, fetches in enumerate(documents.fetches()):
                     calls += [documents.local(rank), *documents.remote(fetches)]
             for rectangles in calls:

@@ -73,7 +73,7 @@ def seen(rows, keys, window):
 @seeded(120)
 @given(LENGTHS, SIDES, SIDES, st.integers(1, 6))
 def test_each_pair_is_computed_once_and_each_key_is_fetched_once_if_it_is_seen(lengths, left, right, ranks):
-    mask, shards = DocumentMask(lengths, (left, right), ranks), dealt(lengths, ranks)
+    mask, shards = DocumentMask(lengths, balance(lengths, ranks), (left, right)), dealt(lengths, ranks)
     computed = []
     for rank, fetches in enumerate(mask.fetches()):
         own = shards[rank]

@@ -19,5 +19,5 @@ def test_parts_are_combined_in_float32(shape, count, monkeypatch):
 
 
 def test_a_few_rows_are_folded_in_place():
-    assert (merge.fused_kernels(torch.empty(0, device=DEVICE)) is not None) == (DEVICE.type == "cuda")
+    assert (merge.fused_kernels(torch.bfloat16, DEVICE) is not None) == (DEVICE.type == "cuda")
     merging.check_scatter(40, (64, 32), torch.bfloat16, DEVICE)
