@@ -26,7 +26,6 @@ from cp_replay import Metered, Posting, Replay, Stock, peak_bytes, time_second_r
 import attn
 from attn import files
 from attn.parallel.peers import Peers, peers_of
-from attn.spec.call import describe
 from attn.spec.operands import Operands
 from attn.spec.options import check_options
 
@@ -34,6 +33,17 @@ FIGURES = files.Kind("this benchmark's figures", lambda content: b'"posting":' i
 FORMAT = 2
 OTHERS = ("ring", "all_gather", "all_to_all")
 MEDIANS, SIGMA, TOKENS = (1100, 3000, 8000), 1.4, 8 * 8192  # with other tokens, the medians scale
+COLUMNS = (
+    "Batch",
+    "Strategy",
+    "Mean efficiency",
+    "Worst",
+    "Host, ms",
+    "Plain call's host, ms",
+    "MiB moved",
+    "Planning, ms",
+    "Peak",
+)
 Figures: TypeAlias = dict[str, Any]
 Step: TypeAlias = Callable[[], object]
 
@@ -101,18 +111,18 @@ class Bench:
         return len(cp.shard(torch.empty(cp.size * self.options.tokens, device=self.device), packing))
 
     def compare(
-        self, strategy: str, lengths: list[int] | None, rounds: int, unsharded_ms: float | None = None
+        self, strategy: str, lengths: list[int] | None, rounds: int, earlier: Figures | None = None
     ) -> Figures:
-        """One strategy on one batch. The unsharded call is timed in the same rounds, unless it is given."""
+        """One strategy on one batch. The unsharded call is timed in the same rounds, unless `earlier` has."""
         packing = None if lengths is None else attn.Packing(seqlens_q=lengths, device=self.device)
         ranks = self._ranks[strategy]
         planning = None if packing is None else self._planning_ms(ranks[len(ranks) // 2], packing)
         steps, whole = [self.step(cp, packing) for cp in ranks], self.step(None, packing)
         samples: list[list[tuple[float, float]]] = [[] for _ in steps]
-        unsharded = []
+        unsharded = [] if earlier is None else [(earlier["unsharded_ms"], earlier["plain_host_ms"])]
         for number in range(rounds):
-            if unsharded_ms is None:
-                unsharded.append(time_second_run(whole, self.device)[0])
+            if earlier is None:
+                unsharded.append(time_second_run(whole, self.device))
             # The unsharded call leaves the GPU at its power limit, so the ranks take turns to follow it.
             first = number * max(1, len(steps) // rounds)
             for rank in ((first + each) % len(steps) for each in range(len(steps))):
@@ -124,13 +134,14 @@ class Bench:
             for times, peers in zip(samples, self._peers, strict=True)
         ]
         rank_ms, host_ms, nbytes, messages = zip(*self._from_all(rows), strict=True)
-        unsharded_ms = median(unsharded) if unsharded_ms is None else unsharded_ms
+        unsharded_ms, plain_host_ms = map(median, zip(*unsharded, strict=True))
         busiest = parallel(Replay(nbytes.index(max(nbytes)), self.options.ranks), strategy)
         return {
             "efficiency": unsharded_ms / self.options.ranks / max(rank_ms),
             "unsharded_ms": unsharded_ms,
             "rank_ms": rank_ms,
             "host_ms": host_ms,
+            "plain_host_ms": plain_host_ms,
             "messages": messages,
             "bytes": sum(nbytes),
             "planning_ms": planning,
@@ -145,10 +156,10 @@ class Bench:
         return run
 
     def _planning_ms(self, cp: attn.ContextParallel, packing: attn.Packing) -> float:
-        """The layout, one shard and the rank's schedule. Nothing is cached yet, since the lengths are new."""
+        """The layout, one shard, the ranks' comparison of these new lengths, and the rank's schedule."""
         start = time.perf_counter()
-        operands = Operands(*self.tensors([self._held(cp, packing)])[:3])
-        cp.plan(describe(operands.metadata(), check_options(causal=True), True, False), packing, True)
+        operands = Operands(*(x.requires_grad_() for x in self.tensors([self._held(cp, packing)])[:3]))
+        cp.plan(operands, check_options(causal=True), packing, self.options.backend)
         return (time.perf_counter() - start) * 1000
 
     def _from_all(self, rows: list[Any]) -> list[Any]:
@@ -194,8 +205,8 @@ def measure(bench: Bench, result: Figures) -> Iterator[str]:
         times = (
             f"ideal {timed['unsharded_ms'] / options.ranks:.2f} ms, slowest rank {max(timed['rank_ms']):.2f}"
         )
-        host = f"host {max(timed['host_ms']):.2f}, {max(timed['messages'])} messages"
-        return f"{name}, {strategy}: {timed['efficiency']:.1%}; {times}, {host}"
+        host = f"host {max(timed['host_ms']):.2f} ms, and {timed['plain_host_ms']:.2f} for a plain call"
+        return f"{name}, {strategy}: {timed['efficiency']:.1%}; {times}; {host}"
 
     result["dense"] = bench.compare("ring", None, options.dense_rounds)
     yield line("dense", "ring", result["dense"])
@@ -206,9 +217,11 @@ def measure(bench: Bench, result: Figures) -> Iterator[str]:
     for ranks in options.memory_ranks:
         result.setdefault("ring_memory", []).append(peaks := bench.ring_peaks(ranks))
         yield "the ring's peak: " + ", ".join(f"{name} {value:.3g}" for name, value in peaks.items())
-    for strategy in OTHERS[: 2 if options.kv_heads % options.ranks else 3]:
+    for strategy in options.others:
+        if strategy == "all_to_all" and options.kv_heads % options.ranks:
+            continue
         for batch in result["batches"]:
-            batch[strategy] = bench.compare(strategy, batch["lengths"], 1, batch["documents"]["unsharded_ms"])
+            batch[strategy] = bench.compare(strategy, batch["lengths"], 1, batch["documents"])
             yield line(batch["kind"], strategy, batch[strategy])
 
 
@@ -230,6 +243,8 @@ def report(result: Figures) -> Iterator[str]:
             f"`{strategy}`",
             f"{mean(each['efficiency'] for each in timed):.1%}",
             f"{min(each['efficiency'] for each in timed):.1%}",
+            f"{median(max(each['host_ms']) for each in timed):.2f}",
+            f"{median(each['plain_host_ms'] for each in timed):.2f}",
             f"{mean(each['bytes'] for each in timed) / 2**20:,.0f}",
             "" if timed[0]["planning_ms"] is None else f"{median(each['planning_ms'] for each in timed):.1f}",
             f"{max(each['peak'] for each in timed):.1f}",
@@ -244,9 +259,7 @@ def report(result: Figures) -> Iterator[str]:
     backend = result["backend"] or "attn's own choice of backend"
     yield f"On {result['hardware']}, with torch {result['torch']}, {backend} and seed {result['seed']}."
     yield transfers
-    yield from table(
-        ("Batch", "Strategy", "Mean efficiency", "Worst", "MiB moved", "Planning, ms", "Peak"), rows
-    )
+    yield from table(COLUMNS, rows)
     if both := [batch for batch in result.get("batches", ()) if batch.get("ring", {}).get("bytes")]:
         most = max(batch["documents"]["bytes"] / batch["ring"]["bytes"] for batch in both)
         yield f"\nOn any one batch, `documents` moved at most {most:.3f} times the ring's bytes."
@@ -278,6 +291,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         "--rounds", type=positive, default=3, help="for documents on each batch; the other strategies get one"
     )
     add("--dense-rounds", type=positive, default=16, help="a multiple of the ranks is fairest")
+    add("--others", choices=OTHERS, nargs="*", default=OTHERS, help="strategies to run beside documents")
     add("--memory-ranks", type=positive, nargs="*", default=[2, 8, 32, 64], help="rings to measure")
     add(
         "--posting",

@@ -50,10 +50,17 @@ def test_it_reports_every_strategy_and_replays_what_real_ranks_send(worlds, tmp_
             assert timed["efficiency"] == pytest.approx(timed["unsharded_ms"] / 2 / max(timed["rank_ms"]))
             assert timed["bytes"] == its_real[strategy]["bytes"]
             assert timed["messages"] == list(its_real[strategy]["messages"])
-            assert f"| {batch['kind']} | `{strategy}` |" in printed
+            (row,) = (line for line in printed.splitlines() if f"| {batch['kind']} | `{strategy}` |" in line)
+            # On a CPU the host does all the work.
+            assert f"% | {max(timed['rank_ms']):.2f} | {timed['unsharded_ms']:.2f} |" in row
     # One rank fetches all 32 of the other's keys and values, and that one half: twice, and their gradients.
     assert replayed["dense"]["bytes"] == 3 * (32 + 16) * 2 * 4 * 8 * 2
     assert replayed["batches"][-1]["documents"]["bytes"] == 0
+
+
+def test_other_strategies_can_be_left_out():
+    (batch, *_) = benchmark("--ranks=2", "--memory-ranks", "--others=all_gather")["batches"]
+    assert batch.keys() == {"kind", "lengths", "documents", "all_gather"}
 
 
 def test_posting_is_charged_to_the_host():
