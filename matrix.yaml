@@ -102,9 +102,8 @@ x-fuzz: &fuzz
 x-context-parallel: &context_parallel
   paths: [attn/parallel]
   tests: [tests/attention/parallel/kernels]
-  min_passed: 75
-  min_calling: 54
-  allowed_skips: [not in this build]
+  min_passed: 82
+  min_calling: 61
   context_parallel: true
   gpus: 4
   directions: [forward, backward]
@@ -313,6 +312,9 @@ suites:
     architectures: [sm80]
     paths: [attn, "!attn/bench", "!attn/doctor", "!attn/integrations", qa/attn_qa/witness]
     variables: {ATTN_TEST_BACKENDS: fa2, ATTN_TEST_DEVICE: cuda}
+    min_passed: 75
+    min_calling: 54
+    allowed_skips: [not in this build]
   l1_fa3_cp:
     <<: *context_parallel
     level: L1
@@ -329,8 +331,8 @@ suites:
     architectures: [h100]
     variables: {ATTN_TEST_BACKENDS: fa3, ATTN_TEST_DEVICE: cuda}
     paths: *fa3_adapter
-    min_passed: 200
-    min_calling: 182
+    min_passed: 201
+    min_calling: 183
     concessions: [unhashed_wheel]
   l3_fa3_large:
     <<: *large
@@ -349,8 +351,8 @@ suites:
   l3_fa3_cp:
     <<: *context_parallel
     tests: [tests/attention/parallel/kernels, tests/attention/parallel/wide]
-    min_passed: 182
-    min_calling: 161
+    min_passed: 199
+    min_calling: 178
     level: L3
     environment: fa3
     architectures: [h100]
@@ -390,9 +392,6 @@ suites:
     environment: fa4
     architectures: [h100, b200]
     variables: {ATTN_TEST_BACKENDS: fa4, ATTN_TEST_DEVICE: cuda}
-    min_passed: 82
-    min_calling: 61
-    allowed_skips: []
   l3_fa4_guards:
     level: L3
     environment: [fa4_valid, fa4_old_dsl, fa4_new_dsl, fa4_no_dsl_libs]

@@ -27,7 +27,7 @@ _PYTORCH_KERNELS = (
 _aten = torch.library.Library("aten", "IMPL")
 # The smallest builds that our suites must pass with, as each library shows what it lacks.
 _CUT_DOWN_FA2 = """
-# run_mha_fwd_IN7cutlass6half_tELi64E run_mha_fwd_IN7cutlass10bfloat16_tELi64E
+# run_mha_fwd_IN7cutlass10bfloat16_tELi64E
 # run_mha_fwd_IN7cutlass6half_tELi128E run_mha_fwd_IN7cutlass10bfloat16_tELi128E
 # flash_fwd_kernelITraitsLb1ELb0ELb1ELb0ELb0ELb1ELb0EEv
 # flash_bwd_dq_dk_dv_loop_seqk_parallel_kernelITraitsLb1ELb0ELb1ELb0ELb0ELb1EEv
@@ -37,7 +37,7 @@ _CUT_DOWN_FA2 = """
 """
 _CUT_DOWN_FA3 = (
     *("HDIM96", "HDIM192", "HDIM256", "HDIMDIFF64", "HDIMDIFF192"),
-    *("SOFTCAP", "PAGEDKV", "APPENDKV", "FP8", "SM8x"),
+    *("APPENDKV", "FP16", "FP8", "SM8x"),
 )
 
 

@@ -54,9 +54,11 @@ def expected_refusal(backend, case, capability, *, dropout_p=0.0, training=True)
 
 
 def a_build_may_lack(backend, case):
-    """FA2 and FA3 may be cut down to head dimensions 64 and 128, with no softcap or ALiBi."""
-    unusual = case.softcap or case.alibi or case.dims not in ((64, 64), (128, 128))
-    return backend in ("fa2", "fa3") and bool(unusual)
+    """A build may have only head dimensions 64 and 128; FA2's no softcap or ALiBi, and FA3's no float16."""
+    other_dims = case.dims not in ((64, 64), (128, 128))
+    if backend == "fa2":
+        return other_dims or bool(case.softcap or case.alibi)
+    return backend == "fa3" and (other_dims or case.dtype == torch.float16)
 
 
 def _is_plain_mask(case, training):
