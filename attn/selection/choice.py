@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 from attn.backends.base import Backend
 from attn.backends.cudnn.routes import is_decode_step, may_waste_a_plan
-from attn.backends.decoding.backend import MOST_SHARED
 from attn.backends.flash.cache import splits_keys
 from attn.errors import BackendError
 from attn.selection import rankings
@@ -21,6 +20,7 @@ _ORDERS: dict[int, tuple[str, ...]] = {
 }
 _OTHER_ORDER = ("fa2", "fa3", "cudnn", "sdpa", "fa4", "triton", "math")
 _SMALL_CACHE_BYTES = 2**28
+_MOST_PAIRS = 64  # of a query and a head, for each key head
 
 
 @dataclass(frozen=True)
@@ -99,18 +99,16 @@ def _order(call: Call) -> tuple[tuple[str, ...], str]:
     else:
         order = default
     if _prefers_triton(call, is_ranked=ranking is not None):
-        # Over many pages FA3 is a little faster. Over a dense cache it would have to be mended.
-        first = ("fa3", "triton") if call.page_size and not _is_small_cache(call) else ("triton",)
-        return tuple(dict.fromkeys((*first, *order))), "the order for one query"
+        return tuple(dict.fromkeys(("triton", *order))), "the order for decoding"
     return order, source
 
 
 def _prefers_triton(call: Call, is_ranked: bool) -> bool:
     """No ranking was measured with a mask, which the other kernels take only with several more launches."""
     extent = call.extent
-    if extent.max_q != 1 or extent.packed or call.needs_grad:
+    if extent.packed or call.needs_grad or (extent.max_q > 1 and "used_kv" not in call.optional):
         return False
-    reads_keys_once = call.heads_q <= MOST_SHARED * call.heads_kv
+    reads_keys_once = extent.max_q * call.heads_q <= _MOST_PAIRS * call.heads_kv
     on_hopper = call.gpu is not None and call.gpu.sm == 90
     return "attn_mask" in call.optional or (on_hopper and reads_keys_once and not is_ranked)
 

@@ -1,1 +1,1 @@
-"""attn's own kernel, for one query in each sequence."""
+"""attn's own kernel, for a few queries in each sequence."""

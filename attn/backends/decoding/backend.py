@@ -1,4 +1,4 @@
-"""The backend for steps of decoding: one launch reads a cache or its pages in place, under any mask."""
+"""The backend for steps of decoding: its kernel reads a cache or its pages in place, under any mask."""
 
 from __future__ import annotations
 
@@ -24,8 +24,9 @@ from attn.spec.call import Call, Offsets
 if TYPE_CHECKING:
     from attn.backends.decoding.launch import Launch
 
-MOST_SHARED = 16  # heads that read their keys together: the rows of the smallest matrix product
-_MOST_KEYS = 2**30  # the kernel counts them in 32 bits
+_MOST_QUERIES = 16
+# The kernel counts a row's keys, and the batch's blocks of keys, in 32 bits.
+_MOST_KEYS, _MOST_KEYS_IN_BATCH = 2**29, 2**34
 
 
 class Triton(Backend):
@@ -44,14 +45,17 @@ class Triton(Backend):
         yield from tensor_core_limits(call)
         if call.needs_grad:
             yield "has no backward"
-        if call.extent.packed or call.extent.max_q != 1:
-            yield "takes only a dense batch with one query in each sequence"
+        if call.extent.packed or not 1 <= call.extent.max_q <= _MOST_QUERIES:
+            yield f"takes only a dense batch with 1 to {_MOST_QUERIES} queries in each sequence"
+        elif call.extent.max_q > 1 and "attn_mask" in call.optional:
+            yield "takes attn_mask only with one query in each sequence"
         if max(call.dim_qk, call.dim_v) > 256:
             yield f"takes head dimensions up to 256, got {call.dim_qk} and {call.dim_v}"
         if call.mask_dtype == torch.float64:
             yield "takes no additive attn_mask together with ALiBi and lengths"
-        if call.extent.max_kv > _MOST_KEYS:
-            yield f"takes up to 2^30 keys, got {call.extent.max_kv}"
+        batch, keys = call.extent.batch, call.extent.max_kv
+        if keys > _MOST_KEYS or batch * keys > _MOST_KEYS_IN_BATCH:
+            yield f"takes up to 2^29 keys in a sequence and 2^34 in all, got {batch} sequences of {keys}"
 
     def installed_limits(self, call: Call) -> Iterator[str]:
         """Apart from `status`: Triton comes with PyTorch, so an image with no C compiler is not broken."""

@@ -1,4 +1,4 @@
-"""Attention of one query over a cache, in Triton. A hidden key is never loaded, so it may hold anything.
+"""Attention of a few queries over a cache, in Triton. A key that none sees is never loaded, and may be NaN.
 
 Every number has a declared type and is not specialized on, so one compiled kernel serves any lengths and
 strides. The strides of q, k and v count vectors of 8 elements, which lets the compiler load 16 bytes at once.
@@ -8,15 +8,19 @@ from __future__ import annotations
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-_STRIDES = ("q_row", "q_head", "k_row", "k_key", "k_head", "v_row", "v_key", "v_head")
-_MASK_STRIDES = ("mask_row", "mask_head", "mask_key")
+from attn.backends.decoding import join, schedule, softmax
+
+_STRIDES = ("q_row", "q_query", "q_head", "k_row", "k_key", "k_head", "v_row", "v_key", "v_head")
+_OTHER_STRIDES = ("mask_row", "mask_head", "mask_key", "table_row")
+_SIZES = ("pages", "batch", "queries", "keys", "left", "right", "lanes", "turns", "least_share")
 # Triton keeps assertions only when debugging, which by default also checks every sum for overflow.
 ASSERTING = {"debug": True, "sanitize_overflow": False}
 
 
 @triton.jit(
-    do_not_specialize=[*_STRIDES, *_MASK_STRIDES, "table_row", "pages", "keys", "reach"],
+    do_not_specialize=[*_STRIDES, *_OTHER_STRIDES, *_SIZES],
     do_not_specialize_on_alignment=["used", "table", "mask"],
 )
 def attend(  # type: ignore[no-untyped-def]
@@ -29,8 +33,8 @@ def attend(  # type: ignore[no-untyped-def]
     table,
     mask,
     parts,
-    finished,
     q_row: tl.int64,
+    q_query: tl.int64,
     q_head: tl.int64,
     k_row: tl.int64,
     k_key: tl.int64,
@@ -42,9 +46,15 @@ def attend(  # type: ignore[no-untyped-def]
     mask_head: tl.int64,
     mask_key: tl.int64,
     table_row: tl.int64,
-    pages: tl.int64,
+    pages: tl.int32,
+    batch: tl.int32,
+    queries: tl.int32,
     keys: tl.int32,
-    reach: tl.int32,
+    left: tl.int32,
+    right: tl.int32,
+    lanes: tl.int32,
+    turns: tl.int32,
+    least_share: tl.int32,
     scale: tl.float32,
     softcap: tl.float32,
     HEADS: tl.constexpr,
@@ -60,96 +70,125 @@ def attend(  # type: ignore[no-untyped-def]
     BLOCK_IN_PAGE: tl.constexpr,
     LOWEST: tl.constexpr,
     CAPPED: tl.constexpr,
-    JOINED: tl.constexpr,
-    JOINED_ROWS: tl.constexpr,
+    SEVERAL: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ):
-    """A program serves up to `SHARED` query heads of one group, over one split of the last `reach` live keys.
+    """A program serves up to `SHARED` pairs of a query and a head, of one key head, over its lane's keys.
 
-    The splits take blocks of keys in turn, so they have equal work wherever the visible keys lie.
-    Each leaves its result in `parts` and counts itself in `finished`. The last joins them and clears that.
-    A split's scores leave out the highest entry of its additive mask, its level, which might swallow them.
+    With `turns`, each row has that many lanes, which take its blocks in turn: so they have equal work
+    wherever a mask's visible keys lie. Without, `schedule` shares the keys out by the rows' lengths.
+    A part's scores leave out the highest entry of its additive mask, its level, which might swallow them.
     """
-    by_group: tl.constexpr = (GROUP + SHARED - 1) // SHARED  # programs
-    in_group = tl.program_id(0) % by_group * SHARED
-    first_head = (tl.program_id(0) // by_group).to(tl.int64) * GROUP + in_group
-    count = tl.minimum(GROUP - in_group, SHARED)
-    row, head = first_head // HEADS, first_head % HEADS
-    split, splits = tl.program_id(1), tl.num_programs(1)
-    stop = keys
-    if used is not None:
-        stop = tl.load(used + row)
-        tl.device_assert((stop >= 0) & (stop <= keys), "attn: seqlens_kv is out of range")
-        stop = tl.minimum(stop, keys)
-    if table is not None:  # noqa: SIM102  # settled when it is compiled
-        if (head == 0) & (split == 0):
-            assert_pages(table + row * table_row, tl.cdiv(stop, PAGE), pages)
-    start, step = tl.maximum(stop - reach, 0) + split * BLOCK, splits * BLOCK
-    level = 0.0
-    if mask is not None:
-        mask += row * mask_row + head * mask_head
-        start, stop, level = _visible_span(mask, mask_key, start, stop, step, BLOCK, LOWEST)
+    tiles = tl.cdiv(queries * GROUP, SHARED)
+    programs = HEADS // GROUP * tiles  # of a lane
+    lane, in_lane = tl.program_id(0) // programs, tl.program_id(0) % programs
+    key_head, first_pair = in_lane // tiles, in_lane % tiles * SHARED
+    pair = first_pair + tl.arange(0, ROWS)
+    is_pair = (tl.arange(0, ROWS) < SHARED) & (pair < queries * GROUP)
+    query, head = pair // GROUP, key_head * GROUP + pair % GROUP
+    of_qk, of_v = tl.arange(0, WIDTH_QK)[None, :], tl.arange(0, WIDTH_V)[None, :]
+    q += (query * q_query + head * q_head)[:, None] * 8 + of_qk
+    k += key_head * k_head * 8
+    v += key_head * v_head * 8
+    reach, results = left + queries, queries * HEADS
+    lses, levels, cuts = join.workspace(parts, lanes + tl.minimum(batch, lanes), results, DIM_V)
+    if OVERLAPS:  # this launch began before the last one ended, and the next may begin now
+        gdc_wait()
+        gdc_launch_dependents()
 
-    heads, of_qk, of_v = tl.arange(0, ROWS), tl.arange(0, WIDTH_QK)[None, :], tl.arange(0, WIDTH_V)[None, :]
-    is_head = heads < count
-    q += (row * q_row + (head + heads[:, None]) * q_head) * 8 + of_qk
-    query = tl.load(q, is_head[:, None] & (of_qk < DIM_QK), 0.0)
-    k += head // GROUP * k_head * 8
-    v += head // GROUP * v_head * 8
-
-    peak = tl.full((ROWS,), -float("inf"), tl.float32)
-    weight = tl.zeros((ROWS,), tl.float32)
-    total = tl.zeros((ROWS, WIDTH_V), tl.float32)
-    for block in range(start, stop, step):
-        key = block + tl.arange(0, BLOCK)
-        seen = _is_seen(mask, mask_key, key, stop, LOWEST)
-        page, slot = row, key[:, None]  # without a table, each row is one page
-        if BLOCK_IN_PAGE:
-            page = tl.load(table + row * table_row + block // PAGE)
-            slot = block % PAGE + tl.arange(0, BLOCK)[:, None]
-        elif table is not None:
-            page, slot = tl.load(table + row * table_row + key // PAGE, seen, 0)[:, None], slot % PAGE
-        its_k = tl.load(k + (page * k_row + slot * k_key) * 8 + of_qk, seen[:, None] & (of_qk < DIM_QK), 0.0)
-        its_v = tl.load(v + (page * v_row + slot * v_key) * 8 + of_v, seen[:, None] & (of_v < DIM_V), 0.0)
-        scores = tl.dot(query, tl.trans(its_k)) * scale
-        if CAPPED:
-            scores = softcap * _tanh(scores / softcap)
-        if LOWEST is not None:
-            scores += tl.load(mask + key * mask_key, seen, 0.0).to(tl.float32)[None, :] - level
-        scores = tl.where(seen[None, :], scores, -float("inf"))
-        peak, weight, kept, weights = _softmax_step(peak, weight, scores)
-        total = tl.dot(weights.to(its_v.dtype), its_v, total * kept[:, None])
-    # Keys were seen and none has weight, so the input is infinite.
-    weight = tl.where((weight == 0) & (start < stop), float("nan"), weight)
-
-    if splits == 1:
-        _store(out, lse, first_head + heads, is_head, total, weight, peak + level, DIM_V, WIDTH_V)
+    if turns > 0:
+        share, row, row_begins = 1, lane // turns, lane // turns * turns
     else:
-        count_of_parts = (tl.num_programs(0) // by_group).to(tl.int64) * GROUP * splits
-        lses = parts + count_of_parts * DIM_V
-        levels = lses + count_of_parts + tl.program_id(0) * splits
-        if LOWEST is not None:
-            tl.store(levels + split, level)
-        _store(
-            parts, lses, (first_head + heads) * splits + split, is_head, total, weight, peak, DIM_V, WIDTH_V
+        share, row, row_begins = schedule.find_share(
+            used, batch, keys, reach, lane, lanes, least_share, BLOCK
         )
-        tl.debug_barrier()  # one thread counts, once all have stored
-        if tl.atomic_add(finished + tl.program_id(0), 1, sem="acq_rel") == splits - 1:
-            tl.store(finished + tl.program_id(0), 0)
-            _join(
-                out,
-                lse,
-                parts,
-                lses,
-                levels,
-                first_head,
-                count,
-                splits,
-                DIM_V,
-                WIDTH_V,
-                JOINED,
-                JOINED_ROWS,
-                LOWEST is not None,
-            )
+    lists_cuts = (in_lane == 0) & (turns != 1)
+    by_row = batch <= lanes  # the list has a place for each row, or for each lane: whichever are fewer
+    if lists_cuts & ~by_row:
+        tl.store(cuts + lane * join.CUT + 2, 0)
+
+    while (row < batch) & (row_begins < (lane + 1) * share):
+        wide_row = row.to(tl.int64)
+        length = schedule.live_keys(used, row, True, keys)
+        if used is not None:
+            tl.device_assert(tl.load(used + row) == length, "attn: seqlens_kv is out of range")
+        earliest = tl.maximum(length - reach, 0)
+        if turns > 0:
+            cost = turns
+            start, stop, step = earliest + lane % turns * BLOCK, length, turns * BLOCK
+        else:
+            cost = schedule.cost(length, reach, BLOCK)
+            first_block = lane * share - row_begins - schedule.ROW_COST
+            start = earliest + tl.maximum(first_block, 0) * BLOCK
+            stop = tl.minimum(earliest + tl.minimum(first_block + share, cost) * BLOCK, length)
+            step = BLOCK
+        level, its_mask = 0.0, mask
+        if mask is not None:
+            its_mask = mask + wide_row * mask_row + (key_head * GROUP + first_pair) * mask_head
+            start, stop, level = _visible_span(its_mask, mask_key, start, stop, step, BLOCK, LOWEST)
+        position = length - queries + query
+        its_start, its_stop = start, stop
+        if SEVERAL:
+            its_start, its_stop = tl.maximum(position - left, start), tl.minimum(position + right + 1, stop)
+
+        its_q = tl.load(q + wide_row * q_row * 8, is_pair[:, None] & (of_qk < DIM_QK), 0.0)
+        peak = tl.full((ROWS,), -float("inf"), tl.float32)
+        weight = tl.zeros((ROWS,), tl.float32)
+        total = tl.zeros((ROWS, WIDTH_V), tl.float32)
+        for block in range(start, stop, step):
+            key = block + tl.arange(0, BLOCK)
+            seen = _is_seen(its_mask, mask_key, key, stop, LOWEST)
+            page, slot = wide_row, key[:, None]  # without a table, each row is one page
+            if BLOCK_IN_PAGE:
+                page = tl.load(table + wide_row * table_row + block // PAGE)
+                slot = block % PAGE + tl.arange(0, BLOCK)[:, None]
+            elif table is not None:
+                page = tl.load(table + wide_row * table_row + key // PAGE, seen, 0)[:, None]
+                slot %= PAGE
+            if table is not None:
+                page = tl.minimum(tl.maximum(page, 0), pages - 1)  # until the assertion below is reached
+            at_k, at_v = (page * k_row + slot * k_key) * 8, (page * v_row + slot * v_key) * 8
+            its_k = tl.load(k + at_k + of_qk, seen[:, None] & (of_qk < DIM_QK), 0.0)
+            its_v = tl.load(v + at_v + of_v, seen[:, None] & (of_v < DIM_V), 0.0)
+            scores = tl.dot(its_q, tl.trans(its_k)) * scale
+            if CAPPED:
+                scores = softcap * softmax.tanh(scores / softcap)
+            if LOWEST is not None:
+                scores += tl.load(its_mask + key * mask_key, seen, 0.0).to(tl.float32)[None, :] - level
+            is_visible = seen[None, :]
+            if SEVERAL:
+                is_visible = (key[None, :] >= its_start[:, None]) & (key[None, :] < its_stop[:, None])
+            scores = tl.where(is_visible, scores, -float("inf"))
+            peak, weight, kept, weights = softmax.step(peak, weight, scores)
+            total = tl.dot(weights.to(its_v.dtype), its_v, total * kept[:, None])
+        # Keys were seen and none has weight, so the input is infinite.
+        weight = tl.where((weight == 0) & (its_start < its_stop), float("nan"), weight)
+        if table is not None:  # noqa: SIM102  # settled when it is compiled
+            if (row % programs == in_lane) & (start < stop):
+                assert_pages(
+                    table + wide_row * table_row + start // PAGE,
+                    (stop - 1) // PAGE - start // PAGE + 1,
+                    pages,
+                )
+
+        first_lane = row_begins // share
+        count = (row_begins + cost - 1) // share - first_lane + 1
+        place = tl.where(by_row, row, first_lane)
+        result = query * HEADS + head
+        if count == 1:
+            out_rows, lse_rows = wide_row * results + result, (wide_row * HEADS + head) * queries + query
+            softmax.store(out, out_rows, lse, lse_rows, is_pair, total, weight, peak + level, DIM_V, WIDTH_V)
+        else:
+            # From one cut row to the next the lane never falls and the place rises, so no two parts meet.
+            at = (lane + place).to(tl.int64) * results + result
+            softmax.store(parts, at, lses, at, is_pair, total, weight, peak, DIM_V, WIDTH_V)
+            if LOWEST is not None:
+                tl.store(levels + at, level, is_pair)
+        if lists_cuts & (lane == first_lane) & (by_row | (count > 1)):
+            tl.store(cuts + place * join.CUT, row)
+            tl.store(cuts + place * join.CUT + 1, lane + place)
+            tl.store(cuts + place * join.CUT + 2, count)
+        row, row_begins = row + 1, row_begins + cost
 
 
 @triton.jit
@@ -159,82 +198,11 @@ def nothing(unused):  # type: ignore[no-untyped-def]
 
 @triton.jit
 def assert_pages(row, count, pages):  # type: ignore[no-untyped-def]
-    """The first `count` entries of a table's row. In a loop of its own: an assertion stops prefetching."""
+    """`count` entries of a table. In a loop of its own: an assertion stops prefetching."""
     for first in range(0, count, 512):
         column = first + tl.arange(0, 512)
         page = tl.load(row + column, column < count, 0)
         tl.device_assert((page >= 0) & (page < pages), "attn: block_table names a page that k does not have")
-
-
-@triton.jit
-def _join(  # type: ignore[no-untyped-def]
-    out,
-    lse,
-    parts,
-    lses,
-    levels,
-    first_head,
-    count,
-    splits,
-    DIM: tl.constexpr,
-    WIDTH: tl.constexpr,
-    JOINED: tl.constexpr,
-    ROWS: tl.constexpr,
-    LEVELED: tl.constexpr,
-):
-    """`JOINED` splits at a time, and in their own order, so the result is the same whichever came last."""
-    heads, column = tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, None, :]
-    peak = tl.full((ROWS,), -float("inf"), tl.float32)
-    weight = tl.zeros((ROWS,), tl.float32)
-    total = tl.zeros((ROWS, WIDTH), tl.float32)
-    level = 0.0
-    if LEVELED:
-        highest = tl.full((JOINED,), -float("inf"), tl.float32)
-        for first in range(0, splits, JOINED):
-            some = first + tl.arange(0, JOINED)
-            highest = tl.maximum(
-                highest, tl.load(levels + some, some < splits, -float("inf"), cache_modifier=".cg")
-            )
-        level = tl.max(highest)
-    for first in range(0, splits, JOINED):
-        split = first + tl.arange(0, JOINED)[None, :]
-        places, is_part = (
-            (first_head + heads[:, None]) * splits + split,
-            (heads[:, None] < count) & (split < splits),
-        )
-        # Other multiprocessors wrote these, so they are read past this one's own cache.
-        scores = tl.load(lses + places, is_part, -float("inf"), cache_modifier=".cg")
-        if LEVELED:
-            scores += tl.load(levels + split, split < splits, level, cache_modifier=".cg") - level
-        values = tl.load(
-            parts + places[:, :, None] * DIM + column,
-            is_part[:, :, None] & (column < DIM),
-            0.0,
-            cache_modifier=".cg",
-        )
-        peak, weight, kept, weights = _softmax_step(peak, weight, scores)
-        total = total * kept[:, None] + tl.sum(values * weights[:, :, None], 1)
-    _store(out, lse, first_head + heads, heads < count, total, weight, peak + level, DIM, WIDTH)
-
-
-@triton.jit
-def _softmax_step(before, weight, scores):  # type: ignore[no-untyped-def]
-    """Each row's new peak and sum of weights, the factor for its earlier sums, and the scores' weights."""
-    peak = tl.maximum(before, tl.max(scores, 1))
-    base = tl.where(peak == -float("inf"), 0.0, peak)
-    kept, weights = tl.exp(before - base), tl.exp(scores - base[:, None])
-    return peak, weight * kept + tl.sum(weights, 1), kept, weights
-
-
-@triton.jit
-def _store(  # type: ignore[no-untyped-def]
-    out, lse, rows, is_row, total, weight, peak, DIM: tl.constexpr, WIDTH: tl.constexpr
-):
-    weight = tl.where(weight == 0, 1.0, weight)  # no key was seen, and the peak is -inf
-    column = tl.arange(0, WIDTH)[None, :]
-    tl.store(out + rows[:, None] * DIM + column, total / weight[:, None], is_row[:, None] & (column < DIM))
-    if lse is not None:
-        tl.store(lse + rows, peak + tl.log(weight), is_row)
 
 
 @triton.jit
@@ -252,9 +220,9 @@ def _is_seen(mask, mask_key, key, stop, LOWEST: tl.constexpr):  # type: ignore[n
 def _visible_span(  # type: ignore[no-untyped-def]
     mask, mask_key, start, stop, step, BLOCK: tl.constexpr, LOWEST: tl.constexpr
 ):
-    """Without a split's empty blocks at either end: left padding, or the unused part of a static cache.
+    """Without a part's empty blocks at either end: left padding, or the unused part of a static cache.
 
-    Also gives the split's level.
+    Also gives the part's level.
     """
     highest = tl.zeros((32, BLOCK), tl.float32)
     if LOWEST is not None:
@@ -270,10 +238,3 @@ def _visible_span(  # type: ignore[no-untyped-def]
     if LOWEST is not None:
         level = tl.max(highest)
     return start + tl.maximum(tl.min(first) - start, 0) // step * step, tl.max(last), level
-
-
-@triton.jit
-def _tanh(x):  # type: ignore[no-untyped-def]
-    """Near 0 it takes the series, since the difference would lose digits."""
-    series = x + x * x * x * (x * x * (2 / 15) - 1 / 3)
-    return tl.where(tl.abs(x) < 0.1, series, 2 * tl.sigmoid(2 * x) - 1)

@@ -11,15 +11,10 @@ from torch import Tensor
 
 from attn import torch_private
 from attn.backends.base import NO_LSE, Forward
-from attn.backends.decoding import kernel
-from attn.backends.decoding.backend import MOST_SHARED
-from attn.backends.keeping import may_keep
+from attn.backends.decoding import join, kernel, tiling
 from attn.spec.call import Call
 
-_BLOCK_ELEMENTS = 8192  # of k or of v. Two blocks of each must fit SM86's 99 KiB of shared memory.
-_PROGRAMS_PER_MULTIPROCESSOR = 4
-_LEAST_SPLIT = 128  # keys
-_JOIN_COST = 32  # keys that could be read in the time that it takes to join one split
+_VECTOR = 8  # elements in 16 bytes
 
 
 def check_toolchain(device: torch.device) -> None:
@@ -38,122 +33,154 @@ def prepare(
     attn_mask: Tensor | None = None,
 ) -> Launch | None:
     """None unless the strides let the kernel load 16 bytes at a time."""
-    (q_row, _, q_head, q_step), (*of_k, k_step), (*of_v, v_step) = q.stride(), k.stride(), v.stride()
-    if math.gcd(q_row, q_head, *of_k, *of_v) % 8 or not q_step == k_step == v_step == 1:
+    (q_row, q_query, q_head, q_step), (*of_k, k_step), (*of_v, v_step) = q.stride(), k.stride(), v.stride()
+    strides = (q_row, q_query if call.extent.max_q > 1 else 0, q_head, *of_k, *of_v)
+    if math.gcd(*strides) % _VECTOR or not q_step == k_step == v_step == 1:
         return None
-    strides = tuple([stride // 8 for stride in (q_row, q_head, *of_k, *of_v)])
-    row = head = key = 0
-    if attn_mask is not None:
-        (rows, heads, _, keys), (row, head, _, key) = attn_mask.shape, attn_mask.stride()
-        row, head, key = row * (rows > 1), head * (heads > 1), key * (keys > 1)
-    others = (row, head, key, 0 if block_table is None else block_table.stride(0), k.shape[0])
-    return Launch(_configured(call, head != 0), call, strides + others, (used_kv, block_table, attn_mask))
+    return Launch(call, strides, k.shape[0], used_kv, block_table, attn_mask)
 
 
 class Launch:
     """One call, which may be repeated on other tensors with the same strides, on the same stream."""
 
-    __slots__ = ("_addresses", "_call", "_configuration", "_numbers", "_shape", "_stream", "_tensors")
-
     def __init__(
         self,
-        configuration: _Configuration,
         call: Call,
         strides: tuple[int, ...],
-        optional: tuple[Tensor | None, ...],
+        pages: int,
+        used_kv: Tensor | None,
+        block_table: Tensor | None,
+        attn_mask: Tensor | None,
     ) -> None:
-        device, stream = call.device, torch_private.current_stream(call.device)
-        parts = torch.empty(configuration.parts, dtype=torch.float32, device=device)
-        if may_keep(device):
-            counts = _kept_counts(device, stream)
-        else:
-            counts = torch.zeros(
-                configuration.programs if configuration.parts else 0, dtype=torch.int32, device=device
+        self.call, self.strides, self.pages = call, strides, pages
+        self.optional = used_kv, block_table, attn_mask
+        batch, queries, keys = call.extent.batch, call.extent.max_q, call.extent.max_kv
+        of_mask = _mask_strides(attn_mask)
+        tiles = tiling.tiles_for(call, mask_by_head=of_mask[1] != 0)
+        grid = tiling.grid_for(call, tiles)
+        self._stream = torch_private.current_stream(call.device)
+        self._shape = (batch, queries, call.heads_q, call.dim_v)
+
+        places = 0 if grid.turns == 1 else min(batch, grid.lanes)  # rows that may be cut
+        slots, results = grid.lanes + places, queries * call.heads_q
+        size = places and slots * results * (call.dim_v + 2) + places * join.CUT.value  # see join.workspace
+        self._parts = torch.empty(size, dtype=torch.float32, device=call.device)
+
+        overlaps = call.gpu is not None and call.gpu.sm >= 90
+        lowest = None if call.mask_dtype in (None, torch.bool) else torch.finfo(call.mask_dtype).min / 2
+        numbers = (
+            *[stride // _VECTOR for stride in strides],
+            *of_mask,
+            0 if block_table is None else block_table.stride(0),
+            pages,
+            batch,
+            queries,
+            keys,
+            keys if call.left is None else min(call.left, keys),
+            queries if call.right is None else min(call.right, queries),
+            grid.lanes,
+            grid.turns,
+            tiles.least_share,
+            call.scale,
+            call.softcap,
+        )
+        constants = (
+            call.heads_q,
+            call.heads_q // call.heads_kv,
+            tiles.shared,
+            call.dim_qk,
+            call.dim_v,
+            tiles.rows,
+            tiles.width_qk,
+            tiles.width_v,
+            tiles.block,
+            call.page_size,
+            call.page_size > 0 and call.page_size % tiles.block == 0 and call.left is None,
+            lowest,
+            call.softcap != 0,
+            queries > 1,
+            overlaps,
+        )
+        kinds = (call.device, call.dtype, call.needs_lse, call.mask_dtype, used_kv is None)
+        self._attend = _Bound(
+            _variant(kernel.attend, tiles.warps, tiles.stages, overlaps, kinds, constants),
+            grid.lanes * grid.programs,
+            _addresses(*self.optional, self._parts) + numbers + constants,
+        )
+        self._join = None
+        if places:
+            joined, warps = tiling.join_tile(call, places)
+            constants = (call.heads_q, call.dim_v, tiles.width_v, joined, lowest is not None, overlaps)
+            self._join = _Bound(
+                _variant(join.join, warps, 1, overlaps, kinds, constants),
+                places * results,
+                (self._parts.data_ptr(), slots, queries, *constants),
             )
-        self._call, self._configuration, self._stream = call, configuration, stream
-        self._shape = (call.extent.batch, 1, call.heads_q, call.dim_v)
-        self._tensors = *optional, parts, counts
-        self._addresses = [None if x is None else x.data_ptr() for x in self._tensors]
-        self._numbers = strides + configuration.numbers
 
     def run(self, q: Tensor, k: Tensor, v: Tensor) -> Forward | None:
         """None unless the tensors start on 16-byte boundaries. Only their memory counts, not their axes."""
         at_q, at_k, at_v = q.data_ptr(), k.data_ptr(), v.data_ptr()
         if (at_q | at_k | at_v) & 15:
             return None
-        out, (variant, programs, splits, _, _) = q.new_empty(self._shape), self._configuration
-        lse = None
-        if self._call.needs_lse:
-            lse = q.new_empty((self._shape[0], self._shape[2], 1), dtype=torch.float32)
-        if (compiled := variant.compiled) is None:
-            tensors = (q, k, v, out, lse, *self._tensors)
-            stages = 5 if self._call.page_size else 3  # two more fetch the table ahead of the keys
-            variant.compiled = kernel.attend[programs, splits](
-                *tensors, *self._numbers, num_stages=stages, enable_fp_fusion=True, **kernel.ASSERTING
-            )
-        else:  # as Triton launches it, once it has found it by looking at every argument
-            compiled.run(
-                *(programs, splits, 1, self._stream, compiled.function, compiled.packed_metadata),
-                *(None, None, None),  # for a profiler's hooks
-                *(at_q, at_k, at_v, out.data_ptr(), None if lse is None else lse.data_ptr()),
-                *self._addresses,
-                *self._numbers,
-            )
+        out, lse, at_lse = q.new_empty(self._shape), None, None
+        if self.call.needs_lse:
+            batch, queries, heads, _ = self._shape
+            lse = q.new_empty((batch, heads, queries), dtype=torch.float32)
+            at_lse = lse.data_ptr()
+        at_out = out.data_ptr()
+        if not self._attend.repeat(self._stream, at_q, at_k, at_v, at_out, at_lse):
+            self._attend.compile_and_run(q, k, v, out, lse, *self.optional, self._parts, known=4)
+        if self._join is not None and not self._join.repeat(self._stream, at_out, at_lse):
+            self._join.compile_and_run(out, lse, self._parts, known=1)
         return out, NO_LSE if lse is None else lse, None
 
 
 class _Variant:
-    compiled: Any = None
+    """One compiled form of a kernel."""
+
+    def __init__(self, function: Any, **options: object) -> None:
+        self.function, self.options = function, options
+        self.compiled: Any = None
 
 
-class _Configuration(NamedTuple):
+@functools.cache
+def _variant(function: Any, warps: int, stages: int, overlaps: bool, *compiled_for: object) -> _Variant:
+    options = {"num_warps": warps, "num_stages": stages, "launch_pdl": overlaps, "enable_fp_fusion": True}
+    return _Variant(function, **options, **kernel.ASSERTING)
+
+
+class _Bound(NamedTuple):
+    """A kernel with its grid, and with all but its first arguments."""
+
     variant: _Variant
-    programs: int  # for each split
-    splits: int
-    parts: int  # elements
-    numbers: tuple[Any, ...]  # the kernel's arguments from `keys` on
+    programs: int
+    arguments: tuple[Any, ...]
+
+    def compile_and_run(self, *tensors: Tensor | None, known: int) -> None:
+        """Triton needs tensors here, so the last `known` of them replace their addresses."""
+        variant = self.variant
+        launch = variant.function[(self.programs,)]
+        variant.compiled = launch(*tensors, *self.arguments[known:], **variant.options)
+
+    def repeat(self, stream: int, *addresses: int | None) -> bool:
+        """As Triton launches it, once it has found it by looking at every argument. False before that."""
+        if (compiled := self.variant.compiled) is None:
+            return False
+        function, metadata = compiled.function, compiled.packed_metadata
+        # The three Nones stand for a profiler's hooks.
+        compiled.run(
+            self.programs, 1, 1, stream, function, metadata, None, None, None, *addresses, *self.arguments
+        )
+        return True
 
 
-@functools.lru_cache(maxsize=4096)
-def _configured(call: Call, mask_by_head: bool) -> _Configuration:
-    group, keys = call.heads_q // call.heads_kv, call.extent.max_kv
-    shared = 1 if mask_by_head else min(group, MOST_SHARED)
-    programs = call.extent.batch * call.heads_kv * -(-group // shared)
-    reach = keys if call.left is None else min(call.left + 1, keys)
-    useful = min(reach // _LEAST_SPLIT, math.isqrt(reach // _JOIN_COST))
-    splits = max(1, min(-(-_wanted_programs(call.device) // programs), useful))
-    width_qk, width_v = (max(16, _power_of_two(dim)) for dim in (call.dim_qk, call.dim_v))
-    block = min(128, _BLOCK_ELEMENTS // max(width_qk, width_v))
-    lowest = None if call.mask_dtype in (None, torch.bool) else torch.finfo(call.mask_dtype).min / 2
-    joined = min(32, _BLOCK_ELEMENTS // (_power_of_two(shared) * width_v))
-    block_in_page = call.page_size > 0 and call.page_size % block == 0 and call.left is None
-    constants = (
-        *(call.heads_q, group, shared, call.dim_qk, call.dim_v, MOST_SHARED, width_qk, width_v, block),
-        *(call.page_size, block_in_page, lowest, call.softcap != 0, joined, _power_of_two(shared)),
-    )
-    given = (call.device, call.dtype, call.mask_dtype, "used_kv" in call.optional, call.needs_lse)
-    parts = (
-        0 if splits == 1 else call.extent.batch * call.heads_q * splits * (call.dim_v + 2)
-    )  # with an LSE and a level
-    numbers = (keys, reach, call.scale, call.softcap, *constants)
-    return _Configuration(_variant(*given, *constants), programs, splits, parts, numbers)
+def _addresses(*tensors: Tensor | None) -> tuple[int | None, ...]:
+    return tuple([None if x is None else x.data_ptr() for x in tensors])
 
 
-@functools.cache
-def _variant(*compiled_for: object) -> _Variant:
-    return _Variant()
-
-
-@functools.lru_cache(maxsize=64)
-def _kept_counts(device: torch.device, stream: int) -> Tensor:
-    """Each launch leaves them at zero. A call with more programs than these is not split."""
-    return torch.zeros(_wanted_programs(device), dtype=torch.int32, device=device)
-
-
-@functools.cache
-def _wanted_programs(device: torch.device) -> int:
-    return _PROGRAMS_PER_MULTIPROCESSOR * int(torch.cuda.get_device_properties(device).multi_processor_count)
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
+def _mask_strides(mask: Tensor | None) -> tuple[int, int, int]:
+    """By row, head and key."""
+    if mask is None:
+        return 0, 0, 0
+    (rows, heads, _, keys), (row, head, _, key) = mask.shape, mask.stride()
+    return row * (rows > 1), head * (heads > 1), key * (keys > 1)

@@ -19,8 +19,6 @@ if TYPE_CHECKING:
 
     from ..calls import EntryPoint
 
-_STRIDE_UNIT = 8  # A launch counts its strides in vectors of so many elements.
-
 
 def _wrap(holder: Any, name: str, point: EntryPoint) -> None:
     """torch.compile must still trace the public call."""
@@ -34,15 +32,12 @@ def _gather(name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, A
         casts = torch.is_autocast_enabled(device) and given["q"].dtype != torch.float64
         return options.gather(given) | {"autocast": torch.get_autocast_dtype(device) if casts else None}
     launch = given.pop("self")
-    call, (lengths, table, mask, *_) = launch._call, launch._tensors
+    call, (lengths, table, mask) = launch.call, launch.optional
     optional = {"seqused_k": lengths, "page_table": table, "bias": mask}
-    numbers = {"scale": call.scale, "softcap": call.softcap, "window_size_left": call.left}
-    return (
-        given
-        | optional
-        | numbers
-        | {PLAN: (call, launch._numbers), IDENTITY: (call.extent.max_kv, call.needs_lse)}
-    )
+    numbers = {"scale": call.scale, "softcap": call.softcap}
+    window = {"window_size_left": call.left, "window_size_right": call.right}
+    hidden = {PLAN: (call, launch.strides, launch.pages), IDENTITY: (call.extent.max_kv, call.needs_lse)}
+    return given | optional | numbers | window | hidden
 
 
 def _read(name: str, call: Arguments) -> Problem:
@@ -60,13 +55,12 @@ def _read_public(call: Arguments) -> Problem:
 
 def _read_launch(call: Arguments) -> Problem:
     """The kernel takes its tensors' memory, and the strides that the launch was prepared with."""
-    planned, (*strides, pages) = call[PLAN][0], call[PLAN][1][:13]
-    q_row, q_head, *of_keys = (stride * _STRIDE_UNIT for stride in strides[:8])
-    batch, longest = planned.extent.batch, planned.extent.max_kv
+    planned, strides, pages = call[PLAN]
+    batch, queries, longest = planned.extent.batch, planned.extent.max_q, planned.extent.max_kv
     rows = (pages, planned.page_size) if planned.page_size else (batch, longest)
-    q = call["q"].as_strided((batch, 1, planned.heads_q, planned.dim_qk), (q_row, 0, q_head, 1))
-    k = call["k"].as_strided((*rows, planned.heads_kv, planned.dim_qk), (*of_keys[:3], 1))
-    v = call["v"].as_strided((*rows, planned.heads_kv, planned.dim_v), (*of_keys[3:], 1))
+    q = call["q"].as_strided((batch, queries, planned.heads_q, planned.dim_qk), (*strides[:3], 1))
+    k = call["k"].as_strided((*rows, planned.heads_kv, planned.dim_qk), (*strides[3:6], 1))
+    v = call["v"].as_strided((*rows, planned.heads_kv, planned.dim_v), (*strides[6:], 1))
 
     def unpack(result: Any) -> dict[str, Tensor]:
         return {"out": result[0]} | ({"lse": lse_as_rows(result[1])} if planned.needs_lse else {})
@@ -74,7 +68,7 @@ def _read_launch(call: Arguments) -> Problem:
     lengths = integers([longest] * batch) if call["seqused_k"] is None else call["seqused_k"]
     keys = read_layout("k", k, used=lengths, pages=call["page_table"])
     problem = Problem(q, k, v, read_layout("q", q), keys, unpack, scale=planned.scale)
-    problem = replace(problem, left=planned.left, softcap=planned.softcap)
+    problem = replace(problem, left=planned.left, right=planned.right, softcap=planned.softcap)
     return problem if call["bias"] is None else options.with_mask(problem, call["bias"])
 
 

@@ -8,7 +8,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from attn.backends.decoding import launch
+from attn.backends.decoding import launch, tiling
 from attn.backends.decoding.backend import Triton
 from attn.execution import unread_kernels
 from attn.spec.call import Call, Extent, Gpu
@@ -27,7 +27,7 @@ def compiled(sm, monkeypatch):
 
     monkeypatch.setattr("triton.runtime.jit.driver", mock.Mock(active=driver))
     monkeypatch.setattr(triton.JITFunction, "run", compile_only)
-    monkeypatch.setattr(launch, "_wanted_programs", lambda device: 512)
+    monkeypatch.setattr(tiling, "multiprocessors", lambda device: 132)
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     return kernels
 
@@ -44,27 +44,33 @@ def test_a_gpu_that_the_assembler_does_not_know_is_declined(sm, is_known, compil
 
 
 @pytest.mark.parametrize(
-    ("sm", "dim", "mask_dtype"),
+    ("sm", "queries", "dim", "mask_dtype"),
     [
-        (80, 256, None),
-        (89, 64, None),
-        (86, 256, torch.float32),
-        (100, 128, torch.bool),
-        (120, 128, torch.bfloat16),
+        (80, 4, 256, None),
+        (89, 4, 128, None),
+        (86, 1, 256, torch.float32),
+        (100, 1, 128, torch.bool),
+        (120, 1, 64, torch.bfloat16),
     ],
 )
-def test_it_compiles_and_fits(sm, dim, mask_dtype, compiled):
-    q, k = (torch.empty(2, length, heads, dim, dtype=torch.bfloat16) for length, heads in ((1, 32), (700, 2)))
-    call = Call(q.device, None, q.dtype, Extent.dense(2, 1, 700), 32, 2, dim, dim, 0.1, softcap=30.0)
+def test_it_compiles_and_fits(sm, queries, dim, mask_dtype, compiled):
+    q = torch.empty(2, queries, 32, dim, dtype=torch.bfloat16)
+    k = torch.empty(2, 700, 2, dim, dtype=torch.bfloat16)
+    gpu, extent = Gpu("", divmod(sm, 10)), Extent.dense(2, queries, 700)
+    call = Call(q.device, gpu, q.dtype, extent, 32, 2, dim, dim, 0.1, softcap=30.0)
     mask = None if mask_dtype is None else torch.empty(2, 1, 1, 700, dtype=mask_dtype)
     if mask is None:
         used, table = torch.empty(2, dtype=torch.int32), torch.empty(2, 1, dtype=torch.int32)
         launch.prepare(q, k, k, call._replace(page_size=768 if sm == 80 else 700), used, table).run(q, k, k)
     else:
         launch.prepare(q, k, k, call._replace(mask_dtype=mask_dtype), attn_mask=mask).run(q, k, k)
-    assert compiled[0].asm["cubin"]
-    assert ("__assertfail" in compiled[0].asm["ptx"]) == (mask is None)
-    assert compiled[0].metadata.shared <= SHARED_MEMORY, triton.__version__
+    attend, join = compiled
+    assert ("__assertfail" in attend.asm["ptx"]) == (mask is None)
+    for kernel in (attend, join):
+        assert kernel.asm["cubin"]
+        assert kernel.metadata.shared <= SHARED_MEMORY, triton.__version__
+        # One that may start before the last launch has ended must wait for that.
+        assert ("griddepcontrol.wait" in kernel.asm["ptx"]) == kernel.metadata.launch_pdl == (sm >= 90)
 
 
 @pytest.mark.parametrize("sm", [90])

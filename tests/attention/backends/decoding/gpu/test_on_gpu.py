@@ -60,6 +60,21 @@ def test_pages_are_read_in_place_and_a_graph_follows_their_table():
     problem.check((out, None, None, None, None))
 
 
+def test_a_graph_follows_a_long_row_through_a_large_batch():
+    """The shares are worked out on the GPU, from more lengths than one pass takes."""
+    lengths = (*range(299), 3000)
+    problem = Case("serving", (2,) * 300, lengths, "padded", heads=(4, 1), causal=True).build(DEVICE).as_cache()
+    right = problem.arguments["seqlens_kv"].int()
+    live = right.flip(0)
+    arguments = {"seqlens_kv": live, "causal": True, "backend": "triton"}
+    attn.attention(*problem.inputs, **arguments | {"seqlens_kv": right})
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = attn.attention(*problem.inputs, **arguments)
+    live.copy_(right)
+    graph.replay()
+    problem.check((out, None, None, None, None))
+
+
 def test_it_runs_on_the_current_stream():
     problem = masked_step(5000)
     q = torch.zeros_like(problem.q)

@@ -1,4 +1,4 @@
-"""One query over a cache, against the float64 reference."""
+"""A few queries over a cache, against the float64 reference."""
 
 import dataclasses
 import random
@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import attn
+from attn.backends.decoding import tiling
 from support.cases import Case
 from support.target import DEVICE
 
@@ -43,6 +44,13 @@ CASES = (
     changed("cache", lengths_q=(1,) * 4, lengths_kv=(300, 0, 129, 1), layout="padded"),
     changed("cache-window", lengths_kv=(300, 20), layout="padded", window_size=(99, 0), sinks=True),
     changed("split-cache", lengths_q=(1,) * 3, lengths_kv=(LONG, 0, 70), layout="padded", heads=(4, 1)),
+    changed("group-of-64", lengths_kv=(700, 300), layout="padded", heads=(64, 1), dims=(128, 128)),
+    changed("group-of-71", lengths_kv=(700, 300), layout="padded", heads=(71, 1)),
+    changed("queries-open", lengths_q=(3, 3)),
+    changed("queries-causal", lengths_q=(4,) * 4, lengths_kv=(900, 0, 2, 129), layout="padded", causal=True),
+    changed("queries-window", lengths_q=(4, 4), lengths_kv=(1500, 20), layout="padded", window_size=(640, 1)),
+    changed("queries-see-one-key", lengths_q=(3, 3), window_size=(0, 0), sinks=True),
+    changed("queries-of-two-tiles", lengths_q=(16,), lengths_kv=(650,), heads=(14, 2), causal=True),
     *(
         changed(f"mask-{kind}-{axes}", mask=kind, mask_axes=axes)
         for kind in ("bool", "additive", "float32")
@@ -108,6 +116,29 @@ def test_pages_of_any_size(size, window):
         changed("", lengths_q=(1,) * 3, lengths_kv=(600, 0, 49), layout="padded", window_size=window)
     )
     k, v, problem.arguments["block_table"] = problem.pages(size)
+    check(problem, problem.q, k, v)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_several_queries_in_any_layout(layout):
+    problem = build(changed("", lengths_q=(3, 3), causal=True))
+    check(problem, *map(LAYOUTS[layout], problem.inputs))
+
+
+@pytest.mark.parametrize("seed", range(24 if ON_GPU else 6))
+def test_any_batch_is_shared_among_any_number_of_programs(seed, monkeypatch):
+    """With more rows than programs and with fewer, so that rows end everywhere in a share."""
+    chance = random.Random(seed)
+    multiprocessors, batch = (1, 3, 20)[seed % 3], chance.randint(2, 9)
+    monkeypatch.setattr(tiling, "multiprocessors", lambda device: multiprocessors)
+    lengths = [chance.choice([0, 1, 128, chance.randint(2, 900)]) for _ in range(batch)]
+    lengths[chance.randrange(batch)] = 1100
+    queries = chance.choice([1, 4])
+    case = changed("", lengths_q=(queries,) * batch, lengths_kv=tuple(lengths), layout="padded", causal=True)
+    problem = build(case, seed)
+    k, v = problem.k, problem.v
+    if seed % 2:
+        k, v, problem.arguments["block_table"] = problem.pages(16)
     check(problem, problem.q, k, v)
 
 

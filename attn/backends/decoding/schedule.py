@@ -1,0 +1,51 @@
+"""Share a batch's live keys evenly among the programs, on the device, so that it holds in a CUDA graph too.
+
+The rows are laid end to end, each as long as its cost in blocks of keys, and that line is cut into equal
+shares. A *lane* takes one share. It is one program for each key head, so the heads of a token, which lie side
+by side, are read at the same time. A row that is cut gives one *part* in each of its lanes.
+"""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+ROW_COST = tl.constexpr(1)  # loading the queries and storing the result; it also gives an empty row a lane
+_SCANNED = tl.constexpr(256)  # rows at a time
+
+
+@triton.jit
+def live_keys(used, row, is_row, keys):  # type: ignore[no-untyped-def]
+    """Within the cache, whatever `used` holds."""
+    length = tl.where(is_row, keys, 0)
+    if used is not None:
+        length = tl.minimum(tl.maximum(tl.load(used + row, is_row, 0), 0), keys)
+    return length
+
+
+@triton.jit
+def cost(length, reach, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+    return tl.cdiv(tl.minimum(length, reach), BLOCK) + ROW_COST
+
+
+@triton.jit
+def find_share(used, batch, keys, reach, lane, lanes, least_share, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+    """The length of a share, the first row in this lane's, and where that row begins on the line."""
+    total = 0
+    for first in range(0, batch, _SCANNED):
+        total += tl.sum(_costs(used, first, batch, keys, reach, BLOCK))
+    share = tl.maximum(tl.cdiv(total, lanes), least_share)
+    row, row_begins, before = 0, 0, 0
+    for first in range(0, batch, _SCANNED):
+        costs = _costs(used, first, batch, keys, reach, BLOCK)
+        is_earlier = before + tl.cumsum(costs) <= lane * share
+        row += tl.sum(is_earlier.to(tl.int32))
+        row_begins += tl.sum(tl.where(is_earlier, costs, 0))
+        before += tl.sum(costs)
+    return share, row, row_begins
+
+
+@triton.jit
+def _costs(used, first, batch, keys, reach, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+    rows = first + tl.arange(0, _SCANNED)
+    return tl.where(rows < batch, cost(live_keys(used, rows, rows < batch, keys), reach, BLOCK), 0)

@@ -1,0 +1,82 @@
+"""The decoding kernel's tiles and grid, from a call's shapes alone. The numbers were tuned on Hopper."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+from attn.backends.decoding.schedule import ROW_COST
+from attn.spec.call import Call
+
+_BLOCK_ELEMENTS = 8192  # of k or of v. Two blocks of each must fit SM86's 99 KiB of shared memory.
+_LEAST_ROWS, _MOST_ROWS = 16, 64  # of a matrix product
+_UNCUT_BLOCKS = 4  # A row of so few is read before a second launch could join its parts.
+
+
+class Tiles(NamedTuple):
+    shared: int  # pairs of a query and a head that read their keys together
+    rows: int
+    width_qk: int
+    width_v: int
+    block: int  # keys
+    warps: int
+    stages: int
+    resident: int  # programs on each multiprocessor
+    least_share: int  # blocks
+
+
+class Grid(NamedTuple):
+    lanes: int
+    programs: int  # of each lane
+    turns: int  # lanes for each row, or 0 to share the keys out by the rows' lengths
+
+
+def tiles_for(call: Call, mask_by_head: bool) -> Tiles:
+    width_qk, width_v = (max(16, _power_of_two(dim)) for dim in (call.dim_qk, call.dim_v))
+    fitting = _BLOCK_ELEMENTS // max(width_qk, width_v)
+    pairs = 1 if mask_by_head else call.extent.max_q * call.heads_q // call.heads_kv
+    rows = max(_LEAST_ROWS, min(_power_of_two(pairs), _MOST_ROWS, fitting))
+    return Tiles(
+        shared=1 if mask_by_head else rows,
+        rows=rows,
+        width_qk=width_qk,
+        width_v=width_v,
+        block=min(128, fitting),
+        warps=4,
+        stages=5 if call.page_size else 3,  # two more fetch the table ahead of the keys
+        resident=2 if rows == _MOST_ROWS else 3,
+        least_share=2,
+    )
+
+
+def grid_for(call: Call, tiles: Tiles) -> Grid:
+    batch, queries, keys = call.extent.batch, call.extent.max_q, call.extent.max_kv
+    programs = call.heads_kv * _ceil_div(queries * call.heads_q // call.heads_kv, tiles.shared)
+    lanes = max(1, tiles.resident * multiprocessors(call.device) // programs)
+    blocks = _ceil_div(keys if call.left is None else min(call.left + queries, keys), tiles.block)
+    if blocks <= _UNCUT_BLOCKS:
+        return Grid(batch, programs, turns=1)
+    if call.mask_dtype is not None:
+        turns = max(1, min(lanes // batch, blocks // tiles.least_share))
+        return Grid(batch * turns, programs, turns)
+    useful = _ceil_div(batch * (blocks + ROW_COST.value), tiles.least_share)
+    return Grid(min(lanes, useful), programs, turns=0)
+
+
+def join_tile(call: Call, cut_rows: int) -> tuple[int, int]:
+    """How many parts a program joins at a time, and its warps. Few rows are cut into many parts each."""
+    programs = cut_rows * call.extent.max_q * call.heads_q
+    return (32, 4) if programs <= 8 * multiprocessors(call.device) else (8, 1)
+
+
+def multiprocessors(device: torch.device) -> int:
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+
+
+def _ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
