@@ -27,6 +27,7 @@ _KIND = attrgetter("layout", "mask", "dim_qk", "dim_v", "grouped", "training")
 # The factors by which a call may differ from a measurement.
 _REACH = {"length_q": 4, "length_kv": 4, "span": 4, "rows": 8}
 _QUICK_PRODUCTS, _QUICK_KEYS = 2**29, 2048  # about 2 GFLOP in forward
+_SHORT_PRODUCTS = 2**34  # The slowest kernel to call takes longer on the host than these do on the GPU.
 _Layout = Literal["dense", "uneven", "packed"]
 _Mask = Literal["full", "causal", "window"]
 _Stored = TypeVar("_Stored")
@@ -84,10 +85,14 @@ class Workload(Record):
         return Workload(*kind, extent.max_q, extent.max_kv, min(span, extent.max_kv), rows)
 
     @property
+    def products(self) -> float:
+        rows = self.rows * max(1, 64 / self.length_q)  # kernels work on whole tiles
+        return rows * self.span * max(self.dim_qk, self.dim_v)
+
+    @property
     def host_bound(self) -> bool:
         """Any fused kernel ends before the next is issued, so only the cost of calling it matters."""
-        rows = self.rows * max(1, 64 / self.length_q)  # kernels work on whole tiles
-        return self.span <= _QUICK_KEYS and rows * self.span * max(self.dim_qk, self.dim_v) <= _QUICK_PRODUCTS
+        return self.span <= _QUICK_KEYS and self.products <= _QUICK_PRODUCTS
 
     def is_alike(self, other: Workload) -> bool:
         """The same kernels run for both. One query has kernels of its own."""
@@ -99,6 +104,9 @@ class Workload(Record):
             return math.inf
         on_host = self.host_bound and other.host_bound
         if not (on_host or self.is_alike(other)):
+            return math.inf
+        # A short call's times are mostly the host's, and say nothing of the kernels on a longer call.
+        if not on_host and other.products < _SHORT_PRODUCTS and self.products > 2 * other.products:
             return math.inf
         sizes = {name: (vars(self)[name], vars(other)[name]) for name in _REACH}
         factors = {name: max(pair) / min(pair) for name, pair in sizes.items()}

@@ -95,12 +95,19 @@ def test_cudnn_leads_at_a_length_that_is_not_round_only_if_that_length_was_tuned
     assert rankings.ranking(call(8, 600)).order == ("sdpa",)
 
 
+def test_a_short_calls_ranking_is_not_stretched_to_a_long_one(tuning_file):
+    """There the host decided, and here the kernel does."""
+    save(tuning_file, call(1, 1024), sdpa=1, fa3=2)
+    assert rankings.ranking(call(2, 1024)).order == ("sdpa", "fa3")
+    assert rankings.ranking(call(2, 2048)) is None
+
+
 def test_a_tiny_measurement_covers_what_the_host_bounds(tuning_file):
     save(tuning_file, call(1, 128), cudnn=1, sdpa=2, fa3=3)
     save(tuning_file, call(1, 1024), fa3=1, sdpa=2)
     assert rankings.ranking(call(1, 512)).order == ("cudnn", "sdpa", "fa3")
     assert rankings.ranking(call(1, 1, keys=333, heads_kv=2, right=None)).order == ("sdpa", "fa3")
-    assert rankings.ranking(call(1, 2048)).order == ("fa3", "sdpa")
+    assert rankings.ranking(call(2, 1024)).order == ("fa3", "sdpa")
     assert rankings.ranking(call(64, 1, keys=2048, right=None)) is None
     assert rankings.ranking(call(1, 128, needs_grad=True)) is None
 
