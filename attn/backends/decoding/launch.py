@@ -103,7 +103,7 @@ class Launch:
         )
         kinds = (call.device, call.dtype, call.needs_lse, call.mask_dtype, used_kv is None)
         self._attend = _Bound(
-            _variant(kernel.attend, tiles.warps, tiles.stages, overlaps, kinds, constants),
+            _variant(kernel.attend, tiles.warps, tiles.stages, tiles.registers, overlaps, kinds, constants),
             grid.lanes * grid.programs,
             _addresses(*self.optional, self._parts) + numbers + constants,
         )
@@ -112,7 +112,7 @@ class Launch:
             joined, warps = tiling.join_tile(call, places)
             constants = (call.heads_q, call.dim_v, tiles.width_v, joined, lowest is not None, overlaps)
             self._join = _Bound(
-                _variant(join.join, warps, 1, overlaps, kinds, constants),
+                _variant(join.join, warps, 1, None, overlaps, kinds, constants),
                 places * results,
                 (self._parts.data_ptr(), slots, queries, *constants),
             )
@@ -144,9 +144,18 @@ class _Variant:
 
 
 @functools.cache
-def _variant(function: Any, warps: int, stages: int, overlaps: bool, *compiled_for: object) -> _Variant:
-    options = {"num_warps": warps, "num_stages": stages, "launch_pdl": overlaps, "enable_fp_fusion": True}
-    return _Variant(function, **options, **kernel.ASSERTING)
+def _variant(
+    function: Any, warps: int, stages: int, registers: int | None, overlaps: bool, *compiled_for: object
+) -> _Variant:
+    return _Variant(
+        function,
+        num_warps=warps,
+        num_stages=stages,
+        maxnreg=registers,
+        launch_pdl=overlaps,
+        enable_fp_fusion=True,
+        **kernel.ASSERTING,
+    )
 
 
 class _Bound(NamedTuple):

@@ -10,6 +10,7 @@ from attn.backends.decoding.schedule import ROW_COST
 from attn.spec.call import Call
 
 _BLOCK_ELEMENTS = 8192  # of k or of v. Two blocks of each must fit SM86's 99 KiB of shared memory.
+_REGISTERS = 65536  # of a multiprocessor
 _LEAST_ROWS, _MOST_ROWS = 16, 64  # of a matrix product
 _UNCUT_BLOCKS = 4  # A row of so few is read before a second launch could join its parts.
 
@@ -24,6 +25,11 @@ class Tiles(NamedTuple):
     stages: int
     resident: int  # programs on each multiprocessor
     least_share: int  # blocks
+
+    @property
+    def registers(self) -> int:
+        """For each thread, so that all the programs of a multiprocessor fit on it at once."""
+        return min(255, _REGISTERS // (self.resident * self.warps * 32) // 8 * 8)
 
 
 class Grid(NamedTuple):
