@@ -30,6 +30,7 @@ WITH_TORCH = (
     "examples/own_kernel/sliding.py examples/own_kernel/readers.py "
     "examples/silent_fault.py benchmarks/witness_overhead.py benchmarks/transformers_speed.py "
     "benchmarks/witness_jobs.py benchmarks/planted_faults.py "
+    "benchmarks/decoding_batches.py benchmarks/decoding_contenders.py benchmarks/decoding_speed.py "
     "benchmarks/preferences.py benchmarks/cp_efficiency.py benchmarks/cp_replay.py"
 )
 # By suite: the folders whose tests build no venv and compile nothing.

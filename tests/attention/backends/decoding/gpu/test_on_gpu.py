@@ -63,7 +63,9 @@ def test_pages_are_read_in_place_and_a_graph_follows_their_table():
 def test_a_graph_follows_a_long_row_through_a_large_batch():
     """The shares are worked out on the GPU, from more lengths than one pass takes."""
     lengths = (*range(299), 3000)
-    problem = Case("serving", (2,) * 300, lengths, "padded", heads=(4, 1), causal=True).build(DEVICE).as_cache()
+    problem = (
+        Case("serving", (2,) * 300, lengths, "padded", heads=(4, 1), causal=True).build(DEVICE).as_cache()
+    )
     right = problem.arguments["seqlens_kv"].int()
     live = right.flip(0)
     arguments = {"seqlens_kv": live, "causal": True, "backend": "triton"}
