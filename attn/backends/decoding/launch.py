@@ -110,11 +110,11 @@ class Launch:
         self._join = None
         if places:
             joined, warps = tiling.join_tile(call, places)
-            constants = (call.heads_q, call.dim_v, tiles.width_v, joined, lowest is not None, overlaps)
+            of_join = (call.heads_q, call.dim_v, tiles.width_v, joined, lowest is not None, overlaps)
             self._join = _Bound(
-                _variant(join.join, warps, 1, None, overlaps, kinds, constants),
+                _variant(join.join, warps, 1, None, overlaps, kinds, of_join),
                 places * results,
-                (self._parts.data_ptr(), slots, queries, *constants),
+                (self._parts.data_ptr(), slots, queries, *of_join),
             )
 
     def run(self, q: Tensor, k: Tensor, v: Tensor) -> Forward | None:

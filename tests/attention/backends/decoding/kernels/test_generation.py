@@ -24,9 +24,15 @@ def _registered(monkeypatch):
 
 @pytest.fixture
 def launches(monkeypatch):
-    """The `Launch` of each call of the kernel."""
+    """The `Launch` of each step's call of the kernel. On a CPU it serves these short prompts too."""
     made, run = [], launch.Launch.run
-    monkeypatch.setattr(launch.Launch, "run", lambda self, *tensors: made.append(self) or run(self, *tensors))
+
+    def noting(self, *tensors):
+        if self.call.extent.max_q == 1:
+            made.append(self)
+        return run(self, *tensors)
+
+    monkeypatch.setattr(launch.Launch, "run", noting)
     return made
 
 
