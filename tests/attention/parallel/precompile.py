@@ -1,10 +1,12 @@
 """Fill FA4's disk cache from several processes. Ranks would all compile the same kernels, one at a time."""
 
+import collections
 import dataclasses
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
 from attention.parallel.trials import WORLDS, common_cases
+from attn.backends import BACKENDS
 from attn.parallel.all_gather import AllGather
 from attn.parallel.balancer import balance
 from attn.parallel.documents import DocumentMask
@@ -16,15 +18,24 @@ from support.target import DEVICE
 _TILE = 128  # backward has kernels of its own for lengths that fit one tile
 
 
-def compile_common_cases():
-    cases = block_cases()
-    with ProcessPoolExecutor(min(len(cases), 10), multiprocessing.get_context("spawn")) as pool:
-        list(pool.map(_run, cases))
+def compile_common_cases(worlds):
+    """One process for each forward kernel. Its other backward kernels go to whichever is done first."""
+    groups = block_cases()
+    cases = [group[0] for group in groups] + [case for group in groups for case in group[1:]]
+    with ProcessPoolExecutor(len(groups), multiprocessing.get_context("spawn")) as pool:
+        results = pool.map(_run, cases)
+        for ranks in worlds.values():  # They would else be idle, and then each world would wait for this.
+            ranks.run(import_fa4)
+        list(results)
+
+
+def import_fa4():
+    return BACKENDS["fa4"].status.usable
 
 
 def block_cases():
-    """A call in one process for each kind of block that the common cases lead to."""
-    kinds = {}
+    """A call in one process for each kind of block that the common cases lead to, by its forward kernel."""
+    kinds = collections.defaultdict(dict)
     for size in WORLDS:
         for case in common_cases(size):
             call = case.call("cpu", None)
@@ -47,9 +58,9 @@ def block_cases():
                     sinks=False,
                 )
                 fitted = block.call("cpu", None)
-                sides = (fitted.left is None, fitted.right is None, max(rows) > _TILE, max(keys) > _TILE)
-                kinds.setdefault((case.layout, case.dims, case.softcap, sides), block)
-    return list(kinds.values())
+                forward = case.layout, case.dims, case.softcap, fitted.left is None, fitted.right is None
+                kinds[forward].setdefault((max(rows) > _TILE, max(keys) > _TILE), block)
+    return [list(group.values()) for group in kinds.values()]
 
 
 def _run(case):
