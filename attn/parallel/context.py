@@ -23,7 +23,7 @@ from attn.parallel.strategy import Strategy
 from attn.parallel.zigzag import Zigzag, read
 from attn.selection.choice import Explanation
 from attn.spec.call import Extent, describe
-from attn.spec.lengths import Integers, Lengths, Packing, as_packing
+from attn.spec.lengths import Integers, Lengths, Packing, may_read
 from attn.spec.operands import Operands
 from attn.spec.options import Options
 
@@ -137,7 +137,7 @@ class ContextParallel:
         self, operands: Operands, options: Options, lengths: Lengths | None, backend: str | None
     ) -> Plan:
         """For `attention`, which then runs it. The later layers of a batch only look it up."""
-        packing = None if lengths is None else as_packing(lengths, operands.q.device)
+        packing = _on_host(lengths, operands.q.device)
         sides = () if packing is None else (packing.q, packing.kv)
         key = (
             operands.metadata(),
@@ -159,7 +159,7 @@ class ContextParallel:
         self, operands: Operands, options: Options, lengths: Lengths | None, backend: str | None
     ) -> Explanation:
         """For `attn.explain`. Talks to no other rank."""
-        packing = None if lengths is None else as_packing(lengths, operands.q.device)
+        packing = _on_host(lengths, operands.q.device)
         return self._agreements.explain(self._new_plan(operands, options, packing, backend).need)
 
     def _new_plan(
@@ -233,6 +233,13 @@ class ContextParallel:
                 f"{total // self.size}, but {name} has {tokens}. Pass the offsets of the whole sequences, "
                 "and a shard made with them"
             )
+
+
+def _on_host(lengths: Lengths | None, device: torch.device) -> Packing | None:
+    """A copy of raw lengths to the GPU would make every layer wait for it, and no kernel would read it."""
+    if lengths is None or isinstance(lengths, Packing):
+        return lengths
+    return Packing(**lengths.given(), device="cpu" if may_read(device) else device)
 
 
 def _as_packing(cu_seqlens: Integers | Packing) -> Packing:

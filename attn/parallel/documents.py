@@ -280,9 +280,8 @@ class _Messages:
     def of(self, *tensors: Tensor) -> list[Message]:
         messages: list[Message] = []
         for x in tensors:
-            messages += zip(
-                self._peers, x.split_with_sizes(self._sizes) if self._sizes[1:] else [x], strict=True
-            )
+            parts = [x] if len(self._sizes) == 1 else x.split_with_sizes(self._sizes)
+            messages += zip(self._peers, parts, strict=True)
         return messages
 
 
