@@ -12,12 +12,12 @@ from torch import Tensor
 from attn import torch_private
 from attn.backends import BACKENDS
 from attn.backends.base import Status
-from attn.execution import compiled, derivatives, eager, kernels, masking
-from attn.execution.arrangement import arrange
+from attn.execution import compiled, derivatives, kernels, masking
+from attn.execution.step import step_of
 from attn.selection import dispatch
 from attn.selection.choice import Explanation
 from attn.spec.lengths import Integers, Lengths, Packing, RawLengths
-from attn.spec.operands import Operands, additive, check_ranks
+from attn.spec.operands import Operands, additive, check_agreement, check_ranks
 from attn.spec.optional import check_optional
 from attn.spec.options import Options, check_choice, check_options
 
@@ -90,19 +90,18 @@ def attention(  # type: ignore[misc]
         raise ValueError("lse_grad=True needs return_lse=True")
     check_settings(lse_layout, backend)
     raw = (cu_seqlens_q, cu_seqlens_kv, seqlens_q, seqlens_kv, max_seqlen_q, max_seqlen_kv)
-    operands, options = _operands(q, k, v, qkv_format, options, block_table, sinks, alibi_slopes, attn_mask)
-    if torch_private.is_transforming():
-        derivatives.refuse_transforms(operands)
-    lengths = _lengths(qkv_format, packing, block_table, *raw)
-    attend = compiled.attend if torch.compiler.is_compiling() else eager.attend
+    given = Operands(q, k, v, None, block_table, sinks, alibi_slopes, attn_mask)
+    operands, options, lengths, real_q = _checked(given, options, qkv_format, packing, raw, cp)
+    needs_lse = bool(return_lse)
     if cp is not None:
         out, lse = _attend_in_parallel(cp, operands, options, lengths, backend)
-    elif attn_mask is None or lengths is None:
-        out, lse = attend(operands, options, lengths, bool(return_lse), backend)
+    elif torch.compiler.is_compiling():
+        out, lse = compiled.attend(operands, options, lengths, needs_lse, backend)
     else:
-        operands, options, real_q = masking.fold_lengths(operands, options, lengths)
-        out, lse = attend(operands, options, None, bool(return_lse), backend)
-        out, lse = masking.clear_padding(out, lse, real_q, return_lse)
+        layer = step_of(operands, lengths).layer(operands, options, lengths, needs_lse, backend)
+        out, lse = layer.run(operands, needs_lse)
+    if real_q is not None:
+        out, lse = masking.clear_padding(out, lse, real_q, needs_lse)
     if return_lse and out.is_cuda:
         lse = kernels.lse_with_nan(out, lse)
     if qkv_format in _SWAPPED_AXES:
@@ -116,25 +115,19 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **arguments: Any) -> Explanation:
     """What `attention` would run for the same arguments, and why not the others. Runs no kernel."""
     bound = inspect.signature(attention).bind(q, k, v, **arguments)
     bound.apply_defaults()
-    given = bound.arguments
-    options = check_options(*(given[name] for name in inspect.signature(check_options).parameters))
-    forced = given["backend"]
-    check_settings(given["lse_layout"], forced)
-    optional = (given[name] for name in Operands._fields[4:])
-    operands, options = _operands(q, k, v, given["qkv_format"], options, *optional)
-    raw = (given[name] for name in RawLengths._fields)
-    lengths = _lengths(given["qkv_format"], given["packing"], operands.block_table, *raw)
-    if given["cp"] is not None:
-        return _checked_cp(given["cp"]).explain(operands, options, lengths, forced)
-    if lengths is not None and operands.attn_mask is not None:
-        (operands, options, _), lengths = masking.fold_lengths(operands, options, lengths), None
-    if lengths is None:
-        plan = dispatch.plan_for(operands, options, None, bool(given["return_lse"]), forced)
-    else:
-        plan, *_, finish_check = arrange(operands, options, lengths, bool(given["return_lse"]), forced)
-        if finish_check is not None:
-            finish_check()
-    return dispatch.explanation(plan.call, forced)
+    named = bound.arguments
+    options = check_options(*(named[name] for name in inspect.signature(check_options).parameters))
+    forced, cp = named["backend"], named["cp"]
+    check_settings(named["lse_layout"], forced)
+    given = Operands(**{name: named[name] for name in Operands._fields if name in named})
+    raw = tuple(named[name] for name in RawLengths._fields)
+    operands, options, lengths, _ = _checked(given, options, named["qkv_format"], named["packing"], raw, cp)
+    if cp is not None:
+        return _checked_cp(cp).explain(operands, options, lengths, forced)
+    layer = step_of(operands, lengths).layer(operands, options, lengths, bool(named["return_lse"]), forced)
+    if layer.finish_check is not None:
+        layer.finish_check()
+    return dispatch.explanation(layer.plan.call, forced)
 
 
 def status() -> dict[str, Status]:
@@ -150,37 +143,51 @@ def check_settings(lse_layout: str, backend: str | None) -> None:
         check_choice("backend", backend, (*BACKENDS, None))
 
 
-def _operands(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    qkv_format: str,
+def _checked(
+    given: Operands,
     options: Options,
-    table: Tensor | None,
-    sinks: Tensor | None,
-    slopes: Tensor | None,
-    mask: Tensor | None,
-) -> tuple[Operands, Options]:
+    qkv_format: str,
+    packing: Packing | None,
+    raw: tuple[Any, ...],
+    cp: ContextParallel | None,
+) -> tuple[Operands, Options, Lengths | None, Tensor | None]:
+    """The call as a step takes it. If its lengths went into its mask, the last marks the real queries."""
+    operands, options = _operands(given, options, qkv_format)
+    if torch_private.is_transforming():
+        derivatives.refuse_transforms(operands)
+    lengths = _lengths(qkv_format, packing, given.block_table, raw)
+    if lengths is None or given.attn_mask is None or cp is not None:
+        return operands, options, lengths, None
+    check_agreement(operands.metadata(), paged=given.block_table is not None)
+    packing = step_of(operands, lengths).packing(lengths, operands)
+    operands, options, real_q = masking.fold_lengths(operands, options, packing)
+    return operands, options, None, real_q
+
+
+def _operands(operands: Operands, options: Options, qkv_format: str) -> tuple[Operands, Options]:
     """The tensors as kernels take them: sequence before heads, and in autocast's dtype."""
+    q, k, v, _, table, sinks, slopes, mask = operands
     check_ranks(q, k, v, qkv_format, table is not None)
     if qkv_format in _SWAPPED_AXES:
         axes = _SWAPPED_AXES[qkv_format]
         q = q.transpose(*axes)
         if table is None:
             k, v = k.transpose(*axes), v.transpose(*axes)
+        operands = Operands(q, k, v, None, table, sinks, slopes, mask)
     if torch_private.is_any_autocast_enabled() and not q.is_meta and torch.is_autocast_enabled(q.device.type):
         dtype = torch.get_autocast_dtype(q.device.type)
         q, k, v = (x.to(dtype) if x.dtype in _AUTOCAST_DTYPES else x for x in (q, k, v))
         # A float32 mask stays: 16 bits would lose the differences of a position bias.
         if isinstance(mask, Tensor) and mask.dtype != q.dtype and mask.dtype in _16_BITS:
             mask = additive(mask, torch.float32)
+        operands = Operands(q, k, v, None, table, sinks, slopes, mask)
     if table is None and sinks is None and slopes is None and mask is None:
-        return Operands(q, k, v), options
-    return check_optional(Operands(q, k, v, None, table, sinks, slopes, mask), options)
+        return operands, options
+    return check_optional(operands, options)
 
 
 def _lengths(
-    qkv_format: str, packing: Packing | None, block_table: Tensor | None, *raw: Any
+    qkv_format: str, packing: Packing | None, block_table: Tensor | None, raw: tuple[Any, ...]
 ) -> Lengths | None:
     for value in raw:
         if value is not None:

@@ -17,10 +17,11 @@ from attn import torch_private
 from attn.backends import BACKENDS
 from attn.backends.keeping import nothing_kept
 from attn.errors import BackendError
-from attn.execution import eager, kernels, leveling, unread
+from attn.execution import kernels, leveling, unread
 from attn.execution.arrangement import CacheLengths, over_cache
 from attn.execution.derivatives import NO_TRANSFORMS, first_order
 from attn.execution.sinks import sinks_gradient
+from attn.execution.step import Step
 from attn.selection import dispatch
 from attn.spec.call import Call, Extent, Offsets, lse_shape
 from attn.spec.lengths import RawLengths, unread_cache
@@ -248,17 +249,17 @@ def _records(given: dict[str, Any]) -> tuple[Operands, Options]:
 def _read_cache(given: dict[str, Any]) -> tuple[Tensor, Tensor]:
     (operands, options), forced, cu_q = _records(given), given["backend"], given["cu_q"]
     used, max_kv, max_q = given["used_kv"], given["max_kv"], None if cu_q is None else given["max_q"]
-    in_place = over_cache(
+    layer = over_cache(
         operands,
         CacheLengths(used, max_kv, cu_q, max_q),
         lambda operands, extent: dispatch.plan_for(operands, options, extent, True, forced),
     )
-    if in_place is not None:
-        unread.check_cache(in_place.plan, in_place.operands)
-        return eager.run(dispatch.announce(in_place.plan), operands, in_place.plan.call, in_place.offsets)
-    raw = RawLengths(cu_seqlens_q=cu_q, seqlens_kv=used, max_seqlen_kv=max_kv)
-    lengths = raw if used.is_cpu else unread_cache(raw._replace(max_seqlen_q=max_q), used.device)
-    return eager.attend(operands._replace(used_kv=None), options, lengths, True, forced)
+    if layer is None:
+        raw = RawLengths(cu_seqlens_q=cu_q, seqlens_kv=used, max_seqlen_kv=max_kv)
+        lengths = raw if used.is_cpu else unread_cache(raw._replace(max_seqlen_q=max_q), used.device)
+        operands = operands._replace(used_kv=None)
+        layer = Step().layer(operands, options, lengths, True, forced)
+    return layer.run(operands, True)
 
 
 def _plan(given: dict[str, Any]) -> tuple[dispatch.Plan, Operands, Offsets | None]:

@@ -9,10 +9,11 @@ from attn.backends.flash.fa4 import FlashAttention4
 from attn.backends.pytorch.sdpa import Sdpa
 from attn.backends.pytorch.unfused import Unfused
 
+TRITON = Triton()
 BACKENDS: dict[str, Backend] = {
     backend.name: backend
     for backend in (
         *(FlashAttention2(), FlashAttention3(), FlashAttention4()),
-        *(Cudnn(), Sdpa(), Unfused(), Triton()),
+        *(Cudnn(), Sdpa(), Unfused(), TRITON),
     )
 }

@@ -9,7 +9,7 @@ from torch import SymInt, Tensor
 
 from attn.compat.arguments import scalar
 from attn.execution import unread
-from attn.execution.checking import record_of
+from attn.execution.step import shared
 from attn.spec.lengths import may_read
 from attn.spec.pages import check_page_numbers
 
@@ -64,8 +64,8 @@ class Cache(NamedTuple):
         """Check the values, before anything is written by them. A GPU's are read once while unchanged."""
         if not may_read(self.k.device):
             return self._checked_unread(new, last_rotated)
-        passed = [] if self.k.is_cpu else record_of(self[2:], self.k.shape[:2], new, last_rotated)
-        if passed:
+        read = shared(self.lengths, self.rows, self.leftpad, self.table).read
+        if (question := ("cache", self.k.shape[:2], new, last_rotated)) in read:
             return self._checked_unread(new, last_rotated)
         lengths = self.lengths.tolist()
         for index, length in enumerate(lengths):
@@ -89,7 +89,7 @@ class Cache(NamedTuple):
                     raise ValueError(f"{name}[{index}] is {value}; it must be from 0 to {limits[index]}")
         if self.table is not None:
             check_page_numbers(self._pages().cpu(), [length + new for length in lengths], *self.k.shape[:2])
-        passed.append(True)
+        read[question] = True
         return self
 
     def _checked_unread(self, new: int, last_rotated: int | None) -> Cache:

@@ -1,40 +1,34 @@
-"""Decide how a call with lengths reaches a kernel, and check the lengths. Runs no attention.
+"""Decide how a call's lengths reach a kernel. Reads none of them, and runs no attention.
 
-Where a backend can, it reads a cache in place, or takes the caller's own offsets. Otherwise the lengths are
-read on the host and any padding is taken out, which suits every backend.
+Where a backend can, it reads a cache in place, or takes the caller's own offsets. Otherwise the lengths come
+as a Packing and any padding is taken out, which suits every backend.
 """
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from functools import partial
+from typing import NamedTuple, TypeAlias, TypeGuard
 
 import torch
 from torch import Tensor
 
+from attn.backends.decoding.backend import Triton
 from attn.errors import caller_level
 from attn.execution import unread
-from attn.execution.checking import begin_check, checked_packing
-from attn.execution.padding import Padding, place
+from attn.execution.layer import Layer
+from attn.execution.padding import place
 from attn.execution.splitting import must_split
 from attn.selection import dispatch
 from attn.spec.call import Call, Extent, Offsets
-from attn.spec.lengths import Lengths, Packing, RawLengths, may_read
+from attn.spec.lengths import Packing, RawLengths, may_read
 from attn.spec.operands import Operands
 from attn.spec.optional import check_slopes_batch
 from attn.spec.options import Options
 from attn.spec.sides import as_int32
 
 Planner: TypeAlias = Callable[[Operands, Extent | None], dispatch.Plan]
-
-
-class Arrangement(NamedTuple):
-    plan: dispatch.Plan
-    operands: Operands
-    offsets: Offsets | None = None
-    padding: Padding | None = None  # to be taken out before the kernel, and put back after it
-    finish_check: Callable[[], None] | None = None  # to be called once the kernel is launched
 
 
 class CacheLengths(NamedTuple):
@@ -44,29 +38,33 @@ class CacheLengths(NamedTuple):
     max_q: int | None = None
 
 
-def arrange(
-    operands: Operands, options: Options, lengths: Lengths, needs_lse: bool, forced: str | None
-) -> Arrangement:
-    def plan(operands: Operands, extent: Extent | None) -> dispatch.Plan:
-        return dispatch.plan_for(operands, options, extent, needs_lse, forced)
+def live(operands: Operands, options: Options, raw: RawLengths, plan: Planner) -> Layer | None:
+    """None unless a kernel takes the caller's tensors as they lie on the GPU."""
+    if not operands.q.is_cuda:
+        return None
+    return (_live_cache if _is_cache(operands, options) else _live_offsets)(operands, raw, plan)
 
-    q, k, paged = operands.q, operands.k, operands.block_table is not None
-    is_cache = paged or (may_be_cache(operands, options) and q.shape[1] < k.shape[1])
-    if isinstance(lengths, RawLengths) and q.is_cuda:
-        live = _live_cache(operands, lengths, plan) if is_cache else _live_offsets(operands, lengths, plan)
-        if live is not None:
-            return live
-    packing = checked_packing(lengths, operands)
-    cache = cache_lengths(packing, operands) if is_cache else None
-    if cache is not None and (in_place := over_cache(operands, cache, plan)):
-        if paged or packing.offsets is None:  # else the kernel gets the Packing's own copy of the lengths
-            unread.check_cache(in_place.plan, in_place.operands)
-        return in_place
+
+def of_packing(operands: Operands, options: Options, packing: Packing, plan: Planner) -> Layer:
+    paged, is_read = operands.block_table is not None, packing.offsets is not None
+    cache = cache_lengths(packing, operands) if _is_cache(operands, options) else None
+    if cache is not None and (layer := over_cache(operands, cache, plan)):
+        # The kernel gets the Packing's own copy of lengths that were read, but the caller's table.
+        return layer._replace(checks=() if is_read and not paged else layer.checks, is_reusable=is_read)
     offsets, padding = place(packing, operands)
     chosen = plan(operands, offsets and offsets.extent)
-    if padding is not None and not paged:
-        _warn_of_one_padded_side(packing, operands, chosen.call)
-    return Arrangement(chosen, operands, offsets, padding)
+    if paged:  # its keys are gathered by the table's present values
+        return Layer(chosen, offsets, padding)
+    if padding is not None and (warning := _one_padded_side(packing, operands, chosen.call)):
+        warnings.warn(warning, stacklevel=caller_level())
+        return Layer(chosen, offsets, padding)
+    return Layer(chosen, offsets, padding, is_reusable=is_read)
+
+
+def _is_cache(operands: Operands, options: Options) -> bool:
+    if operands.block_table is not None:
+        return True
+    return may_be_cache(operands, options) and operands.q.shape[1] < operands.k.shape[1]
 
 
 def may_be_cache(operands: Operands, options: Options) -> bool:
@@ -87,7 +85,7 @@ def cache_lengths(packing: Packing, operands: Operands) -> CacheLengths | None:
     return CacheLengths(used, key.as_seen().longest, query.cu, query.longest)
 
 
-def over_cache(operands: Operands, lengths: CacheLengths, plan: Planner) -> Arrangement | None:
+def over_cache(operands: Operands, lengths: CacheLengths, plan: Planner) -> Layer | None:
     """None if no backend reads it in place."""
     (used, max_kv, cu_q, max_q), q, table = lengths, operands.q, operands.block_table
     room = operands.k.shape[1] * (1 if table is None else table.shape[1])
@@ -102,15 +100,18 @@ def over_cache(operands: Operands, lengths: CacheLengths, plan: Planner) -> Arra
     if capacity is not None and must_split(capacity, operands, chosen.call):
         return None
     # A kernel that is given pages takes no offsets for the keys, or ignores them.
-    return Arrangement(chosen, operands, None if cu_q is None else Offsets(cu_q, cu_q, None, None, extent))
+    offsets = None if cu_q is None else Offsets(cu_q, cu_q, None, None, extent)
+    if isinstance(chosen.backend, Triton) and not (extent.is_empty or used.is_cpu):  # it asserts by itself
+        return Layer(chosen, offsets, None, used, table)
+    check = partial(unread.check_cache, used, max_kv, table, operands.k.shape)
+    return Layer(chosen, offsets, None, used, table, (check,))
 
 
-def _live_cache(operands: Operands, raw: RawLengths, plan: Planner) -> Arrangement | None:
+def _live_cache(operands: Operands, raw: RawLengths, plan: Planner) -> Layer | None:
     q, table = operands.q, operands.block_table
     cu_q, cu_kv, seqlens_q, used, max_q, max_kv = raw
     if cu_kv is not None or seqlens_q is not None or not _is_live(used, q, (torch.int32, torch.int64)):
         return None
-    assert isinstance(used, Tensor)
     if used.shape[0] != (q if table is None else table).shape[0] or not (max_kv is None or _is_bound(max_kv)):
         return None
     if q.dim() == 4 and (cu_q is not None or max_q is not None):
@@ -121,26 +122,14 @@ def _live_cache(operands: Operands, raw: RawLengths, plan: Planner) -> Arrangeme
     if cu_q is not None and cu_q.shape[0] != used.shape[0] + 1:
         return None
     check_slopes_batch(operands.alibi_slopes, used.shape[0])
-    narrow = used.int() if may_read(q.device) else as_int32(used)  # the host checks the wide ones
-    if (in_place := over_cache(operands, CacheLengths(narrow, max_kv, cu_q, max_q), plan)) is None:
+    narrow = as_int32(used)
+    if (layer := over_cache(operands, CacheLengths(narrow, max_kv, cu_q, max_q), plan)) is None:
         return None
-    if (finish := begin_check(raw, operands)) is None:
-        if cu_q is not None:
-            unread.offsets(cu_q, max_q, q.shape[0], "cu_seqlens_q")
-        unread.check_cache(in_place.plan, in_place.operands)
-        return in_place
-    if cu_q is not None:
-        finish()
-        return in_place
-    # Lengths change with every step. Clamped, they are safe, so the GPU can work while they are checked.
-    safe = operands._replace(
-        used_kv=used.clamp(0, in_place.plan.call.extent.max_kv).int(),
-        block_table=None if table is None else table.clamp(0, operands.k.shape[0] - 1),
-    )
-    return Arrangement(in_place.plan, safe, finish_check=finish)
+    of_queries = () if cu_q is None else (partial(unread.offsets, cu_q, max_q, q.shape[0], "cu_seqlens_q"),)
+    return layer._replace(checks=(*of_queries, *layer.checks), is_reusable=narrow is used)
 
 
-def _live_offsets(operands: Operands, raw: RawLengths, plan: Planner) -> Arrangement | None:
+def _live_offsets(operands: Operands, raw: RawLengths, plan: Planner) -> Layer | None:
     """Offsets as FlashAttention takes them: int32 prefix sums on the GPU, with their bounds."""
     q, k = operands.q, operands.k
     cu_q, cu_kv, seqlens_q, seqlens_kv, max_q, max_kv = raw
@@ -148,48 +137,41 @@ def _live_offsets(operands: Operands, raw: RawLengths, plan: Planner) -> Arrange
         cu_kv, max_kv = cu_q, max_q if max_kv is None else max_kv
     if q.dim() != 3 or seqlens_q is not None or seqlens_kv is not None or not may_read(q.device):
         return None
-    if not all(_is_live(cu, q, (torch.int32,)) for cu in (cu_q, cu_kv)) or not all(
-        map(_is_bound, (max_q, max_kv))
-    ):
+    if not (_is_live(cu_q, q, (torch.int32,)) and _is_live(cu_kv, q, (torch.int32,))):
         return None
-    assert isinstance(cu_q, Tensor) and isinstance(cu_kv, Tensor) and max_q is not None and max_kv is not None  # noqa: PT018
+    if not (_is_bound(max_q) and _is_bound(max_kv)):
+        return None
     extent = Extent.within(cu_q.shape[0] - 1, min(max_q, q.shape[0]), min(max_kv, k.shape[0]), cu_q is cu_kv)
     chosen = plan(operands, extent)
     if chosen.backend is None or not chosen.backend.prefers_live_offsets(chosen.call):
         return None
     check_slopes_batch(operands.alibi_slopes, extent.batch)
-    if finish := begin_check(raw, operands):
-        finish()
-    else:
-        unread.offsets(cu_q, max_q, q.shape[0], "cu_seqlens_q")
-        if cu_kv is not cu_q or (max_kv, k.shape[0]) != (max_q, q.shape[0]):
-            unread.offsets(cu_kv, max_kv, k.shape[0], "cu_seqlens_kv")
-    if chosen.call.needs_grad:  # the caller may fill its tensors with the next batch before backward
-        cu_q, cu_kv = (cu_q.clone(),) * 2 if extent.square else (cu_q.clone(), cu_kv.clone())
-    return Arrangement(chosen, operands, Offsets(cu_q, cu_kv, None, None, extent))
+    checks = [partial(unread.offsets, cu_q, max_q, q.shape[0], "cu_seqlens_q")]
+    if cu_kv is not cu_q or (max_kv, k.shape[0]) != (max_q, q.shape[0]):
+        checks.append(partial(unread.offsets, cu_kv, max_kv, k.shape[0], "cu_seqlens_kv"))
+    return Layer(chosen, Offsets(cu_q, cu_kv, None, None, extent), checks=tuple(checks), is_reusable=True)
 
 
-def _is_live(x: object, q: Tensor, dtypes: tuple[torch.dtype, ...]) -> bool:
+def _is_live(x: object, q: Tensor, dtypes: tuple[torch.dtype, ...]) -> TypeGuard[Tensor]:
     """Whether a kernel can read it as it is. Anything else goes the long way, which names what is wrong."""
     return isinstance(x, Tensor) and x.dtype in dtypes and x.device == q.device and x.stride() == (1,)
 
 
-def _is_bound(value: object) -> bool:
+def _is_bound(value: object) -> TypeGuard[int]:
     return type(value) is int and value >= 0
 
 
-def _warn_of_one_padded_side(packing: Packing, operands: Operands, call: Call) -> None:
+def _one_padded_side(packing: Packing, operands: Operands, call: Call) -> str | None:
     """Self-attention with one side's lengths left out is well defined, and never what was meant."""
     if operands.q.dim() == 3 or operands.q.shape[1] != operands.k.shape[1]:
-        return
+        return None
     if packing.kv is None:
         given, missing, effect = "seqlens_q", "seqlens_kv", "queries see the keys in the padding"
     elif packing.q is None and (call.causal or call.windowed):
         given, missing, effect = "seqlens_kv", "seqlens_q", "the mask is shifted by the padding"
     else:
-        return
-    warnings.warn(
+        return None
+    return (
         f"{given} is given without {missing}, so that side counts as unpadded and {effect}. "
-        f"Pass {missing} too: for self-attention, the same lengths",
-        stacklevel=caller_level(),
+        f"Pass {missing} too: for self-attention, the same lengths"
     )

@@ -1,27 +1,21 @@
-"""Check lengths and block tables. Those on a GPU are read once, while they seem unchanged.
-
-The kernel gets the live tensors and the caller's bounds, so nothing that is remembered here reaches it, and
-`unread` checks them on the GPU in the calls between.
-"""
+"""Check lengths and block tables on the host."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from attn import torch_private
-from attn.spec.lengths import Lengths, Packing, RawLengths, as_packing, may_read
+from attn.spec.lengths import Lengths, Packing, RawLengths, as_packing
 from attn.spec.operands import Operands
 from attn.spec.optional import check_slopes_batch
 from attn.spec.pages import check_page_lengths, check_page_numbers
 
 
 def checked_packing(lengths: Lengths, operands: Operands) -> Packing:
-    """Read the lengths, if they may be read, and check them against the tensors."""
+    """Read the lengths, if they may be read, and check them against the tensors' sizes."""
     q, k, table = operands.q, operands.k, operands.block_table
     packing = as_packing(lengths, q.device)
     if packing.device != q.device:
@@ -31,28 +25,18 @@ def checked_packing(lengths: Lengths, operands: Operands) -> Packing:
     check_slopes_batch(operands.alibi_slopes, len(packing.packed_sides()[0].cu) - 1)
     if table is None:
         packing.check_rows(q.shape[:-2], k.shape[:-2])
-        return packing
-    key = check_page_lengths(packing, q.shape[:-2], table, k.shape[1])
-    if key.host_cu is not None and may_read(q.device):
-        passed = [] if table.is_cpu else record_of((table,), key.host_cu, k.shape[:2])
-        if not passed:
-            check_page_numbers(table.cpu(), key.host_lengths, *k.shape[:2])
-            passed.append(True)
+    else:
+        check_page_lengths(packing, q.shape[:-2], table, k.shape[1])
     return packing
 
 
-def begin_check(raw: RawLengths, operands: Operands) -> Callable[[], None] | None:
+def begin_check(raw: RawLengths, operands: Operands) -> Callable[[], None]:
     """Start bringing `raw` to the host. What is returned waits for that alone, and raises if it is wrong.
 
-    None if there is nothing to check, or no way to. A cache's lengths must be known to number its rows.
+    A cache's lengths must be known to number its rows.
     """
     q, k, table = operands.q, operands.k, operands.block_table
-    if not may_read(q.device):
-        return None
     rows_q, rows_kv = q.shape[:-2], k.shape[:-2]
-    passed = record_of((*raw, table), rows_q, rows_kv)
-    if passed:
-        return None
     tensors = {id(x): x for x in (*raw, table) if isinstance(x, Tensor)}
     copies = {key: x.to("cpu", non_blocking=True) for key, x in tensors.items()}
     arrived = torch.cuda.current_stream(q.device).record_event()
@@ -69,7 +53,6 @@ def begin_check(raw: RawLengths, operands: Operands) -> Callable[[], None] | Non
                 lengths = check_page_lengths(packing, rows_q, table, rows_kv[1]).host_lengths
         if table is not None and lengths is not None:
             check_page_numbers(copies[id(table)], lengths, *rows_kv)
-        passed.append(True)
 
     return finish
 
@@ -82,14 +65,3 @@ def _fitting_cache_lengths(on_host: dict[str, Any], room: int) -> list[int] | No
     longest = min(room, on_host.get("max_seqlen_kv", room))
     fits = lengths and min(lengths) >= 0 and max(lengths) <= longest and sum(lengths) < 2**31
     return lengths if fits else None
-
-
-def record_of(values: tuple[object, ...], *sizes: object) -> list[bool]:
-    """Not empty once these values have passed as they are now."""
-    versions = tuple(torch_private.version(x) for x in values if isinstance(x, Tensor))
-    return [] if None in versions else _passed(values, versions, sizes)
-
-
-@functools.lru_cache(maxsize=16)  # It keeps the tensors alive, so no other can take their identity.
-def _passed(*key: object) -> list[bool]:
-    return []

@@ -2,17 +2,47 @@
 
 from __future__ import annotations
 
-import functools
 import math
+from collections.abc import Callable
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
 from attn.backends.base import NO_LSE, Backend, Capacity, Forward, Gradients
+from attn.backends.decoding.backend import Triton
 from attn.execution.sinks import add_sinks_
 from attn.execution.splitting import must_split, split
 from attn.spec.call import Call, Offsets, lse_shape
 from attn.spec.operands import Operands
+
+# From q, k, v and the offsets. It gives None for tensors that do not start where the kernel needs them to.
+Bound: TypeAlias = Callable[[Tensor, Tensor, Tensor, Offsets | None], Forward | None]
+
+
+def bind(backend: Backend, operands: Operands, call: Call) -> Bound | None:
+    """`forward`, without sinks, for any q, k and v with these sizes and strides, on the current stream.
+
+    None if there is more to do than one launch. It holds the optional tensors, but not q, k and v.
+    """
+    q, k, v = operands[:3]
+    capacity, optional = backend.capacity(call), operands.optional()
+    optional.pop("sinks", None)
+    if call.extent.is_empty or (capacity is not None and must_split(capacity, operands, call)):
+        return None
+    if call.gpu is not None and call.device.index != torch.cuda.current_device():
+        return None
+    if isinstance(backend, Triton):
+        prepared = backend.prepare(q, k, v, call, **optional)
+        return None if prepared is None else lambda q, k, v, offsets: prepared.run(q, k, v)
+    launch = backend.bound(call, **optional)
+    if call.gpu is None or not backend.needs_aligned:
+        return launch
+    if not all(_strides_suit(x, capacity) for x in (q, k, v)):
+        return None
+    return lambda q, k, v, offsets: (
+        None if (q.data_ptr() | k.data_ptr() | v.data_ptr()) & 15 else launch(q, k, v, offsets)
+    )
 
 
 def forward(
@@ -160,13 +190,15 @@ def _backward_in_parts(
 
 
 def _laid_out(x: Tensor, capacity: Capacity | None) -> Tensor:
-    suits = _strides_suit(x.stride()) and not x.data_ptr() & 15
-    if suits and capacity is not None and capacity.span is not None and not x.is_contiguous():
-        suits = sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True)) < capacity.span
+    suits = _strides_suit(x, capacity) and not x.data_ptr() & 15
     return x if suits else x.clone(memory_format=torch.contiguous_format)
 
 
-@functools.lru_cache(maxsize=4096)
-def _strides_suit(strides: tuple[int, ...]) -> bool:
+def _strides_suit(x: Tensor, capacity: Capacity | None) -> bool:
     """Kernels load 16 bytes at a time, and the bulk copy engine takes no stride of zero."""
-    return strides[-1] == 1 and all(stride and stride % 8 == 0 for stride in strides[:-1])
+    strides = x.stride()
+    if strides[-1] != 1 or 0 in strides or math.gcd(*strides[:-1]) % 8:
+        return False
+    if capacity is None or capacity.span is None or x.is_contiguous():
+        return True
+    return sum((size - 1) * step for size, step in zip(x.shape, strides, strict=True)) < capacity.span

@@ -8,22 +8,19 @@ import torch
 from torch import Tensor
 
 from attn.execution import unread
-from attn.execution.checking import checked_packing
-from attn.spec.lengths import Lengths
-from attn.spec.operands import Operands, additive, check_agreement
+from attn.spec.lengths import Packing
+from attn.spec.operands import Operands, additive
 from attn.spec.options import Options
 from attn.spec.sides import Side
 
 
-def fold_lengths(operands: Operands, options: Options, lengths: Lengths) -> tuple[Operands, Options, Tensor]:
+def fold_lengths(operands: Operands, options: Options, packing: Packing) -> tuple[Operands, Options, Tensor]:
     """The same call with no lengths, and which queries are real, as (batch, length).
 
     A window and ALiBi align with the end of each sequence, so they go into the mask too.
     """
     q, k, v, mask, slopes = *operands[:3], operands.attn_mask, operands.alibi_slopes
     assert mask is not None
-    check_agreement(operands.metadata(), paged=operands.block_table is not None)
-    packing = checked_packing(lengths, operands)
     if operands.block_table is not None:
         assert packing.kv is not None
         table = unread.paged(packing.kv.as_seen(), operands.block_table, k)[1].clamp(0, len(k) - 1)

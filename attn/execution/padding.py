@@ -6,17 +6,15 @@ padded rows unwritten. Gathering the real tokens first gives every backend tight
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from attn import torch_private
 from attn.execution import unread
 from attn.spec.call import Offsets
-from attn.spec.lengths import Packing, may_read, offsets_of
+from attn.spec.lengths import Packing, offsets_of
 from attn.spec.operands import Operands
 from attn.spec.sides import Side
 
@@ -113,22 +111,10 @@ class Placement(NamedTuple):
 
 
 def place(packing: Packing, operands: Operands) -> Placement:
-    """For a `packing` that fits the tensors. Every layer asks for the same, so the answer is kept."""
-    q = operands.q
-    rows_q, rows_kv = tuple(q.shape[:-2]), tuple(operands.k.shape[:-2])
+    """For a `packing` that fits the tensors."""
+    rows_q, rows_kv = tuple(operands.q.shape[:-2]), tuple(operands.k.shape[:-2])
     if operands.block_table is not None:
         return _place_pages(packing, rows_q, operands.block_table, operands.k)
-    if may_read(q.device) and packing.offsets is not None:
-        return _kept(packing, rows_q, rows_kv, torch_private.current_stream(q.device))
-    return _place(packing, rows_q, rows_kv)
-
-
-@functools.lru_cache(maxsize=8)
-def _kept(packing: Packing, rows_q: tuple[int, ...], rows_kv: tuple[int, ...], stream: int) -> Placement:
-    return _place(packing, rows_q, rows_kv)
-
-
-def _place(packing: Packing, rows_q: tuple[int, ...], rows_kv: tuple[int, ...]) -> Placement:
     if len(rows_q) == 1:
         query, key = packing.packed_sides()
         query, key = unread.packed(query.as_seen(), rows_q[0]), unread.packed(key.as_seen(), rows_kv[0])

@@ -7,8 +7,6 @@ ValueError. Whoever gets a value back must go on with that one, so that a graph 
 
 from __future__ import annotations
 
-import functools
-import importlib
 from types import ModuleType
 
 import torch
@@ -16,9 +14,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from attn import torch_private
-from attn.backends.decoding.backend import Triton
-from attn.selection.dispatch import Plan
-from attn.spec.operands import Operands
+from attn.backends import TRITON
 from attn.spec.sides import Side
 
 
@@ -72,28 +68,24 @@ def paged(side: Side, table: Tensor, k: Tensor) -> tuple[Side, Tensor]:
     if side.host_cu is not None and table.is_cpu:
         return side, table
     side = padded(side, table.shape[1] * k.shape[1])
-    return side, pages(table, side.cu.diff(), k)
+    return side, pages(table, side.cu.diff(), k.shape)
 
 
-def pages(table: Tensor, lengths: Tensor, k: Tensor) -> Tensor:
+def pages(table: Tensor, lengths: Tensor, shape_k: torch.Size) -> Tensor:
     """Entries after a sequence's last page may hold anything."""
-    unused = torch.arange(table.shape[1], device=table.device) * k.shape[1] >= lengths[:, None]
-    exist = ((table >= 0) & (table < k.shape[0]) | unused).all()
+    unused = torch.arange(table.shape[1], device=table.device) * shape_k[1] >= lengths[:, None]
+    exist = ((table >= 0) & (table < shape_k[0]) | unused).all()
     return _required(table, exist, "block_table names a page that k does not have")
 
 
-def check_cache(plan: Plan, operands: Operands) -> None:
-    """Before a kernel reads a cache in place. The decoding kernel does this itself, which saves a launch."""
-    used, table, k, most = operands.used_kv, operands.block_table, operands.k, plan.call.extent.max_kv
-    assert used is not None
-    if isinstance(plan.backend, Triton) and most and not used.is_cpu:
-        return
+def check_cache(used: Tensor, most: int, table: Tensor | None, shape_k: torch.Size) -> None:
+    """Before a kernel reads a cache in place."""
     if kernels := _kernels_for(used):
-        kernels.check_rows(used, most, table, *k.shape[:2])
+        kernels.check_rows(used, most, table, shape_k[0], shape_k[1])
         return
     within(used, most, "seqlens_kv")
     if table is not None:
-        pages(table, used, k)
+        pages(table, used, shape_k)
 
 
 def _are_lengths(cu: Tensor, longest: int | None) -> Tensor:
@@ -116,14 +108,8 @@ def _kernels_for(values: Tensor) -> ModuleType | None:
     """One launch in place of several. A compiler fuses those by itself."""
     if torch.compiler.is_compiling() or not values.is_cuda or values.stride() != (1,):
         return None
-    return _load_kernels(values.device)
-
-
-@functools.cache
-def _load_kernels(device: torch.device) -> ModuleType | None:
-    """Triton needs a C compiler, which slim images leave out."""
-    try:
-        importlib.import_module("attn.backends.decoding.launch").check_toolchain(device)
-    except Exception:
+    if TRITON.toolchain_problem(values.device):  # it needs a C compiler, which slim images leave out
         return None
-    return importlib.import_module("attn.execution.unread_kernels")
+    import attn.execution.unread_kernels as kernels
+
+    return kernels

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from attn.backends import BACKENDS
-from attn.backends.base import Backend, Launch
+from attn.backends.base import Backend
 from attn.errors import FallbackWarning, caller_level
 from attn.selection import switches
 from attn.selection.choice import Explanation, choose
@@ -20,6 +20,7 @@ from attn.spec.options import Options
 
 logger = logging.getLogger("attn")
 _said: set[object] = set()
+_times_forgotten = 0
 
 
 class Plan(NamedTuple):
@@ -29,7 +30,15 @@ class Plan(NamedTuple):
     backend: Backend | None
     choice: Explanation
     fallbacks: tuple[tuple[object, str], ...]  # what to warn of, each under a key by which it is said once
-    launch: Launch | None = None  # for a call that needs nothing done around its backend's forward
+
+    def is_usable(self) -> bool:
+        """False once its backend has failed at a launch, after it was chosen."""
+        return self.backend is None or self.backend.status.usable
+
+
+def conditions() -> tuple[object, ...]:
+    """A plan holds only while these stay the same."""
+    return _times_forgotten, torch.are_deterministic_algorithms_enabled(), switches.snapshot()
 
 
 def plan_for(
@@ -53,9 +62,9 @@ def plan_for(
         forced,
         switches.snapshot(),
     )
-    if plan.backend is None or plan.backend.status.usable:
+    if plan.is_usable():
         return plan
-    forget()  # it failed at a launch, after it was chosen
+    forget()
     return plan_for(operands, options, extent, needs_lse, forced, needs_grad)
 
 
@@ -88,6 +97,8 @@ def explanation(call: Call, forced: str | None = None) -> Explanation:
 
 def forget() -> None:
     """Drop the plans, and the memory of what was logged and warned of."""
+    global _times_forgotten
+    _times_forgotten += 1
     _cached_plan.cache_clear()
     _said.clear()
 
@@ -115,12 +126,7 @@ def _cached_plan(
         mask_dtype=mask_dtype,
         page_size=metadata[1][0][1] if paged else 0,
     )
-    call = call.fit(extent or call.extent, call.left, call.right)
-    plan = _plan(call, forced, snapshot)
-    plain = call.gpu is None and not (needs_grad or optional or call.extent.is_empty)
-    if plain and plan.backend is not None and plan.backend.capacity(call) is None:
-        return plan._replace(launch=plan.backend.bound(call))
-    return plan
+    return _plan(call.fit(extent or call.extent, call.left, call.right), forced, snapshot)
 
 
 def _plan(call: Call, forced: str | None, snapshot: switches.Snapshot) -> Plan:

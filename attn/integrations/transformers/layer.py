@@ -37,13 +37,8 @@ def attend(
     """Takes (batch, heads, length, dim), and gives (batch, length, heads, dim) and no weights."""
     mask = attention_mask
     in_parallel = SETTINGS.cp is not None or keywords.get("cp") is not None or "whole_batch" in keywords
-    if torch.compiler.is_compiling():
-        if in_parallel or _leaves_graph(mask):
-            return _attend_outside_graph(module, query, key, value, mask, dropout, scaling, **keywords)  # type: ignore[no-any-return]
-    elif isinstance(mask, Mask) and mask.sizes[1] == 1 and mask.additive is None and not in_parallel:
-        out = steps.attend(query, key, value, mask, dropout, scaling, keywords)
-        if out is not None:
-            return out, None
+    if torch.compiler.is_compiling() and (in_parallel or _leaves_graph(mask)):
+        return _attend_outside_graph(module, query, key, value, mask, dropout, scaling, **keywords)  # type: ignore[no-any-return]
     options = kernel_options(keywords, PARALLEL if in_parallel else LAYER, dropout, scaling)
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     sizes = (q.shape[0], q.shape[1], k.shape[1])
@@ -84,8 +79,10 @@ def _attend_as_described(
     keywords: dict[str, Any],
     options: dict[str, Any],
 ) -> Tensor:
-    given = keywords.get("position_ids"), keywords.get("cu_seq_lens_q"), keywords.get("cu_seq_lens_k")
     needs_matrix = mask.additive is not None or has_terms(keywords)
+    if mask.sizes[1] == 1 and not needs_matrix and (out := steps.attend(q, k, v, mask, options)) is not None:
+        return out
+    given = keywords.get("position_ids"), keywords.get("cu_seq_lens_q"), keywords.get("cu_seq_lens_k")
     if may_read(q.device):
         if mask.sizes[1] == 1 and mask.real is not None and mask.host_real is None and not needs_matrix:
             mask.host_real = mask.real.cpu()  # it was left unread for the decoding kernel

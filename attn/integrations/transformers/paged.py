@@ -7,15 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn import torch_private
 from attn.api import attention
+from attn.execution.step import shared
 from attn.integrations.transformers.keywords import PAGED, kernel_options
 from attn.integrations.transformers.reuse import Reused
 from attn.integrations.transformers.settings import NAME, PAGED_NAME, SETTINGS, refuse
 from attn.spec.lengths import Packing, may_read, with_trailing_tokens
-
-# By window, since each kind of layer has its own offsets.
-_READ: dict[int | None, Reused[tuple[Packing, int, int]]] = {}
 
 
 def attend_paged(
@@ -52,9 +49,9 @@ def attend_paged(
         )
         return attention(q, k, v, packing=packing, **options)[None], None
     # Batches are padded to a few sizes when they may be captured or compiled.
-    kept, is_counted = _READ.get(window), None not in map(torch_private.version, (cu_q, cu_kv))
-    if kept is None or not is_counted or not kept.serves(module, (cu_q, cu_kv)):
-        kept = _READ[window] = Reused(module, (cu_q, cu_kv), _read(cu_q, cu_kv))
+    read = shared(cu_q, cu_kv).read
+    if (kept := read.get("packing")) is None or not kept.serves(module, (cu_q, cu_kv)):
+        kept = read["packing"] = Reused(module, (cu_q, cu_kv), _read(cu_q, cu_kv))
     packing, queries, keys = kept.result
     out = attention(q[:queries], k[:keys], v[:keys], packing=packing, **options)
     if queries < len(q):

@@ -1,0 +1,155 @@
+"""One step of a model: its lengths are checked once, and each kind of layer is prepared once.
+
+A caller passes every layer the same lengths, and `step_of` finds their step by them. A kernel gets the
+caller's own tensors, which later layers check on the GPU. So a write that PyTorch does not count is still
+followed, or caught.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Hashable
+from typing import Any
+
+from torch import Tensor
+
+from attn import torch_private
+from attn.execution import arrangement, kernels
+from attn.execution.checking import begin_check, checked_packing
+from attn.execution.layer import Layer
+from attn.selection import dispatch
+from attn.spec.call import Extent
+from attn.spec.lengths import Lengths, Packing, RawLengths, may_read
+from attn.spec.operands import Operands
+from attn.spec.options import Options
+from attn.spec.pages import check_page_numbers
+
+_MOST_STEPS = 16
+_MOST_KINDS = 16  # of layers in one step. Each may hold a kernel's workspace.
+
+
+class Step:
+    """Keeps no q, k or v. `mask` is a boolean `attn_mask` that all its layers are given, if there is one."""
+
+    __slots__ = ("_layers", "mask", "read")
+
+    def __init__(self, mask: Tensor | None = None) -> None:
+        self.mask = mask
+        self.read: dict[Hashable, Any] = {}  # what the host has found in the lengths, by what it looked for
+        self._layers: dict[Hashable, Layer] = {}
+
+    def layer(
+        self,
+        operands: Operands,
+        options: Options,
+        lengths: Lengths | None,
+        needs_lse: bool,
+        forced: str | None,
+    ) -> Layer:
+        """For one call. `lengths` and the block table must be those that the step was found by."""
+        q, k, v, _, _, sinks, slopes, mask = operands
+        device = q.device
+        kind = (
+            (q.shape, q.stride(), q.dtype, device),
+            (k.shape, k.stride(), k.dtype, k.device),
+            (v.shape, v.stride(), v.dtype, v.device),
+            (sinks is None, None if slopes is None else slopes.shape, None if mask is None else mask.dtype),
+            (options, needs_lse, forced, operands.needs_grad()),
+            dispatch.conditions(),
+            # A workspace serves one queue of launches.
+            q.is_cuda
+            and (torch_private.current_device(), torch_private.current_stream(device), threading.get_ident()),
+        )
+        layer = self._layers.get(kind)
+        if layer is not None and layer.plan.is_usable():
+            return layer
+
+        def plan(operands: Operands, extent: Extent | None) -> dispatch.Plan:
+            return dispatch.plan_for(operands, options, extent, needs_lse, forced)
+
+        if lengths is None:
+            return self._keep(kind, Layer(plan(operands, None), is_reusable=True), operands)
+        if isinstance(lengths, RawLengths) and (layer := arrangement.live(operands, options, lengths, plan)):
+            return self._checked(kind, layer, operands, lengths)
+        packing = self.packing(lengths, operands)
+        layer = arrangement.of_packing(operands, options, packing, plan)
+        return self._keep(kind, layer, operands) if packing is lengths else layer
+
+    def packing(self, lengths: Lengths, operands: Operands) -> Packing:
+        """The lengths, checked against the tensors and the block table."""
+        packing, table, k = checked_packing(lengths, operands), operands.block_table, operands.k
+        if table is None or not may_read(k.device) or packing.kv is None or packing.kv.host_cu is None:
+            return packing
+        if (question := ("pages", packing.kv.host_cu, k.shape[:2])) not in self.read:
+            check_page_numbers(table.cpu(), packing.kv.host_lengths, *k.shape[:2])
+            self.read[question] = True
+        return packing
+
+    def _checked(self, kind: Hashable, layer: Layer, operands: Operands, raw: RawLengths) -> Layer:
+        """The host reads the caller's tensors for the first layer, so that a mistake raises ValueError."""
+        question = ("lengths", operands.q.shape[:-2], operands.k.shape[:-2])
+        if question in self.read or not may_read(operands.q.device):
+            return self._keep(kind, layer, operands)
+        wait_and_check = begin_check(raw, operands)
+
+        def finish() -> None:
+            wait_and_check()
+            self.read[question] = True
+
+        if layer.offsets is not None:
+            finish()
+            return self._keep(kind, layer, operands)._replace(checks=())
+        # A cache's lengths change with every step. Clamped, they are safe, so the GPU works during the check.
+        assert layer.used_kv is not None
+        table = operands.block_table
+        return layer._replace(
+            used_kv=layer.used_kv.clamp(0, layer.plan.call.extent.max_kv),
+            block_table=None if table is None else table.clamp(0, operands.k.shape[0] - 1),
+            checks=(),
+            finish_check=finish,
+        )
+
+    def _keep(self, kind: Hashable, layer: Layer, operands: Operands) -> Layer:
+        backend, call = layer.plan.backend, layer.plan.call
+        if backend is None or not layer.is_reusable:
+            return layer
+        # A launch holds its optional tensors, so they must be the step's own.
+        are_own = operands.attn_mask is self.mask and operands.alibi_slopes is None
+        if are_own and layer.padding is None and not call.needs_grad:
+            layer = layer._replace(launch=kernels.bind(backend, layer.for_kernel(operands), call))
+        if len(self._layers) >= _MOST_KINDS:
+            self._layers.clear()
+        self._layers[kind] = layer
+        return layer
+
+
+def step_of(operands: Operands, lengths: Lengths | None) -> Step:
+    """Nothing is kept from a capture, or given to one: its graph owns all the memory that it uses."""
+    if not may_read(operands.q.device):
+        return Step()
+    if lengths is None:
+        return _recent()
+    if isinstance(lengths, RawLengths):
+        return shared(operands.block_table, *lengths)
+    return shared(operands.block_table, lengths)
+
+
+def shared(*values: object) -> Step:
+    """The step of all who pass these values, until a tensor among them is written.
+
+    Values on the host cost nothing to read again, and inference tensors count no writes: they get a new step.
+    """
+    states = []
+    for x in values:
+        if x is None or type(x) is int or type(x) is Packing:
+            continue
+        if not isinstance(x, Tensor) or x.is_cpu or (version := torch_private.version(x)) is None:
+            return Step()
+        states.append((version, x.data_ptr(), x.shape, x.stride(), x.dtype))  # `x.data = y` is not counted
+    return _recent(*values, *states)
+
+
+@functools.lru_cache(maxsize=_MOST_STEPS)  # It keeps the tensors alive, so no other can take their identity.
+def _recent(*identity: object) -> Step:
+    return Step()
