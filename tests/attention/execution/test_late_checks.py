@@ -6,7 +6,8 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from attn.execution.checking import begin_check, checked_packing
+from attn.execution.checking import begin_check
+from attn.execution.step import Step
 from attn.spec.lengths import RawLengths
 from attn.spec.operands import Operands
 
@@ -33,7 +34,7 @@ def test_it_says_what_the_full_check_says(table, monkeypatch):
     operands, errors = Operands(q, k, k, block_table=table and torch.tensor(table)), set()
     for length, bound in itertools.product(range(-1, 10), (None, 0, 3, 6, 99)):
         raw = RawLengths(seqlens_kv=torch.tensor([2, length]), max_seqlen_kv=bound)
-        errors.add(expected := error_of(checked_packing, raw, operands))
+        errors.add(expected := error_of(Step().packing, raw, operands))
         assert error_of(begin_check(raw, operands)) == expected, raw
     assert None in errors
     assert len(errors) > 3

@@ -7,7 +7,8 @@ import torch
 
 import attn
 from attn.backends import BACKENDS
-from attn.execution import eager
+from attn.execution.layer import Layer
+from attn.selection import dispatch
 from attn.spec.call import Extent, Offsets
 from attn.spec.operands import Operands
 from support import reference
@@ -21,8 +22,9 @@ def test_math_needs_no_host_offsets(name):
     cu_q, cu_kv = (torch.tensor((0, *side)).cumsum(0).int() for side in case.sides)
     extent = Extent.unread(len(cu_q) - 1, len(problem.q), len(problem.k))
     call = case.call("cpu", None)._replace(extent=extent)
-    offsets = Offsets(cu_q, cu_kv, None, None, extent)
-    problem.check(problem.result(*eager.run(BACKENDS["math"], Operands(*problem.inputs), call, offsets)))
+    plan = dispatch.Plan(call, BACKENDS["math"], dispatch.explanation(call, "math"), ())
+    layer = Layer(plan, Offsets(cu_q, cu_kv, None, None, extent))
+    problem.check(problem.result(*layer.run(Operands(*problem.inputs), needs_lse=True)))
 
 
 @pytest.mark.parametrize("scale", [0.0, -0.5])

@@ -1,0 +1,194 @@
+"""A step's layers share what the first one prepared, and notice whatever has changed since."""
+
+import threading
+import weakref
+from unittest.mock import Mock
+
+import pytest
+import torch
+
+import attn
+from attn import torch_private
+from attn.backends import BACKENDS
+from attn.execution import kernels, step, unread
+from support import stand_ins
+
+Q, K, TOKENS = torch.randn(2, 1, 2, 8), torch.randn(2, 8, 2, 8), torch.randn(8, 2, 8)
+PAGES = K.view(4, 4, 2, 8)
+
+
+@pytest.fixture(autouse=True)
+def _as_if_on_a_gpu(cpu_site, monkeypatch):
+    """Tensors keep their values, so results can be judged. A device-side assertion is a RuntimeError."""
+    cpu_site.fa3()
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
+    monkeypatch.setattr(torch.cuda, "current_stream", Mock())
+    monkeypatch.setattr(torch_private, "current_device", lambda: 0)
+    monkeypatch.setattr(unread, "_kernels_for", lambda values: None)
+
+
+def counted(monkeypatch, owner, name):
+    monkeypatch.setattr(owner, name, counter := Mock(wraps=getattr(owner, name)))
+    return counter
+
+
+def cache(x, **more):
+    return attn.attention(Q, K, K, seqlens_kv=x, **more)
+
+
+def offsets(x, **more):
+    return attn.attention(TOKENS, TOKENS, TOKENS, qkv_format="thd", cu_seqlens_q=x, max_seqlen_q=6, **more)
+
+
+def pages(x, lengths=torch.tensor([8, 5], dtype=torch.int32), **more):  # noqa: B008
+    return attn.attention(Q, PAGES, PAGES, block_table=x, seqlens_kv=lengths, **more)
+
+
+def pages_of_a_packing(x, packing=attn.Packing(seqlens_kv=[8, 5]), **more):  # noqa: B008
+    return pages(x, None, packing=packing, **more)
+
+
+TABLES = [[0, 1], [2, 3]], [[3, 0], [1, 2]], [[0, 1], [2, 4]]
+# A call, two sets of values that suit it, and one that does not.
+CALLS = {
+    "cache": (cache, [3, 5], [8, 1], [9, 1]),
+    "offsets": (offsets, [0, 3, 8], [0, 6, 8], [0, 7, 8]),
+    "pages": (pages, *TABLES),
+    "pages of a packing": (pages_of_a_packing, *TABLES),
+}
+each_call = pytest.mark.parametrize(("call", "first", "good", "bad"), CALLS.values(), ids=CALLS)
+
+
+def integers(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def after_some_layers(call, values):
+    x = integers(values)
+    for _ in range(3):
+        call(x)
+    return x
+
+
+@each_call
+def test_layers_of_two_kinds_cost_one_read_and_two_bindings(call, first, good, bad, monkeypatch):
+    reads = [counted(monkeypatch, step, name) for name in ("begin_check", "check_page_numbers")]
+    bindings, x = counted(monkeypatch, kernels, "bind"), integers(first)
+    scales = (0.1, 0.2) * 4
+    found = [call(x, softmax_scale=scale) for scale in scales]
+    assert (sum(each.call_count for each in reads), bindings.call_count) == (1, 2)
+    for out, scale in zip(found, scales, strict=True):
+        torch.testing.assert_close(out, call(x.clone(), softmax_scale=scale, backend="math"))
+
+
+@each_call
+def test_a_counted_write_is_read_and_refused_in_every_call(call, first, good, bad):
+    x = after_some_layers(call, first)
+    x.copy_(integers(bad))
+    for _ in range(3):
+        with pytest.raises(ValueError, match=r"seqlen|block_table"):
+            call(x)
+
+
+@each_call
+def test_an_uncounted_write_is_followed_or_caught(call, first, good, bad):
+    x = after_some_layers(call, first)
+    x.data.copy_(integers(good))
+    torch.testing.assert_close(call(x), call(integers(good), backend="math"))
+    x.data.copy_(integers(bad))
+    with pytest.raises(RuntimeError, match=r"seqlen|block_table"):
+        call(x)
+
+
+@each_call
+def test_a_tensor_that_is_given_other_memory_is_read_again(call, first, good, bad):
+    x = after_some_layers(call, first)
+    x.data = integers(bad)
+    with pytest.raises(ValueError, match=r"seqlen|block_table"):
+        call(x)
+
+
+def test_wide_lengths_are_narrowed_in_every_call():
+    x = torch.tensor([3, 5])
+    for _ in range(3):
+        cache(x)
+    x.data[0] = 8
+    torch.testing.assert_close(cache(x), cache([8, 5]))
+    x.data[0] = 2**32 + 3
+    with pytest.raises(RuntimeError, match="seqlens_kv"):
+        cache(x)
+
+
+def test_lengths_that_passed_are_checked_against_a_smaller_cache():
+    x = after_some_layers(cache, [3, 8])
+    with pytest.raises(ValueError, match="seqlens_kv holds 8, but k has a length of 6"):
+        attn.attention(Q, K[:, :6], K[:, :6], seqlens_kv=x)
+
+
+def test_a_bound_that_only_equals_an_int_is_refused():
+    x = after_some_layers(lambda x: cache(x, max_seqlen_kv=1), [1, 0])
+    for bound in (1.0, True):
+        with pytest.raises(TypeError, match="max_seqlen_kv must be an int"):
+            cache(x, max_seqlen_kv=bound)
+
+
+def test_a_switch_takes_effect_at_the_next_layer(monkeypatch):
+    x = after_some_layers(offsets, [0, 3, 8])
+    assert len(stand_ins.CALLS) == 3
+    monkeypatch.setenv("ATTN_BACKENDS", "math")
+    offsets(x)
+    assert len(stand_ins.CALLS) == 3
+
+
+def test_a_backend_that_has_failed_is_passed_over_at_the_next_layer():
+    x = after_some_layers(offsets, [0, 3, 8])
+    BACKENDS["fa3"].status = attn.Status(False, "3.0.0", "it failed at a launch")
+    offsets(x)
+    assert len(stand_ins.CALLS) == 3
+
+
+def test_gradients_follow_layers_that_needed_none():
+    x, q = integers([0, 3, 8]), TOKENS.clone().requires_grad_()
+    arguments = {"qkv_format": "thd", "cu_seqlens_q": x, "max_seqlen_q": 6}
+    with torch.no_grad():
+        attn.attention(q, q, q, **arguments)
+    outs = [attn.attention(q, q, q, **arguments, backend=name) for name in (None, None, "math")]
+    x[1] = 6  # the next batch
+    *found, expected = (torch.autograd.grad(out, q, TOKENS) for out in outs)
+    torch.testing.assert_close(found, [expected] * 2)
+
+
+def test_a_step_keeps_no_tensor_of_a_layer():
+    lengths = {"seqlens_kv": integers([3, 5])}
+    padded = {"packing": attn.Packing(seqlens_q=[1, 0], seqlens_kv=[3, 5])}
+    for arguments in ({}, lengths, padded):
+        for optional in ({}, {"attn_mask": torch.ones(2, 1, 1, 8) > 0}, {"sinks": torch.zeros(2)}):
+            tensors = {name: x.clone() for name, x in ({"q": Q, "k": K, "v": K} | optional).items()}
+            for _ in range(3):
+                attn.attention(**tensors, **arguments, backend="sdpa")
+            alive = [weakref.ref(x.untyped_storage()) for x in tensors.values()]
+            del tensors
+            assert not any(each() for each in alive)
+
+
+def test_each_stream_and_thread_has_its_own_launch(monkeypatch):
+    x = after_some_layers(cache, [3, 5])
+    bindings = counted(monkeypatch, kernels, "bind")
+    (thread := threading.Thread(target=cache, args=(x,))).start()
+    thread.join()
+    monkeypatch.setattr(torch_private, "current_stream", lambda device: 1)
+    cache(x), cache(x)
+    assert bindings.call_count == 2
+
+
+def test_a_capture_shares_nothing_and_is_not_kept(monkeypatch):
+    x, made_in_capture = after_some_layers(cache, [3, 5]), integers([3, 5])
+    monkeypatch.setattr(step, "may_read", lambda device: False)
+    bindings = counted(monkeypatch, kernels, "bind")
+    cache(x), cache(x), cache(made_in_capture)
+    assert bindings.call_count == 3
+    bindings.reset_mock()
+    alive = weakref.ref(made_in_capture)
+    del made_in_capture
+    assert alive() is None
