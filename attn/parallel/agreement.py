@@ -36,12 +36,7 @@ class Need:
         self.digest = hash((digest, extent.batch))  # of the sequences' lengths
         # Calls of one kind share an agreement, so that new lengths seldom cost another.
         self.kind = whole._replace(extent=None), extent.packed, extent.max_q.bit_length(), forced  # type: ignore[arg-type]
-        self._server: Backend | None = None
-
-    def is_served_by(self, backend: Backend) -> bool:
-        if backend is not self._server and not any(map(backend.refusals, self.calls)):
-            self._server = backend
-        return backend is self._server
+        self.served_by: Backend | None = None  # the last backend that was found to take all of `calls`
 
 
 class Agreements:
@@ -62,6 +57,7 @@ class Agreements:
             standing = self._agreed[need.kind] = self._agree(need), switches.snapshot()
         self._compared = need.digest
         backend, snapshot = standing
+        need.served_by = backend
         # Asking again would hang if the switches had changed on some of the ranks only.
         if not need.forced and snapshot != switches.snapshot() and (setting := _disabled().get(backend.name)):
             message = f"the ranks agreed on {backend.name} before {setting}; make a new ContextParallel"
@@ -77,7 +73,9 @@ class Agreements:
 
     def _standing(self, need: Need) -> tuple[Backend, switches.Snapshot] | None:
         standing = self._agreed.get(need.kind)
-        return standing if standing and need.is_served_by(standing[0]) else None
+        if standing is None or standing[0] is need.served_by:
+            return standing
+        return None if any(map(standing[0].refusals, need.calls)) else standing
 
     def _agree(self, need: Need) -> Backend:
         failure = None
