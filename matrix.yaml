@@ -233,7 +233,7 @@ suites:
     architectures: [cpu]
     tests: [tests/attention/parallel]
     paths: [attn, qa/attn_qa/witness, pyproject.toml, benchmarks/cp_*, examples/train_context_parallel.py]
-    min_passed: 536
+    min_passed: 546
     context_parallel: true
     variables: {ATTN_TEST_BACKENDS: "sdpa,math", CUDA_VISIBLE_DEVICES: ""}
   l1_transformers_sweep: # A tiny model of every type against eager: docs/reference/transformers-models.md.
