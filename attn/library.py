@@ -20,6 +20,7 @@ from attn.errors import BackendError
 from attn.execution import kernels, leveling, unread
 from attn.execution.arrangement import CacheLengths, over_cache
 from attn.execution.derivatives import NO_TRANSFORMS, first_order
+from attn.execution.layer import Layer
 from attn.execution.sinks import sinks_gradient
 from attn.execution.step import Step
 from attn.selection import dispatch
@@ -113,7 +114,7 @@ def _results(given: dict[str, Any]) -> tuple[Tensor, ...]:
         return out.contiguous(), lse.contiguous(), out.new_zeros(2, dtype=torch.int64)  # it has no backward
     plan, operands, offsets = _plan(given)
     backend = dispatch.announce(plan)
-    out, lse, seeds, leveled = leveling.forward(backend, operands, plan.call, offsets)
+    out, lse, seeds, leveled = Layer(plan).bound(operands).forward(backend, operands, offsets)
     if seeds is not None and seeds.dim() > 1:
         raise BackendError("this call is too large for one launch, so its dropout needs an eager call")
     ran = _backends_that_ran(plan.call, given["backend"])
@@ -259,7 +260,7 @@ def _read_cache(given: dict[str, Any]) -> tuple[Tensor, Tensor]:
         lengths = raw if used.is_cpu else unread_cache(raw._replace(max_seqlen_q=max_q), used.device)
         operands = operands._replace(used_kv=None)
         layer = Step().layer(operands, options, lengths, True, forced)
-    return layer.run(operands, True)
+    return layer.bound(operands).run(operands, True)
 
 
 def _plan(given: dict[str, Any]) -> tuple[dispatch.Plan, Operands, Offsets | None]:

@@ -130,9 +130,9 @@ class Backend(ABC):
         """Whether `backward` takes the LSE's gradient as `dlse=`. If not, that costs a second backward."""
         return False
 
-    def bound(self, call: Call, **optional: Tensor) -> Launch:
-        """`forward` for one call, with whatever can be worked out ahead of its tensors."""
-        return lambda q, k, v, offsets: self.forward(q, k, v, call, offsets, **optional)
+    def bound(self, call: Call) -> Launch:
+        """`forward` for one call with no optional tensor, and whatever can be worked out ahead."""
+        return lambda q, k, v, offsets: self.forward(q, k, v, call, offsets)
 
     def describe_stack(self, version: str) -> str:
         """The versions that someone repairing a broken installation needs."""

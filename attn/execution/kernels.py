@@ -16,33 +16,40 @@ from attn.execution.splitting import must_split, split
 from attn.spec.call import Call, Offsets, lse_shape
 from attn.spec.operands import Operands
 
-# From q, k, v and the offsets. It gives None for tensors that do not start where the kernel needs them to.
-Bound: TypeAlias = Callable[[Tensor, Tensor, Tensor, Offsets | None], Forward | None]
+# It gives None for tensors that do not start where the kernel needs them to.
+Bound: TypeAlias = Callable[[Operands, Offsets | None], Forward | None]
 
 
 def bind(backend: Backend, operands: Operands, call: Call) -> Bound | None:
-    """`forward`, without sinks, for any q, k and v with these sizes and strides, on the current stream.
+    """`forward`, without sinks, for any tensors with these sizes and strides. It holds none of them.
 
-    None if there is more to do than one launch. It holds the optional tensors, but not q, k and v.
+    None if there is more to do than one launch on the current GPU.
     """
-    q, k, v = operands[:3]
-    capacity, optional = backend.capacity(call), operands.optional()
-    optional.pop("sinks", None)
+    capacity, optional = backend.capacity(call), operands._replace(sinks=None).optional()
     if call.extent.is_empty or (capacity is not None and must_split(capacity, operands, call)):
         return None
     if call.gpu is not None and call.device.index != torch.cuda.current_device():
         return None
     if isinstance(backend, Triton):
-        prepared = backend.prepare(q, k, v, call, **optional)
-        return None if prepared is None else lambda q, k, v, offsets: prepared.run(q, k, v)
-    launch = backend.bound(call, **optional)
-    if call.gpu is None or not backend.needs_aligned:
-        return launch
-    if not all(_strides_suit(x, capacity) for x in (q, k, v)):
+        if (prepared := backend.prepare(operands.q, operands.k, operands.v, call, **optional)) is None:
+            return None
+        return lambda x, offsets: prepared.run(x.q, x.k, x.v, x.used_kv, x.block_table, x.attn_mask)
+    aligns = call.gpu is not None and backend.needs_aligned
+    if operands.attn_mask is not None or (
+        aligns and not all(_strides_suit(x, capacity) for x in operands[:3])
+    ):
         return None
-    return lambda q, k, v, offsets: (
-        None if (q.data_ptr() | k.data_ptr() | v.data_ptr()) & 15 else launch(q, k, v, offsets)
-    )
+    launch, names = backend.bound(call), tuple(optional)
+
+    def run(operands: Operands, offsets: Offsets | None) -> Forward | None:
+        q, k, v = operands[:3]
+        if aligns and (q.data_ptr() | k.data_ptr() | v.data_ptr()) & 15:
+            return None
+        if not names:
+            return launch(q, k, v, offsets)
+        return backend.forward(q, k, v, call, offsets, **{name: getattr(operands, name) for name in names})
+
+    return run
 
 
 def forward(

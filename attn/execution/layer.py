@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from attn import torch_private
 from attn.backends.base import Backend
 from attn.execution import kernels, leveling
 from attn.execution.derivatives import first_order
 from attn.execution.padding import Padding
 from attn.execution.sinks import add_sinks_, sinks_gradient
 from attn.selection import dispatch
-from attn.spec.call import Call, Offsets
+from attn.spec.call import Offsets
 from attn.spec.operands import Operands
 
 
@@ -29,25 +30,44 @@ class Layer(NamedTuple):
     is_reusable: bool = False  # it holds no copy of values that the caller may change
     launch: kernels.Bound | None = None
 
+    def bound(self, operands: Operands) -> Layer:
+        """With its launch, for tensors of these sizes and strides. That serves later steps too."""
+        backend, launches = self.plan.backend, self.plan.launches
+        if backend is None or self.padding is not None:
+            return self
+        operands = self.for_kernel(operands)
+        layouts = [(x.shape, x.stride()) for x in operands if x is not None]
+        key = (operands.q.is_cuda and torch_private.current_device(), *layouts)
+        if key not in launches:
+            launches[key] = kernels.bind(backend, operands, self.plan.call)
+        return self._replace(launch=launches[key])
+
     def run(self, operands: Operands, needs_lse: bool) -> tuple[Tensor, Tensor]:
         """The output and the LSE."""
         backend = dispatch.announce(self.plan)
         for check in self.checks:
             check()
-        if self.launch is not None and (
-            found := self.launch(operands.q, operands.k, operands.v, self.offsets)
-        ):
-            return found[:2] if operands.sinks is None else add_sinks_(found[0], found[1], operands.sinks)
-        call, offsets, operands = self.plan.call, self.offsets, self.for_kernel(operands)
+        call, offsets = self.plan.call, self.offsets
         if not call.needs_grad:
-            out, lse, _, _ = leveling.forward(backend, operands, call, offsets)
-        elif offsets is not None and call.extent.bounded:
-            out, lse = _Attention.apply(backend, call, _copied(offsets), *operands)
+            out, lse, _, _ = self.forward(backend, self.for_kernel(operands), offsets)
         else:
-            out, lse = _Attention.apply(backend, call, offsets, *operands)
+            if offsets is not None and call.extent.bounded:
+                offsets = _copied(offsets)
+            out, lse = _Attention.apply(self, backend, offsets, *self.for_kernel(operands))
         if self.finish_check is not None:
             self.finish_check()
         return (out, lse) if self.padding is None else self.padding.restore(out, lse, needs_lse)
+
+    def forward(
+        self, backend: Backend, operands: Operands, offsets: Offsets | None
+    ) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
+        """The results of `leveling.forward`, by the short way if there is one."""
+        if self.launch is None or (found := self.launch(operands, offsets)) is None:
+            return leveling.forward(backend, operands, self.plan.call, offsets)
+        out, lse, seeds = found
+        if operands.sinks is not None:
+            out, lse = add_sinks_(out, lse, operands.sinks)
+        return out, lse, seeds, lse
 
     def for_kernel(self, operands: Operands) -> Operands:
         if self.used_kv is not None:
@@ -64,9 +84,10 @@ def _copied(offsets: Offsets) -> Offsets:
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, backend: Backend, call: Call, offsets: Offsets | None, *tensors: Any
+        ctx: Any, layer: Layer, backend: Backend, offsets: Offsets | None, *tensors: Any
     ) -> tuple[Tensor, Tensor]:
-        out, lse, seeds, leveled = leveling.forward(backend, Operands(*tensors), call, offsets)
+        call = layer.plan.call
+        out, lse, seeds, leveled = layer.forward(backend, Operands(*tensors), offsets)
         ctx.plan = backend, call, offsets
         ctx.save_for_backward(out, lse, seeds, None if leveled is lse else leveled, *tensors)
         ctx.set_materialize_grads(False)

@@ -8,14 +8,13 @@ followed, or caught.
 from __future__ import annotations
 
 import functools
-import threading
 from collections.abc import Hashable
 from typing import Any
 
 from torch import Tensor
 
 from attn import torch_private
-from attn.execution import arrangement, kernels
+from attn.execution import arrangement
 from attn.execution.checking import begin_check, checked_packing
 from attn.execution.layer import Layer
 from attn.selection import dispatch
@@ -26,16 +25,15 @@ from attn.spec.options import Options
 from attn.spec.pages import check_page_numbers
 
 _MOST_STEPS = 16
-_MOST_KINDS = 16  # of layers in one step. Each may hold a kernel's workspace.
+_MOST_KINDS = 64  # of layers in one step
 
 
 class Step:
-    """Keeps no q, k or v. `mask` is a boolean `attn_mask` that all its layers are given, if there is one."""
+    """Keeps the lengths and the block table, and no other tensor of its callers."""
 
-    __slots__ = ("_layers", "mask", "read")
+    __slots__ = ("_layers", "read")
 
-    def __init__(self, mask: Tensor | None = None) -> None:
-        self.mask = mask
+    def __init__(self) -> None:
         self.read: dict[Hashable, Any] = {}  # what the host has found in the lengths, by what it looked for
         self._layers: dict[Hashable, Layer] = {}
 
@@ -54,12 +52,12 @@ class Step:
             (q.shape, q.stride(), q.dtype, device),
             (k.shape, k.stride(), k.dtype, k.device),
             (v.shape, v.stride(), v.dtype, v.device),
-            (sinks is None, None if slopes is None else slopes.shape, None if mask is None else mask.dtype),
-            (options, needs_lse, forced, operands.needs_grad()),
+            mask is not None and (mask.shape, mask.stride(), mask.dtype),
+            slopes is not None and slopes.shape,
+            (sinks is None, options, needs_lse, forced, operands.needs_grad()),
             dispatch.conditions(),
-            # A workspace serves one queue of launches.
-            q.is_cuda
-            and (torch_private.current_device(), torch_private.current_stream(device), threading.get_ident()),
+            # What is made on one stream may not be ready on another.
+            q.is_cuda and (torch_private.current_device(), torch_private.current_stream(device)),
         )
         layer = self._layers.get(kind)
         if layer is not None and layer.plan.is_usable():
@@ -69,12 +67,20 @@ class Step:
             return dispatch.plan_for(operands, options, extent, needs_lse, forced)
 
         if lengths is None:
-            return self._keep(kind, Layer(plan(operands, None), is_reusable=True), operands)
-        if isinstance(lengths, RawLengths) and (layer := arrangement.live(operands, options, lengths, plan)):
-            return self._checked(kind, layer, operands, lengths)
-        packing = self.packing(lengths, operands)
-        layer = arrangement.of_packing(operands, options, packing, plan)
-        return self._keep(kind, layer, operands) if packing is lengths else layer
+            layer = Layer(plan(operands, None), is_reusable=True)
+        elif isinstance(lengths, Packing):
+            layer = arrangement.of_packing(operands, options, self.packing(lengths, operands), plan)
+        elif (layer := arrangement.live(operands, options, lengths, plan)) is not None:
+            layer = self._read_once(layer, operands, lengths)
+        else:
+            layer = arrangement.of_packing(operands, options, self.packing(lengths, operands), plan)
+            layer = layer._replace(is_reusable=False)
+        layer = layer.bound(operands)
+        if layer.is_reusable:
+            if len(self._layers) >= _MOST_KINDS:
+                self._layers.clear()
+            self._layers[kind] = layer
+        return layer
 
     def packing(self, lengths: Lengths, operands: Operands) -> Packing:
         """The lengths, checked against the tensors and the block table."""
@@ -86,11 +92,11 @@ class Step:
             self.read[question] = True
         return packing
 
-    def _checked(self, kind: Hashable, layer: Layer, operands: Operands, raw: RawLengths) -> Layer:
+    def _read_once(self, layer: Layer, operands: Operands, raw: RawLengths) -> Layer:
         """The host reads the caller's tensors for the first layer, so that a mistake raises ValueError."""
         question = ("lengths", operands.q.shape[:-2], operands.k.shape[:-2])
         if question in self.read or not may_read(operands.q.device):
-            return self._keep(kind, layer, operands)
+            return layer
         wait_and_check = begin_check(raw, operands)
 
         def finish() -> None:
@@ -99,7 +105,7 @@ class Step:
 
         if layer.offsets is not None:
             finish()
-            return self._keep(kind, layer, operands)._replace(checks=())
+            return layer
         # A cache's lengths change with every step. Clamped, they are safe, so the GPU works during the check.
         assert layer.used_kv is not None
         table = operands.block_table
@@ -108,20 +114,8 @@ class Step:
             block_table=None if table is None else table.clamp(0, operands.k.shape[0] - 1),
             checks=(),
             finish_check=finish,
+            is_reusable=False,
         )
-
-    def _keep(self, kind: Hashable, layer: Layer, operands: Operands) -> Layer:
-        backend, call = layer.plan.backend, layer.plan.call
-        if backend is None or not layer.is_reusable:
-            return layer
-        # A launch holds its optional tensors, so they must be the step's own.
-        are_own = operands.attn_mask is self.mask and operands.alibi_slopes is None
-        if are_own and layer.padding is None and not call.needs_grad:
-            layer = layer._replace(launch=kernels.bind(backend, layer.for_kernel(operands), call))
-        if len(self._layers) >= _MOST_KINDS:
-            self._layers.clear()
-        self._layers[kind] = layer
-        return layer
 
 
 def step_of(operands: Operands, lengths: Lengths | None) -> Step:

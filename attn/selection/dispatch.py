@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import logging
 import warnings
-from typing import NamedTuple
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
 import torch
 
@@ -30,6 +31,7 @@ class Plan(NamedTuple):
     backend: Backend | None
     choice: Explanation
     fallbacks: tuple[tuple[object, str], ...]  # what to warn of, each under a key by which it is said once
+    launches: dict[Hashable, Any]  # by the tensors' layout: see `attn.execution.layer`
 
     def is_usable(self) -> bool:
         """False once its backend has failed at a launch, after it was chosen."""
@@ -137,7 +139,9 @@ def _plan(call: Call, forced: str | None, snapshot: switches.Snapshot) -> Plan:
             logger.addHandler(logging.StreamHandler())
     choice = choose(call, BACKENDS, disabled, forced)
     fallbacks = _fallbacks(choice, call) if forced is None and call.gpu is not None else []
-    return Plan(call, None if choice.backend is None else BACKENDS[choice.backend], choice, tuple(fallbacks))
+    return Plan(
+        call, None if choice.backend is None else BACKENDS[choice.backend], choice, tuple(fallbacks), {}
+    )
 
 
 def _fallbacks(choice: Explanation, call: Call) -> list[tuple[object, str]]:

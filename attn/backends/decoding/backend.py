@@ -78,18 +78,26 @@ class Triton(Backend):
         return None
 
     def forward(
-        self, q: Tensor, k: Tensor, v: Tensor, call: Call, offsets: Offsets | None, **optional: Tensor
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        call: Call,
+        offsets: Offsets | None,
+        used_kv: Tensor | None = None,
+        block_table: Tensor | None = None,
+        attn_mask: Tensor | None = None,
     ) -> Forward:
-        launch = self.prepare(q, k, v, call, **optional)
-        if launch is None or (result := launch.run(q, k, v)) is None:
+        launch = self.prepare(q, k, v, call, used_kv=used_kv, block_table=block_table, attn_mask=attn_mask)
+        if launch is None or (result := launch.run(q, k, v, used_kv, block_table, attn_mask)) is None:
             q, k, v = (x.clone(memory_format=torch.contiguous_format) for x in (q, k, v))
-            return self.forward(q, k, v, call, offsets, **optional)
+            return self.forward(q, k, v, call, offsets, used_kv, block_table, attn_mask)
         return result
 
     def prepare(
         self, q: Tensor, k: Tensor, v: Tensor, call: Call, **optional: Tensor | None
     ) -> Launch | None:
-        """For any q, k and v with these strides, on the current stream. None if the strides do not suit."""
+        """For any tensors with these sizes and strides. None if the strides do not suit."""
         return self._launch.prepare(q, k, v, call, **optional)  # type: ignore[no-any-return]
 
     def backward(

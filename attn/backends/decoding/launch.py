@@ -41,7 +41,7 @@ def prepare(
 
 
 class Launch:
-    """One call, which may be repeated on other tensors with the same strides, on the same stream."""
+    """One call, which may be repeated on any tensors with the same sizes and strides. It holds no tensor."""
 
     def __init__(
         self,
@@ -53,18 +53,16 @@ class Launch:
         attn_mask: Tensor | None,
     ) -> None:
         self.call, self.strides, self.pages = call, strides, pages
-        self.optional = used_kv, block_table, attn_mask
         batch, queries, keys = call.extent.batch, call.extent.max_q, call.extent.max_kv
         of_mask = _mask_strides(attn_mask)
         tiles = tiling.tiles_for(call, mask_by_head=of_mask[1] != 0)
         grid = tiling.grid_for(call, tiles)
-        self._stream = torch_private.current_stream(call.device)
         self._shape = (batch, queries, call.heads_q, call.dim_v)
 
         places = 0 if grid.turns == 1 else min(batch, grid.lanes)  # rows that may be cut
         slots, results = grid.lanes + places, queries * call.heads_q
-        size = places and slots * results * (call.dim_v + 2) + places * join.CUT.value  # see join.workspace
-        self._parts = torch.empty(size, dtype=torch.float32, device=call.device)
+        # The floats of join.workspace.
+        self._parts = places and slots * results * (call.dim_v + 2) + places * join.CUT.value
 
         overlaps = call.gpu is not None and call.gpu.sm >= 90
         lowest = None if call.mask_dtype in (None, torch.bool) else torch.finfo(call.mask_dtype).min / 2
@@ -105,7 +103,7 @@ class Launch:
         self._attend = _Bound(
             _variant(kernel.attend, tiles.warps, tiles.stages, tiles.registers, overlaps, kinds, constants),
             grid.lanes * grid.programs,
-            _addresses(*self.optional, self._parts) + numbers + constants,
+            numbers + constants,
         )
         self._join = None
         if places:
@@ -114,11 +112,19 @@ class Launch:
             self._join = _Bound(
                 _variant(join.join, warps, 1, None, overlaps, kinds, of_join),
                 places * results,
-                (self._parts.data_ptr(), slots, queries, *of_join),
+                (slots, queries, *of_join),
             )
 
-    def run(self, q: Tensor, k: Tensor, v: Tensor) -> Forward | None:
-        """None unless the tensors start on 16-byte boundaries. Only their memory counts, not their axes."""
+    def run(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        used_kv: Tensor | None,
+        block_table: Tensor | None,
+        attn_mask: Tensor | None,
+    ) -> Forward | None:
+        """On the current stream. None unless q, k and v start on 16-byte boundaries."""
         at_q, at_k, at_v = q.data_ptr(), k.data_ptr(), v.data_ptr()
         if (at_q | at_k | at_v) & 15:
             return None
@@ -127,11 +133,18 @@ class Launch:
             batch, queries, heads, _ = self._shape
             lse = q.new_empty((batch, heads, queries), dtype=torch.float32)
             at_lse = lse.data_ptr()
-        at_out = out.data_ptr()
-        if not self._attend.repeat(self._stream, at_q, at_k, at_v, at_out, at_lse):
-            self._attend.compile_and_run(q, k, v, out, lse, *self.optional, self._parts, known=4)
-        if self._join is not None and not self._join.repeat(self._stream, at_out, at_lse):
-            self._join.compile_and_run(out, lse, self._parts, known=1)
+        parts = q.new_empty(self._parts, dtype=torch.float32)
+        at_out, at_parts = out.data_ptr(), parts.data_ptr()
+        at_used = None if used_kv is None else used_kv.data_ptr()
+        at_table = None if block_table is None else block_table.data_ptr()
+        at_mask = None if attn_mask is None else attn_mask.data_ptr()
+        stream = torch_private.current_stream(self.call.device)
+        if not self._attend.repeat(
+            stream, at_q, at_k, at_v, at_out, at_lse, at_used, at_table, at_mask, at_parts
+        ):
+            self._attend.compile_and_run(q, k, v, out, lse, used_kv, block_table, attn_mask, parts)
+        if self._join is not None and not self._join.repeat(stream, at_out, at_lse, at_parts):
+            self._join.compile_and_run(out, lse, parts)
         return out, NO_LSE if lse is None else lse, None
 
 
@@ -159,17 +172,16 @@ def _variant(
 
 
 class _Bound(NamedTuple):
-    """A kernel with its grid, and with all but its first arguments."""
+    """A kernel with its grid, and with all its arguments but the tensors."""
 
     variant: _Variant
     programs: int
     arguments: tuple[Any, ...]
 
-    def compile_and_run(self, *tensors: Tensor | None, known: int) -> None:
-        """Triton needs tensors here, so the last `known` of them replace their addresses."""
+    def compile_and_run(self, *tensors: Tensor | None) -> None:
         variant = self.variant
         launch = variant.function[(self.programs,)]
-        variant.compiled = launch(*tensors, *self.arguments[known:], **variant.options)
+        variant.compiled = launch(*tensors, *self.arguments, **variant.options)
 
     def repeat(self, stream: int, *addresses: int | None) -> bool:
         """As Triton launches it, once it has found it by looking at every argument. False before that."""
@@ -181,10 +193,6 @@ class _Bound(NamedTuple):
             self.programs, 1, 1, stream, function, metadata, None, None, None, *addresses, *self.arguments
         )
         return True
-
-
-def _addresses(*tensors: Tensor | None) -> tuple[int | None, ...]:
-    return tuple([None if x is None else x.data_ptr() for x in tensors])
 
 
 def _mask_strides(mask: Tensor | None) -> tuple[int, int, int]:

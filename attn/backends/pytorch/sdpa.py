@@ -45,10 +45,10 @@ class Sdpa(Backend):
         copies = 1 if call.needs_grad else call.heads_q // call.heads_kv
         return Capacity(elements=(2**31 - 1) // copies, span=2**31 - 1)
 
-    def bound(self, call: Call, **optional: Tensor) -> Launch:
+    def bound(self, call: Call) -> Launch:
         has_own_mask = call.windowed or (call.causal and call.extent.surplus_q)
-        if call.gpu is not None or optional or call.extent.packed or has_own_mask:
-            return super().bound(call, **optional)
+        if call.gpu is not None or call.extent.packed or has_own_mask:
+            return super().bound(call)
         causal, scale, dim = call.causal, call.scale, call.dim_qk
 
         def launch(q: Tensor, k: Tensor, v: Tensor, offsets: Offsets | None) -> Forward:

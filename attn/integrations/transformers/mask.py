@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from attn import torch_private
-from attn.execution.step import Step
 from attn.integrations.transformers import steps
 from attn.integrations.transformers.patterns import Pattern, read_pattern
 from attn.integrations.transformers.settings import SETTINGS, refuse
@@ -43,7 +42,7 @@ class Mask:
         self.additive: Tensor | None = None  # once the model has asked for it, and may have changed it
         self.outside_graph = False
         self.plans: dict[torch.device, Any] = {}  # worked out at the first layer, and shared by the rest
-        self.steps: dict[torch.device, Step] = {}  # likewise, for one query a row
+        self.rows: dict[torch.device, Tensor] = {}  # likewise: `real` as the `attn_mask` of one query
 
     @property
     def hides_nothing(self) -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from attn import torch_private
 from attn.backends import BACKENDS, TRITON
-from attn.execution.step import Step
+from attn.execution.step import step_of
 from attn.selection import switches
 from attn.spec.call import Call, Extent, gpu_of
 from attn.spec.lengths import may_read
@@ -35,19 +35,18 @@ def takes_masks(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, given: dict[str, Any]) -> Tensor | None:
-    """None unless the decoding kernel serves it. The mask holds the step, which so ends with the pass."""
+    """None unless the decoding kernel serves it."""
     device = q.device
     if torch.is_grad_enabled() or not may_read(device) or not q.dim() == k.dim() == v.dim() == 4:
         return None
     if torch_private.is_any_autocast_enabled() or torch_private.is_transforming():
         return None
-    if (step := mask.steps.get(device)) is None:
-        row = None if mask.real is None else mask.real.to(device)[:, None, None]
-        step = mask.steps[device] = Step(row)
+    if mask.real is not None and device not in mask.rows:
+        mask.rows[device] = mask.real.to(device)[:, None, None]
     scale, dropout_p, sinks = given["softmax_scale"], given["dropout_p"], given["sinks"]
     options = check_options(False, None, scale, dropout_p, given["softcap"], None, given["deterministic"])
     if sinks is not None:
         check_optional(Operands(q, k, v, sinks=sinks), options)
-    operands = Operands(q, k, v, None, None, sinks, None, step.mask)
-    layer = step.layer(operands, options, None, False, None)
+    operands = Operands(q, k, v, None, None, sinks, None, mask.rows.get(device))
+    layer = step_of(operands, None).layer(operands, options, None, False, None)
     return layer.run(operands, False)[0] if layer.plan.backend is TRITON else None

@@ -1,6 +1,5 @@
 """A step's layers share what the first one prepared, and notice whatever has changed since."""
 
-import threading
 import weakref
 from unittest.mock import Mock
 
@@ -10,7 +9,7 @@ import torch
 import attn
 from attn import torch_private
 from attn.backends import BACKENDS
-from attn.execution import kernels, step, unread
+from attn.execution import arrangement, kernels, step, unread
 from support import stand_ins
 
 Q, K, TOKENS = torch.randn(2, 1, 2, 8), torch.randn(2, 8, 2, 8), torch.randn(8, 2, 8)
@@ -172,23 +171,28 @@ def test_a_step_keeps_no_tensor_of_a_layer():
             assert not any(each() for each in alive)
 
 
-def test_each_stream_and_thread_has_its_own_launch(monkeypatch):
-    x = after_some_layers(cache, [3, 5])
-    bindings = counted(monkeypatch, kernels, "bind")
-    (thread := threading.Thread(target=cache, args=(x,))).start()
-    thread.join()
-    monkeypatch.setattr(torch_private, "current_stream", lambda device: 1)
-    cache(x), cache(x)
-    assert bindings.call_count == 2
+def test_a_launch_serves_later_steps(monkeypatch):
+    after_some_layers(cache, [3, 5])
+    monkeypatch.setattr(kernels, "bind", None)
+    after_some_layers(cache, [4, 6])
 
 
-def test_a_capture_shares_nothing_and_is_not_kept(monkeypatch):
-    x, made_in_capture = after_some_layers(cache, [3, 5]), integers([3, 5])
+def test_padding_is_laid_out_once_for_each_stream(monkeypatch):
+    placings, packing = counted(monkeypatch, arrangement, "place"), attn.Packing(seqlens_q=[1, 0])
+    for stream in (0, 0, 1, 1, 0):
+        monkeypatch.setattr(torch_private, "current_stream", lambda device, stream=stream: stream)
+        attn.attention(Q, K, K, packing=packing)
+    assert placings.call_count == 2
+
+
+def test_a_capture_shares_no_tensor_with_other_calls(monkeypatch):
+    packing, made_in_capture = attn.Packing(seqlens_q=[1, 0]), integers([3, 5])
+    attn.attention(Q, K, K, packing=packing)
     monkeypatch.setattr(step, "may_read", lambda device: False)
-    bindings = counted(monkeypatch, kernels, "bind")
-    cache(x), cache(x), cache(made_in_capture)
-    assert bindings.call_count == 3
-    bindings.reset_mock()
+    placings = counted(monkeypatch, arrangement, "place")
+    attn.attention(Q, K, K, packing=packing)
+    assert placings.call_count == 1
+    cache(made_in_capture)
     alive = weakref.ref(made_in_capture)
     del made_in_capture
     assert alive() is None

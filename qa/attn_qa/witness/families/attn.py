@@ -32,7 +32,12 @@ def _gather(name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, A
         casts = torch.is_autocast_enabled(device) and given["q"].dtype != torch.float64
         return options.gather(given) | {"autocast": torch.get_autocast_dtype(device) if casts else None}
     launch = given.pop("self")
-    call, (lengths, table, mask) = launch.call, launch.optional
+    call, lengths, table, mask = (
+        launch.call,
+        given.pop("used_kv"),
+        given.pop("block_table"),
+        given.pop("attn_mask"),
+    )
     optional = {"seqused_k": lengths, "page_table": table, "bias": mask}
     numbers = {"scale": call.scale, "softcap": call.softcap}
     window = {"window_size_left": call.left, "window_size_right": call.right}

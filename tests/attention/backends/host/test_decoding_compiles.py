@@ -61,9 +61,13 @@ def test_it_compiles_and_fits(sm, queries, dim, mask_dtype, compiled):
     mask = None if mask_dtype is None else torch.empty(2, 1, 1, 700, dtype=mask_dtype)
     if mask is None:
         used, table = torch.empty(2, dtype=torch.int32), torch.empty(2, 1, dtype=torch.int32)
-        launch.prepare(q, k, k, call._replace(page_size=768 if sm == 80 else 700), used, table).run(q, k, k)
+        launch.prepare(q, k, k, call._replace(page_size=768 if sm == 80 else 700), used, table).run(
+            q, k, k, used, table, None
+        )
     else:
-        launch.prepare(q, k, k, call._replace(mask_dtype=mask_dtype), attn_mask=mask).run(q, k, k)
+        launch.prepare(q, k, k, call._replace(mask_dtype=mask_dtype), attn_mask=mask).run(
+            q, k, k, None, None, mask
+        )
     attend, join = compiled
     assert ("__assertfail" in attend.asm["ptx"]) == (mask is None)
     for kernel in (attend, join):

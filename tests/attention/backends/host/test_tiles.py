@@ -22,7 +22,7 @@ def test_math_needs_no_host_offsets(name):
     cu_q, cu_kv = (torch.tensor((0, *side)).cumsum(0).int() for side in case.sides)
     extent = Extent.unread(len(cu_q) - 1, len(problem.q), len(problem.k))
     call = case.call("cpu", None)._replace(extent=extent)
-    plan = dispatch.Plan(call, BACKENDS["math"], dispatch.explanation(call, "math"), ())
+    plan = dispatch.Plan(call, BACKENDS["math"], dispatch.explanation(call, "math"), (), {})
     layer = Layer(plan, Offsets(cu_q, cu_kv, None, None, extent))
     problem.check(problem.result(*layer.run(Operands(*problem.inputs), needs_lse=True)))
 

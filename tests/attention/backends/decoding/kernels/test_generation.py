@@ -66,7 +66,7 @@ def test_every_step_is_one_launch_in_each_layer(family, padding, cache, launches
     )
     assert len(launches) == (NEW_TOKENS - 1) * model.config.num_hidden_layers
     kinds = set(getattr(model.config, "layer_types", None) or [None])
-    assert len(set(launches)) == (NEW_TOKENS - 1) * len(kinds)
+    assert len(set(launches)) <= (NEW_TOKENS - 1) * len(kinds)
 
 
 @pytest.mark.parametrize("cause", ["turned off", "head dimension", "autocast"])

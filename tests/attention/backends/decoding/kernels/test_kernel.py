@@ -8,6 +8,7 @@ import torch
 
 import attn
 from attn.backends.decoding import tiling
+from attn.selection import dispatch
 from support.cases import Case
 from support.target import DEVICE
 
@@ -131,6 +132,7 @@ def test_any_batch_is_shared_among_any_number_of_programs(seed, monkeypatch):
     chance = random.Random(seed)
     multiprocessors, batch = (1, 3, 20)[seed % 3], chance.randint(2, 9)
     monkeypatch.setattr(tiling, "multiprocessors", lambda device: multiprocessors)
+    dispatch.forget()  # A plan keeps its launch.
     lengths = [chance.choice([0, 1, 128, chance.randint(2, 900)]) for _ in range(batch)]
     lengths[chance.randrange(batch)] = 1100
     queries = chance.choice([1, 4])
