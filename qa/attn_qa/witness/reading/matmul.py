@@ -21,10 +21,13 @@ def operand_error(q: Tensor) -> float:
         steps.append(torch.finfo(torch.get_autocast_dtype(q.device.type)).eps)
     if torch._C._get_math_sdp_allow_fp16_bf16_reduction():
         steps.append(torch.finfo(q.dtype).eps)
+    return max(*steps, float32_error(q))
+
+
+def float32_error(q: Tensor) -> float:
+    """The same for float32 operands on the device of `q`, without autocast."""
     matmul = getattr(torch.backends.cuda if q.is_cuda else torch.backends.mkldnn, "matmul", None)
     precision = getattr(matmul, "fp32_precision", None) or torch.get_float32_matmul_precision()
     if precision in ("tf32", "high"):
-        steps.append(_TF32_STEP)
-    if precision in ("bf16", "medium"):
-        steps.append(torch.finfo(torch.bfloat16).eps)
-    return max(steps)
+        return _TF32_STEP
+    return float(torch.finfo(torch.bfloat16).eps) if precision in ("bf16", "medium") else 0.0

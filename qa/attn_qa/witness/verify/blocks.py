@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..reading.layout import Layout
+from ..reading import matmul
+from ..reading.layout import Layout, arange
 from ..reading.problem import Problem
 from .bound import Precision
-from .sample import Batch
+from .sample import Batch, in_whole_sequences
 
 MEMORY = 200 * 2**20  # for one check's blocks. Its results and cuBLAS's workspace fit in the rest of 256 MiB.
-_ROWS = 512  # of one pair at once. Fewer rows would be read more often, and more would waste a causal mask.
+_CAREFUL_ROWS = 512  # of one pair at once. Fewer would be read more often, and more would waste a causal mask.
 _FEWEST_OTHERS = 64
+_GOOD_OTHERS = 512  # With fewer at a time, the running sums would be as much work as the scores.
+_SCORES_WORTH_CUTTING = 2**22  # Fewer take less time than the host needs to skip some.
+_LARGE = 2**20  # elements of q or k. Below that the host is slower than float64.
 _FAST_FLOAT64 = ((6, 0), (7, 0), (8, 0), (9, 0), (10, 0))
 
 
@@ -28,6 +33,7 @@ class Queries(NamedTuple):
     diagonal: Tensor  # the key that each lines up with
     span: tuple[int, int]  # the lowest and highest of those
     beyond: Tensor | None = None  # True past the end of its sequence, where the last row is repeated
+    run: range | None = None  # The positions, if it has every head's row of each.
 
 
 class Keys(NamedTuple):
@@ -38,32 +44,54 @@ class Keys(NamedTuple):
     beyond: Tensor | None = None
 
 
-def screening_dtype(q: Tensor) -> torch.dtype:
-    if (
-        q.is_cuda
-        and q.element_size() <= 2
-        and torch.cuda.get_device_capability(q.device) not in _FAST_FLOAT64
-    ):
+class _Rectangle(NamedTuple):
+    """Pairs that a slice of a tensor holds: the same key heads of neighbouring slots."""
+
+    slots: slice
+    start: int
+    key_heads: range
+
+
+def widest_fast_dtype(q: Tensor) -> torch.dtype:
+    is_slow = q.is_cuda and torch.cuda.get_device_capability(q.device) not in _FAST_FLOAT64
+    return torch.float32 if is_slow and q.element_size() <= 2 else torch.float64
+
+
+def screening_dtype(problem: Problem) -> torch.dtype:
+    """In float32, plain scores of 16-bit input are off by less than the screen leaves out of the bound."""
+    q = problem.q
+    is_plain = problem.bias is None and problem.alibi_slopes is None and not problem.score_mod
+    is_large = max(q.numel(), problem.k.numel()) > _LARGE
+    # Under dropout the screen's rows can find a head wrong, and none is judged again.
+    if is_large and is_plain and q.element_size() <= 2 and not (problem.dropout or matmul.float32_error(q)):
         return torch.float32
-    return torch.float64
+    return widest_fast_dtype(q)
 
 
 def blocks(
     problem: Problem, batch: Batch, dtype: torch.dtype, memory: int, *, careful: bool
 ) -> Iterator[tuple[tuple[slice, slice], Block]]:
-    """Each with its place in the batch."""
-    numbers, per_row = _numbers_for_a_score(problem, dtype, careful=careful), 10 if careful else 4
+    """Each with its place in the batch. Its own rows take at most a third of the memory."""
+    numbers = _numbers_for_a_score(problem, dtype, careful=careful)
     room, width = memory / dtype.itemsize, problem.k.shape[3] + problem.v.shape[3]
-    pairs, rows = batch.positions.shape
-    rows = max(1, min(rows, _ROWS, int(room / 2 / (numbers * _FEWEST_OTHERS + per_row * width))))
-    for_rows, for_each_other = rows * per_row * width, rows * numbers + 2.5 * width
+    for_a_row = (10 if careful else 2) * width
+    pairs, all_rows = batch.positions.shape
+    rows = max(1, min(all_rows, int(room / 3 / max(for_a_row, numbers * _FEWEST_OTHERS))))
+    rows = min(rows, _CAREFUL_ROWS) if careful else rows
+    for_rows, for_each_other = rows * for_a_row, rows * numbers + 2.5 * width
     longest = int(problem.keys.lengths[batch.sequences].max())
     if problem.dout is not None:
         longest = max(longest, int(problem.queries.lengths[batch.sequences].max()) * problem.group)
-    others = max(1, min(longest, int((room - for_rows) / for_each_other)))
-    at_once = max(1, int(room / (for_rows + others * for_each_other)))
+    for_a_pair = for_rows + max(2 * for_rows, min(longest, _GOOD_OTHERS) * for_each_other)
+    at_once = min(pairs, in_whole_sequences(int(room / for_a_pair), problem))
+    others = max(1, int((room / at_once - for_rows) / for_each_other))
+    if longest > others > _FEWEST_OTHERS:
+        others -= others % _FEWEST_OTHERS  # Products of aligned sizes are faster.
+    if at_once == pairs and rows == all_rows:
+        yield (slice(None), slice(None)), Block(problem, batch, dtype, others)
+        return
     for first_pair in range(0, pairs, at_once):
-        for first_row in range(0, batch.positions.shape[1], rows):
+        for first_row in range(0, all_rows, rows):
             place = slice(first_pair, first_pair + at_once), slice(first_row, first_row + rows)
             yield place, Block(problem, batch.part(*place), dtype, others)
 
@@ -82,22 +110,25 @@ class Block:
     def __init__(self, problem: Problem, batch: Batch, dtype: torch.dtype, others: int) -> None:
         self.problem, self.batch, self.dtype, self._others = problem, batch, dtype, others
         self.precision, self.device = Precision(problem.q.dtype), problem.q.device
-        self._lengths_q, self._lengths_k = (
-            x.lengths[batch.sequences] for x in (problem.queries, problem.keys)
-        )
+        self._lengths_q = problem.queries.lengths[batch.sequences]
+        self._lengths_k = problem.keys.lengths[batch.sequences]
         self._shifts = (self._lengths_k - self._lengths_q) * problem.bottom_right
         facts = (batch.sequences, batch.key_heads, self._lengths_q, self._lengths_k, self._shifts)
         self.sequences, self.key_heads, self.lengths_q, self.lengths_k, self.shifts = self.upload(
             torch.stack(facts)[..., None]
-        )
-        self.positions, self.heads = self.upload(torch.stack((batch.positions, batch.heads)))
+        ).unbind()
+        self.positions, self.heads = self.upload(torch.stack((batch.positions, batch.heads))).unbind()
+        # By a layout's id, so each holds its layout.
         self._places: dict[int, tuple[Layout, Tensor, Tensor, Tensor | None]] = {}
+        self._rectangles: dict[int, tuple[Layout, _Rectangle | None]] = {}
 
     def upload(self, x: Tensor) -> Tensor:
         return x.to(self.device, non_blocking=True)
 
     def locate(self, layout: Layout, positions: Tensor) -> tuple[Tensor, Tensor]:
         """The slots and rows of positions that are (pairs, any)."""
+        if layout.is_even:
+            return self.sequences, positions
         if id(layout) not in self._places:
             slots, starts = layout.slots[self.batch.sequences], layout.starts[self.batch.sequences]
             pages = None if layout.pages is None else self.upload(layout.pages[slots])
@@ -113,41 +144,79 @@ class Block:
         """(pairs, rows, dim)"""
         return x[(*self.locate(layout, positions), heads)].to(self.dtype)
 
+    def take_run(self, layout: Layout, x: Tensor, run: range, heads: int) -> Tensor | None:
+        """As `take`, for positions that every pair has, and all its `heads`. None unless a slice has them."""
+        if id(layout) not in self._rectangles:
+            self._rectangles[id(layout)] = layout, _rectangle(layout, self.batch)
+        if (rectangle := self._rectangles[id(layout)][1]) is None:
+            return None
+        slots, start, key_heads = rectangle
+        x = x[slots, start + run.start : start + run.stop, key_heads.start * heads : key_heads.stop * heads]
+        x = x.view(slots.stop - slots.start, len(run), len(key_heads), heads, x.shape[3]).transpose(1, 2)
+        x = x.to(self.dtype, copy=True, memory_format=torch.contiguous_format)
+        return x.view(len(x) * len(key_heads), len(run) * heads, x.shape[4])
+
     def of_queries(self, name: str, x: Tensor, queries: Queries) -> Tensor:
-        return self.take(self.problem.layout(name, x), x, queries.positions, queries.heads)
+        return self._of_queries(self.problem.layout(name, x), x, queries.positions, queries.heads, queries.run)
+
+    def own_diagonals(self) -> Tensor:
+        """On the host."""
+        return self.batch.positions + self._shifts[:, None]
 
     def own_queries(self) -> Queries:
-        diagonal = self.batch.positions + self._shifts[:, None]
-        return self._queries(self.positions, self.heads, (int(diagonal.min()), int(diagonal.max())))
+        return self._queries(self.positions, self.heads, _span(self.own_diagonals()))
 
     def own_keys(self) -> Keys:
-        return self._keys(self.positions, (int(self.batch.positions.min()), int(self.batch.positions.max())))
+        return self._keys(self.positions, _span(self.batch.positions))
+
+    def is_worth_cutting(self, others: int) -> bool:
+        """Whether to look for own rows that the window hides from so many of the other side."""
+        has_window = self.problem.left is not None or self.problem.right is not None
+        return has_window and self.positions.numel() * others >= _SCORES_WORTH_CUTTING
 
     def keys_for(self, queries: Queries) -> Iterator[Keys]:
         """All but those that the window hides from every one of the queries."""
         left, right = self.problem.left, self.problem.right
-        shortest, end = int(self._lengths_k.min()), int(self._lengths_k.max())
+        shortest, end = _span(self._lengths_k)
         first = 0 if left is None else max(0, queries.span[0] - left)
         end = end if right is None else min(end, queries.span[1] + right + 1)
         for start in range(first, end, self._others):
             stop = min(start + self._others, end)
-            positions = torch.arange(start, stop, device=self.device)[None]
-            beyond = positions >= self.lengths_k if stop > shortest else None
-            yield self._keys(positions.minimum(self.lengths_k - 1), (start, stop - 1))._replace(beyond=beyond)
+            positions, span = torch.arange(start, stop, device=self.device)[None], (start, stop - 1)
+            if stop <= shortest:
+                yield self._keys(positions, span, range(start, stop))
+            else:
+                beyond = positions >= self.lengths_k
+                yield self._keys(positions.minimum(self.lengths_k - 1), span)._replace(beyond=beyond)
 
     def queries_for(self, keys: Keys) -> Iterator[Queries]:
+        """The last come first. They see the most keys, so the later tiles fit into the memory of theirs."""
         left, right, group = self.problem.left, self.problem.right, self.problem.group
-        shortest, end = int(self._lengths_q.min()), int(self._lengths_q.max())
-        least_shift, most_shift = int(self._shifts.min()), int(self._shifts.max())
+        (shortest, end), (least_shift, most_shift) = _span(self._lengths_q), _span(self._shifts)
         first = 0 if right is None else max(0, keys.span[0] - right - most_shift)
         end = end if left is None else min(end, keys.span[1] + left - least_shift + 1)
-        for start in range(first * group, end * group, self._others):
-            stop = min(start + self._others, end * group)
-            rows = torch.arange(start, stop, device=self.device)[None]
-            positions, heads = rows // group, self.key_heads * group + rows % group
-            beyond = positions >= self.lengths_q if stop > shortest * group else None
-            span = start // group + least_shift, (stop - 1) // group + most_shift
-            yield self._queries(positions.minimum(self.lengths_q - 1), heads, span)._replace(beyond=beyond)
+        at_once = max(1, min(self._others // group, end - first))
+        all_heads = self.heads_of_a_run(group, at_once)
+        for stop in range(end, first, -at_once):
+            run = range(max(first, stop - at_once), stop)
+            positions, heads = self.positions_of_a_run(run, group), all_heads[:, : len(run) * group]
+            span = run.start + least_shift, stop - 1 + most_shift
+            if stop <= shortest:
+                yield self._queries(positions, heads, span, run)
+            else:
+                beyond = positions >= self.lengths_q
+                yield self._queries(positions.minimum(self.lengths_q - 1), heads, span)._replace(beyond=beyond)
+
+    def positions_of_a_run(self, run: range, heads: int) -> Tensor:
+        """(1, rows): each position, once for each of a key head's `heads`."""
+        positions = torch.arange(run.start, run.stop, device=self.device)
+        return positions[:, None].expand(-1, heads).reshape(1, -1)
+
+    def heads_of_a_run(self, heads: int, length: int) -> Tensor:
+        """(pairs, rows)"""
+        if heads == 1:
+            return self.key_heads.expand(-1, length)
+        return self.upload(self.batch.key_heads[:, None] * heads + arange(heads)).repeat(1, length)
 
     def rotated(self, x: Tensor, positions: Tensor) -> Tensor:
         rotary = self.problem.rotary
@@ -162,16 +231,27 @@ class Block:
         rotated[..., imaginary] = x[..., real] * sin + x[..., imaginary] * cos
         return rotated
 
-    def _queries(self, positions: Tensor, heads: Tensor, span: tuple[int, int]) -> Queries:
+    def _of_queries(
+        self, layout: Layout, x: Tensor, positions: Tensor, heads: Tensor, run: range | None
+    ) -> Tensor:
+        taken = None if run is None else self.take_run(layout, x, run, self.problem.group)
+        return self.take(layout, x, positions, heads) if taken is None else taken
+
+    def _queries(
+        self, positions: Tensor, heads: Tensor, span: tuple[int, int], run: range | None = None
+    ) -> Queries:
         problem = self.problem
-        q = self.take(problem.queries, problem.q, positions, heads)
+        q = self._of_queries(problem.queries, problem.q, positions, heads, run)
         if problem.rotary is not None:
             q = self.rotated(q, positions * problem.rotary.queries_advance)
-        return Queries(positions, heads, self._descaled(q, 0), positions + self.shifts, span)
+        return Queries(positions, heads, self._descaled(q, 0), positions + self.shifts, span, run=run)
 
-    def _keys(self, positions: Tensor, span: tuple[int, int]) -> Keys:
-        index = (*self.locate(self.problem.keys, positions), self.key_heads)
-        k, v = (x[index].to(self.dtype) for x in (self.problem.k, self.problem.v))
+    def _keys(self, positions: Tensor, span: tuple[int, int], run: range | None = None) -> Keys:
+        problem = self.problem
+        k, v = (None if run is None else self.take_run(problem.keys, x, run, 1) for x in (problem.k, problem.v))
+        if k is None or v is None:
+            index = (*self.locate(problem.keys, positions), self.key_heads)
+            k, v = (x[index].to(self.dtype) for x in (problem.k, problem.v))
         return Keys(positions, self._descaled(k, 1), self._descaled(v, 2), span)
 
     def _descaled(self, x: Tensor, index: int) -> Tensor:
@@ -179,3 +259,21 @@ class Block:
             return x
         factors = self.problem.descales[index][self.batch.sequences, self.batch.key_heads]
         return x * self.upload(factors.to(self.dtype))[:, None, None]
+
+
+def _span(x: Tensor) -> tuple[int, int]:
+    lowest, highest = x.aminmax()
+    return int(lowest), int(highest)
+
+
+def _rectangle(layout: Layout, batch: Batch) -> _Rectangle | None:
+    if layout.pages is not None:
+        return None
+    slots, starts = layout.slots[batch.sequences].tolist(), layout.starts[batch.sequences].tolist()
+    heads = batch.key_heads.tolist()
+    slot_range, head_range = range(slots[0], slots[-1] + 1), range(heads[0], heads[-1] + 1)
+    if len(set(starts)) > 1 or len(slot_range) * len(head_range) != len(heads):
+        return None
+    if list(zip(slots, heads, strict=True)) != list(itertools.product(slot_range, head_range)):
+        return None
+    return _Rectangle(slice(slot_range.start, slot_range.stop), starts[0], head_range)

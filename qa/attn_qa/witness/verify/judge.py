@@ -176,11 +176,14 @@ class _Judge:
         """For each answer, the errors, bounds and norms of the batch's rows."""
         problem = self._problem
         results: dict[str, Tensor] = {}
-        for place, block in blocks(problem, batch, screening_dtype(problem.q), self._memory, careful=False):
+        for place, block in blocks(problem, batch, screening_dtype(problem), self._memory, careful=False):
             for name, expected in compute(block).items():
                 if (actual := self._actual(block, name)) is None:
                     continue
-                errors, expected = self._errors(name, actual, expected)
+                if name == "lse" and problem.has_no_empty_row and problem.q.element_size() <= 4:
+                    errors = _distance(actual, expected.exact)
+                else:
+                    errors, expected = self._errors(name, actual, expected)
                 columns = {name: (errors, expected.bound, norm(expected.exact))}
                 if problem.dropout and name == "out":
                     columns["dropout"] = dropout.tendencies(problem, actual, expected)
@@ -233,7 +236,7 @@ class _Judge:
     def _errors(self, name: str, actual: Tensor, expected: Expected) -> tuple[Tensor, Expected]:
         problem = self._problem
         if name != "lse":
-            errors = norm(actual - expected.exact)
+            errors = _distance(actual, expected.exact)
             is_unknown = problem.unread or (problem.dropout and name != "weights")
             return errors * 0 if is_unknown else errors, expected  # What is not finite becomes NaN.
         # Libraries mark a row that sees no key with -inf, +inf or 0.
@@ -281,17 +284,23 @@ class _Judge:
             )
 
 
+def _distance(actual: Tensor, exact: Tensor) -> Tensor:
+    """In float32 the square of a tiny gradient's error would vanish."""
+    return norm((actual - exact).double())
+
+
 def _not_finite(
     problem: Problem, tensors: dict[str, Tensor], *, lse_may_be_infinite: bool
 ) -> dict[str, tuple[int, int, int]]:
     """Of each tensor that has one, the slot, row and head of the first used row that is not finite."""
     tensors = {name: x for name, x in tensors.items() if name != "dsinks" and x.numel()}
     tests = {name: _has_nan if name == "lse" and lse_may_be_infinite else _is_bad for name in tensors}
-    flags = {name: tests[name](x) for name, x in tensors.items()}
+    # A finite sum has only finite terms, and takes one operator.
+    sums = {name: x.sum() for name, x in tensors.items() if x.element_size() > 1}
     places = {
         name: _first_bad_row(problem.layout(name, x), x, tests[name])
         for name, x in tensors.items()
-        if flags[name]
+        if not (name in sums and math.isfinite(sums[name])) and tests[name](x)
     }
     return {name: place for name, place in places.items() if place}
 

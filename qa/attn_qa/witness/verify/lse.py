@@ -17,6 +17,7 @@ from .bound import Precision
 from .sample import Depth, Sampler
 from .scores import LogSum, exact_scores
 from .screen import Softmax
+from .tiles import key_tiles
 
 _COARSE_STEP = 2.0**-7  # between neighbouring values of an LSE: more than bfloat16's rounding of a weight
 
@@ -64,11 +65,11 @@ def _recomputed(problem: Problem, peak: Tensor, coarse: Tensor | None, memory: i
 def _whole_lse(block: Block) -> LogSum:
     queries = block.own_queries()
     exact, in_float32 = Softmax(block, queries), Softmax(block, queries)
-    for keys in block.keys_for(queries):
-        scores, _ = exact_scores(block, queries, keys)
+    for rows, some, keys, edge in key_tiles(block, queries):
+        scores, _ = exact_scores(block, some, keys, edge)
         if _may_be_coarse(block.problem):
-            in_float32.add(scores.float().double())
-        exact.add(scores)
+            in_float32.add(scores.float().double(), rows)
+        exact.add(scores, rows)
     is_coarse = (exact.lse.peak < -_COARSE_STEP / block.precision.accumulator_step) & (in_float32.total > 0)
     return exact.lse._replace(ceiling=(-in_float32.total.log()).where(is_coarse, math.inf))
 

@@ -9,7 +9,7 @@ import torch
 from ..reading.problem import Problem
 from .blocks import Block, Keys, Queries
 from .bound import Expected, Precision, WeightedSum, Weights, norm
-from .given import Given, given_to, lse_error, lse_shift
+from .given import Given, given_to, lse_error, lse_shift, shifted
 from .scores import TANH_ERROR, LogSum, Scores, outer
 from .screen import Softmax, excess_weight
 
@@ -41,7 +41,7 @@ def forward(block: Block) -> dict[str, Expected]:
     lse_bound = 2 * plain_error + sum_error + of_lse + precision.roundoff
     return {
         "out": out.expected(block.lengths_k)._replace(overflows=None),
-        "lse": Expected((lse.total + shift)[..., None], lse_bound),
+        "lse": Expected(shifted(lse.total, shift), lse_bound),
     }
 
 

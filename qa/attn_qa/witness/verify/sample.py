@@ -76,7 +76,8 @@ class Sampler:
                 pairs = pairs[(pairs == integers(list(self._pair))).all(1)]
             if len(pairs):
                 stretches = -(-int(lengths[pairs[:, 0]].max()) // self._stretch)
-                for part in pairs.split(max(1, _ROWS_IN_A_BATCH // (stretches * heads))):
+                at_once = in_whole_sequences(_ROWS_IN_A_BATCH // (stretches * heads), self._problem)
+                for part in pairs.split(at_once):
                     yield self._draw(part[:, 0], part[:, 1], lengths[part[:, 0]], stretches, heads)
 
     def _draw(
@@ -100,6 +101,14 @@ class Sampler:
         positions = positions.minimum(lengths - 1)
         its_heads = (key_heads[:, None, None] * heads + arange(heads)).expand_as(positions)
         return Batch(sequences, key_heads, positions.flatten(1), its_heads.flatten(1), wanted.flatten(1))
+
+
+def in_whole_sequences(pairs: int, problem: Problem) -> int:
+    """At most so many pairs, but one at least. Parts of that size are slices of a dense call's tensors."""
+    key_heads: int = problem.k.shape[2]
+    if pairs >= key_heads:
+        return pairs - pairs % key_heads
+    return max((each for each in range(1, pairs + 1) if key_heads % each == 0), default=1)
 
 
 def similar_sequences(problem: Problem) -> list[Tensor]:

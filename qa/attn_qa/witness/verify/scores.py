@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .blocks import Block, Keys, Queries
 from .bound import Weights, norm
+from .tiles import Edge
 
 TANH_ERROR = 2.0**-10  # twice the stated relative error of the GPU's fast tanh
 
@@ -32,16 +33,24 @@ class LogSum(NamedTuple):
         return scores if self.rest is None else scores.sub_(self.rest.nan_to_num(math.nan, 0, 0)[..., None])
 
 
-def exact_scores(block: Block, queries: Queries, keys: Keys) -> tuple[Tensor, Tensor | None]:
+def exact_scores(block: Block, queries: Queries, keys: Keys, edge: Edge | None) -> tuple[Tensor, Tensor | None]:
     """-inf where a key is hidden. In backward, also their derivative by the scaled product, if not 1."""
     problem, slope = block.problem, None
-    scores = (queries.q * problem.scale) @ keys.k.mT
+    scores = queries.q.new_empty(*queries.q.shape[:2], keys.k.shape[1])
+    scores.baddbmm_(queries.q, keys.k.mT, beta=0, alpha=problem.scale)
     if problem.softcap:
         scores.div_(problem.softcap).tanh_()
         slope = None if problem.dout is None else 1 - scores.square()
         scores.mul_(problem.softcap)
     if (bias := _bias(block, queries, keys)) is not None:
         scores.add_(bias)
+    is_ragged = queries.beyond is not None or keys.beyond is not None
+    if edge is not None and not (is_ragged or problem.chunk or problem.mask_mod or problem.score_mod):
+        queries = queries._replace(diagonal=queries.diagonal[:, edge[0]])
+        keys = keys._replace(positions=keys.positions[:, edge[1]])
+        if (hidden := _hidden(block, queries, keys)) is not None:
+            scores[:, edge[0], edge[1]].masked_fill_(hidden, -math.inf)
+        return scores, slope
     hidden = _hidden(block, queries, keys)
     if problem.score_mod:
         seen, indexes = _seen(block, queries, keys, hidden)

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from .blocks import Block, Queries
 from .bound import INDEPENDENT_MARGIN, Expected, Precision, norm, with_roundings
-from .given import Given, given_to, lse_error, lse_shift
+from .given import Given, given_to, lse_error, lse_shift, shifted
 from .scores import LogSum, exact_scores, operand_error
+from .tiles import ALL, key_tiles, part, query_tiles
 
 
 class Softmax:
@@ -25,11 +26,13 @@ class Softmax:
         if block.problem.sinks is not None:
             self.add(block.upload(block.problem.sinks)[queries.heads, None].to(block.dtype))
 
-    def add(self, scores: Tensor) -> Tensor:
+    def add(self, scores: Tensor, rows: slice = ALL) -> Tensor:
         """Turns the scores into weights, in place. Returns the factor by which earlier sums shrink."""
-        peak = self._peak.maximum(scores.amax(-1))
-        fade = (self._peak - peak).exp_()
-        self._peak, self.total = peak, self.total * fade + scores.sub_(peak[..., None]).exp_().sum(-1)
+        before = part(self._peak, rows)
+        peak = before.maximum(scores.amax(-1))
+        fade = (before - peak).exp_()
+        before.copy_(peak)
+        part(self.total, rows).mul_(fade).add_(scores.sub_(peak[..., None]).exp_().sum(-1))
         return fade
 
     @property
@@ -42,11 +45,12 @@ def forward(block: Block) -> dict[str, Expected]:
     softmax = Softmax(block, queries)
     out = queries.q.new_zeros(*queries.heads.shape, block.problem.v.shape[3])
     variance = torch.zeros_like(softmax.total)
-    for keys in block.keys_for(queries):
-        weights, _ = exact_scores(block, queries, keys)
-        fade = softmax.add(weights)
-        out.mul_(fade[..., None]).baddbmm_(weights, keys.v)
-        variance = variance * fade.square() + _times(weights.square_(), norm(keys.v).square())
+    for rows, some, keys, edge in key_tiles(block, queries):
+        weights, _ = exact_scores(block, some, keys, edge)
+        fade = softmax.add(weights, rows)
+        part(out, rows).mul_(fade[..., None]).baddbmm_(weights, keys.v)
+        added = _times(_square_(weights), _square_(norm(keys.v)))
+        part(variance, rows).mul_(_square_(fade)).add_(added)
         del weights
     total = softmax.total.clamp(min=1)  # It is less only in a row that sees no key.
     out, spread = out.div_(total[..., None]), variance.sqrt() / total
@@ -55,7 +59,7 @@ def forward(block: Block) -> dict[str, Expected]:
     of_weights = (precision.weight_roundoff + 2 * _score_error(block, of_lse)) * spread
     return {
         "out": _expected(precision, out, of_weights, block.lengths_k)._replace(spread=spread),
-        "lse": Expected((lse + shift)[..., None], precision.roundoff + of_lse),
+        "lse": Expected(shifted(lse, shift), precision.roundoff + of_lse),
     }
 
 
@@ -64,19 +68,21 @@ def query_gradients(block: Block, lse: LogSum) -> dict[str, Expected]:
     given = given_to(block, queries, lse)
     dq = torch.zeros_like(queries.q)
     mass, of_scores, of_delta = queries.q.new_zeros(3, *queries.heads.shape)
-    for keys in block.keys_for(queries):
-        scores, slope = exact_scores(block, queries, keys)
-        weights = given.lse.subtract_from(scores).exp_()
-        mass += weights.sum(-1)
+    for rows, some, keys, edge in key_tiles(block, queries):
+        scores, slope = exact_scores(block, some, keys, edge)
+        its_lse = LogSum(*(None if x is None else part(x, rows) for x in given.lse))
+        weights = its_lse.subtract_from(scores).exp_()
+        part(mass, rows).add_(weights.sum(-1))
         weights = weights if slope is None else weights.mul_(slope)
-        dscores, sizes = _centred(block, given, keys.v).mul_(weights), norm(keys.k).square()
-        dq.baddbmm_(dscores, keys.k)
-        of_scores += _times(dscores.square_(), sizes)
-        of_delta += _times(weights.square_(), sizes)
+        dscores = _centred(block, part(given.dout, rows), part(given.delta, rows), keys.v).mul_(weights)
+        part(dq, rows).baddbmm_(dscores, keys.k)
+        sizes = _square_(norm(keys.k))
+        part(of_scores, rows).add_(_times(_square_(dscores), sizes))
+        part(of_delta, rows).add_(_times(_square_(weights), sizes))
         del scores, weights, dscores
     relative = precision.roundoff + _score_error(block, given.lse_error)
-    spread = (relative.square() * of_scores + given.delta_error.square() * of_delta).sqrt()
-    expected = _expected(precision, dq * problem.scale, spread * abs(problem.scale), block.lengths_k)
+    spread = (_square_(relative) * of_scores + _square_(given.delta_error) * of_delta).sqrt()
+    expected = _expected(precision, dq.mul_(problem.scale), spread * abs(problem.scale), block.lengths_k)
     return {
         "dq": with_roundings(expected, problem.dq_roundings),
         "weights": Expected(excess_weight(mass, given), precision.roundoff + given.lse_error),
@@ -87,24 +93,24 @@ def key_gradients(block: Block, lse: LogSum) -> dict[str, Expected]:
     problem, precision, keys = block.problem, block.precision, block.own_keys()
     dk, dv = torch.zeros_like(keys.k), torch.zeros_like(keys.v)
     of_dk, of_dv = keys.k.new_zeros(2, *keys.positions.shape)
-    for queries in block.queries_for(keys):
+    for rows, queries, some, edge in query_tiles(block, keys):
         given, sizes = given_to(block, queries, lse), norm(queries.q)
         relative = precision.roundoff + _score_error(block, given.lse_error)
-        scores, slope = exact_scores(block, queries, keys)
+        scores, slope = exact_scores(block, queries, some, edge)
         weights = given.lse.subtract_from(scores).exp_()
-        dv.baddbmm_(weights.mT, given.dout)
-        dscores = _centred(block, given, keys.v).mul_(weights)
-        of_dv += _times(weights.square_().mT, (relative * norm(given.dout)).square())
+        part(dv, rows).baddbmm_(weights.mT, given.dout)
+        dscores = _centred(block, given.dout, given.delta, some.v).mul_(weights)
+        part(of_dv, rows).add_(_times(_square_(weights).mT, _square_(relative * norm(given.dout))))
         if slope is not None:
             dscores.mul_(slope)
-            weights.mul_(slope.square_())
-        dk.baddbmm_(dscores.mT, queries.q)
-        of_dk += _times(dscores.square_().mT, (relative * sizes).square())
-        of_dk += _times(weights.mT, (given.delta_error * sizes).square())
-        del scores, weights, dscores
+            weights.mul_(_square_(slope))
+        part(dk, rows).baddbmm_(dscores.mT, queries.q)
+        of_scores = _times(_square_(dscores).mT, _square_(relative * sizes))
+        part(of_dk, rows).add_(of_scores).add_(_times(weights.mT, _square_(given.delta_error * sizes)))
+        del scores, weights, dscores, given
     count = block.lengths_q * problem.group
     expected = {
-        "dk": _expected(precision, dk * problem.scale, of_dk.sqrt() * abs(problem.scale), count),
+        "dk": _expected(precision, dk.mul_(problem.scale), of_dk.sqrt() * abs(problem.scale), count),
         "dv": _expected(precision, dv, of_dv.sqrt(), count),
     }
     return {name: with_roundings(each, problem.dkv_roundings) for name, each in expected.items()}
@@ -115,9 +121,9 @@ def excess_weight(mass: Tensor, given: Given) -> Tensor:
     return (mass.clamp(1, torch.finfo(mass.dtype).max).log() * given.dout.any(-1))[..., None]
 
 
-def _centred(block: Block, given: Given, v: Tensor) -> Tensor:
+def _centred(block: Block, dout: Tensor, delta: Tensor, v: Tensor) -> Tensor:
     """The weights' gradient, less its mean. Under dropout, the most that it can be: only bounds use it."""
-    dweights, delta = given.dout @ v.mT, given.delta[..., None]
+    dweights, delta = dout.bmm(v.mT), delta[..., None]
     if block.problem.dropout:
         return dweights.abs_().div_(1 - block.problem.dropout).add_(delta.abs())
     return dweights.sub_(delta)
@@ -125,7 +131,7 @@ def _centred(block: Block, given: Given, v: Tensor) -> Tensor:
 
 def _score_error(block: Block, of_lse: Tensor) -> Tensor:
     """The least relative error that the reference allows a weight, before it is rounded."""
-    return (of_lse + block.precision.product_error + 2 * operand_error(block)).clamp(max=1)
+    return (of_lse + (block.precision.product_error + 2 * operand_error(block))).clamp(max=1)
 
 
 def _expected(precision: Precision, exact: Tensor, of_weights: Tensor, terms: Tensor) -> Expected:
@@ -135,4 +141,9 @@ def _expected(precision: Precision, exact: Tensor, of_weights: Tensor, terms: Te
 
 
 def _times(matrices: Tensor, vectors: Tensor) -> Tensor:
-    return (matrices @ vectors[..., None])[..., 0]
+    return matrices.bmm(vectors.unsqueeze(2)).squeeze(2)
+
+
+def _square_(x: Tensor) -> Tensor:
+    """In place. `square_` is a power, whose many kernels a GPU would first have to load."""
+    return x.mul_(x)

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..reading.errors import Unverifiable
 from ..reading.problem import Problem
 from . import screen
-from .blocks import Block, blocks, screening_dtype
+from .blocks import Block, blocks, widest_fast_dtype
 from .bound import Expected, norm
 from .given import lse_error
 from .identities import IDENTITIES, Residuals, applicable, residuals
@@ -188,7 +188,7 @@ class _Pair:
             assert problem.lse is not None
             lse = block.of_queries("lse", problem.lse, block.own_queries())
             relative = (
-                block.precision.roundoff + block.precision.product_error + lse_error(block, lse[..., 0], 0)
+                block.precision.roundoff + block.precision.product_error + lse_error(block, lse[..., 0], None)
             )
             return {"out": Expected(lse, relative * largest_value + block.precision.underflow)}
 
@@ -208,7 +208,7 @@ class _Pair:
         sampler = Sampler(problem, 0, Depth.EVERY_ROW, self._pair)
         lengths, heads = (problem.keys.lengths, 1) if of_keys else (problem.queries.lengths, problem.group)
         for batch in sampler.batches(lengths, heads):
-            for _, block in blocks(problem, batch, screening_dtype(problem.q), self._memory, careful=False):
+            for _, block in blocks(problem, batch, widest_fast_dtype(problem.q), self._memory, careful=False):
                 yield block, compute(block)
 
 

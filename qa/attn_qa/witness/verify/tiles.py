@@ -1,0 +1,75 @@
+"""Pair each run of the other side with those of a block's own rows that the window does not hide from it."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from .blocks import Block, Keys, Queries
+
+ALL = slice(None)
+Edge = tuple[slice, slice]
+"""Of a tile's queries and keys. Outside these, the window hides nothing."""
+
+
+def key_tiles(block: Block, queries: Queries) -> Iterator[tuple[slice, Queries, Keys, Edge | None]]:
+    """With their place among the block's own `queries`, some of those, and a run of keys."""
+    reach = None
+    for keys in block.keys_for(queries):
+        if not block.is_worth_cutting(keys.positions.shape[1]):
+            yield ALL, queries, keys, None
+            continue
+        reach = reach or _Reach(block.own_diagonals(), before=block.problem.right, after=block.problem.left)
+        rows, edge = reach.of(keys.span)
+        if rows.start < rows.stop:
+            positions, heads, q, diagonal = (x[:, rows] for x in queries[:4])
+            yield rows, Queries(positions, heads, q, diagonal, reach.span(rows)), keys, (edge, ALL)
+
+
+def query_tiles(block: Block, keys: Keys) -> Iterator[tuple[slice, Queries, Keys, Edge | None]]:
+    """With their place among the block's own `keys`, a run of queries, and some of those keys."""
+    reach = None
+    for queries in block.queries_for(keys):
+        if not block.is_worth_cutting(queries.positions.shape[1]):
+            yield ALL, queries, keys, None
+            continue
+        reach = reach or _Reach(block.batch.positions, before=block.problem.left, after=block.problem.right)
+        rows, edge = reach.of(queries.span)
+        if rows.start < rows.stop:
+            positions, k, v = (x[:, rows] for x in keys[:3])
+            yield rows, queries, Keys(positions, k, v, reach.span(rows)), (ALL, edge)
+
+
+def part(x: Tensor, rows: slice) -> Tensor:
+    """A view of these rows of each pair."""
+    return x if rows is ALL else x[:, rows]
+
+
+class _Reach:
+    """A row at `x` meets one of the other side at `y` if `y - before <= x <= y + after`."""
+
+    def __init__(self, places: Tensor, before: int | None, after: int | None) -> None:
+        """`places` is (pairs, rows), on the host. In any order it is right, and if they ascend it is tight."""
+        self._before, self._after = before, after
+        self._highest_so_far: list[int] = places.amax(0).cummax(0).values.tolist()
+        self._lowest_to_come: list[int] = places.amin(0).flip(0).cummin(0).values.flip(0).tolist()
+
+    def of(self, span: tuple[int, int]) -> tuple[slice, slice]:
+        """The rows that may meet some of the span, and those among them that may miss some."""
+        lowest, highest = span
+        first, end = 0, len(self._highest_so_far)
+        if self._before is not None:
+            first = bisect_left(self._highest_so_far, lowest - self._before)
+        if self._after is not None:
+            end = bisect_right(self._lowest_to_come, highest + self._after)
+        edge = ALL
+        if self._after is None and self._before is not None:
+            edge = slice(max(0, bisect_left(self._lowest_to_come, highest - self._before) - first))
+        if self._before is None and self._after is not None:
+            edge = slice(max(0, bisect_right(self._highest_so_far, lowest + self._after) - first), None)
+        return slice(first, end), edge
+
+    def span(self, rows: slice) -> tuple[int, int]:
+        return self._lowest_to_come[rows.start], self._highest_so_far[rows.stop - 1]
