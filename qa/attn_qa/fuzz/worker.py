@@ -20,6 +20,7 @@ from attn_qa.fuzz.fit import need
 from attn_qa.fuzz.records import Fault, Outcome
 from attn_qa.witness.families import SUBJECTS
 from attn_qa.witness.fuzzing.case import Case
+from attn_qa.witness.reading.errors import OUT_OF_MEMORY
 
 _VARIABLES = {
     "OMP_NUM_THREADS": "1",  # The workers are what runs side by side.
@@ -28,7 +29,6 @@ _VARIABLES = {
     "CUBLAS_WORKSPACE_CONFIG": ":4096:8",  # Deterministic mode asks for it.
 }
 _OF_THE_LIBRARY = ("call", "kernel")
-_EXHAUSTED = re.compile(r"out of memory|ALLOC_FAILED|OUT_OF_MEMORY|MemoryError|bad_alloc")
 _KEPT_BYTES = 1 << 16
 _LARGE_SCORES, _LARGE_ROWS = 2**26, 2**13
 
@@ -146,7 +146,7 @@ class Worker:
         try:
             answer = self._ask({"start": {"kernel": self._kernel, "device": self._target.device}})
         except _Lost as lost:
-            if _EXHAUSTED.search(self._said()) and self._process.poll() is None:
+            if OUT_OF_MEMORY.search(self._said()) and self._process.poll() is None:
                 time.sleep(1)
                 return False
             raise Unusable(f"its process {_ending(lost.status)}: {_last_words(self._said())}") from None
@@ -221,7 +221,7 @@ class Worker:
                 where = "its kernel did not end" if self._phase == "kernel" else "the call did not return"
                 return Outcome(status="fault", fault=Fault(symptom="hang", detail=where))
             return Outcome(status="not judged", reason=f"too slow, in the phase {self._phase}")
-        if lost.status == -signal.SIGKILL or _EXHAUSTED.search(said):
+        if lost.status == -signal.SIGKILL or OUT_OF_MEMORY.search(said):
             return Outcome(status="no room")
         detail = f"the process {_ending(lost.status)}: {_last_words(said)}".removesuffix(": ")
         if self._phase in _OF_THE_LIBRARY:

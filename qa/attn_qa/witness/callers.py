@@ -7,8 +7,7 @@ import site
 import sys
 import sysconfig
 import threading
-from collections import Counter
-from types import FrameType
+from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any
 
 from . import events, tensors
@@ -20,22 +19,28 @@ _FIRST_CALLS = 64  # Walking the stack is slow, so later calls are looked at eve
 _MOST_LINES = 20
 _is_own: dict[str, bool] = {}  # By file.
 
+Place = tuple[CodeType, int]
+"""Code, and an instruction's offset in it. To find its line takes longer, and is seldom needed."""
+
 
 class Callers:
     """Of one entry point."""
 
     def __init__(self, point: EntryPoint) -> None:
         self._point = point
-        self._calls: Counter[object] = Counter()
+        self._calls: dict[object, int] = {}
         self._reported: set[object] = set()
 
+    def is_due(self, device: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """It is asked about every call."""
+        key = device, tensors.dtype_of(args, kwargs)
+        count = self._calls[key] = self._calls.get(key, 0) + 1
+        if count > _FIRST_CALLS and count & (count - 1):
+            return False
+        return count == 1 or len(self._reported) < _MOST_LINES
+
     def note(self, device: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        dtype = tensors.dtype_of(args, kwargs)
-        count = self._calls[device, dtype] = self._calls[device, dtype] + 1
-        is_due = count <= _FIRST_CALLS or count.bit_count() == 1
-        if not is_due or (count > 1 and len(self._reported) >= _MOST_LINES):
-            return
-        point, line = self._point, calling_line()
+        point, dtype, line = self._point, tensors.dtype_of(args, kwargs), line_of(Places().of_this_call())
         if (device, dtype, line) in self._reported:
             return
         self._reported.add((device, dtype, line))
@@ -52,23 +57,47 @@ class Callers:
         )
 
 
-def calling_line() -> str | None:
-    """The innermost line outside every library. For autograd's own threads it is the main thread's."""
-    return _first_own(sys._getframe()) or _first_own(
-        sys._current_frames().get(threading.main_thread().ident or 0)
-    )
+class Places:
+    """Finds the innermost place outside every library. For autograd's own threads it is the main thread's."""
+
+    def __init__(self) -> None:
+        self._depth = 0
+        self._last: Place | None = None
+
+    def of_this_call(self) -> Place | None:
+        """A stack is not walked again while its last place is still at the same depth."""
+        if last := self._last:
+            try:
+                frame = sys._getframe(self._depth)
+            except ValueError:  # The stack is not that deep.
+                pass
+            else:
+                if frame.f_code is last[0] and frame.f_lasti == last[1]:
+                    return last
+        self._last, self._depth = _first_own(sys._getframe())
+        return self._last or _first_own(sys._current_frames().get(threading.main_thread().ident or 0))[0]
 
 
-def _first_own(frame: FrameType | None) -> str | None:
+def line_of(place: Place | None) -> str | None:
+    if place is None:
+        return None
+    code, offset = place
+    numbers = (number for start, end, number in code.co_lines() if start <= offset < end)
+    return f"{code.co_filename}:{next(numbers, code.co_firstlineno)}"
+
+
+def _first_own(frame: FrameType | None) -> tuple[Place | None, int]:
+    """And how many frames further out it is."""
+    depth = 0
     while frame is not None:
         file = frame.f_code.co_filename
         if (is_own := _is_own.get(file)) is None:
             is_generated = str(frame.f_globals.get("__name__")).startswith("torch.")
             is_own = _is_own[file] = not (is_generated or file.startswith(_library_paths()))
         if is_own:
-            return f"{file}:{frame.f_lineno}"
-        frame = frame.f_back
-    return None
+            return (frame.f_code, frame.f_lasti), depth
+        frame, depth = frame.f_back, depth + 1
+    return None, 0
 
 
 def _library_paths() -> tuple[str, ...]:

@@ -10,33 +10,42 @@ from importlib import _bootstrap
 from typing import Any
 
 from . import attempts, checking, events, graphs, interruptions, ranks, tensors, untraced
-from .callers import Callers
+from .callers import Callers, Places
 from .checking import Occasion
 from .compiled import IS_COMPILED
 from .entries import Entry
 from .families import FAMILIES
 from .graphs import Graph
+from .ranks import Rank
 from .reading.errors import SHORT_OF_MEMORY, is_out_of_memory, short_message
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
 Verdict = tuple[str, str] | None
 
-_VERIFYING = "(verifying)"
+_VERIFYING = "(verifying)"  # In place of a kernel: the calls that are made now are not the job's.
 _MODULE_LOCKS: dict[str, Any] = getattr(_bootstrap, "_module_locks", {})
 _FIND_AND_LOAD = _bootstrap._find_and_load.__code__  # type: ignore[attr-defined]
 
 
-class _Thread(threading.local):
-    inside: str | None = None  # The kernel whose call is under way.
-    returned = 0  # How many witnessed calls have returned.
+class ThreadState:
+    __slots__ = ("inside", "returned", "unjudged")
 
     def __init__(self) -> None:
+        self.inside: str | None = None  # The kernel whose call is under way.
+        self.returned = 0  # How many witnessed calls have returned.
         # By the kernel and direction whose next call judges them: calls, each with its device.
         self.unjudged: dict[tuple[str, str], list[tuple[EntryPoint, int]]] = {}
 
 
-_thread = _Thread()
+class _Local(threading.local):
+    """Its attributes are slow to reach, so it has one."""
+
+    def __init__(self) -> None:
+        self.thread = ThreadState()
+
+
+local = _Local()
 _numbers: dict[tuple[str, str], Iterator[int]] = {}  # A kernel's calls in one direction are numbered from 1.
 
 
@@ -44,9 +53,14 @@ class EntryPoint:
     def __init__(self, entry: Entry, name: str, function: Any, origin: Callable[[], dict[str, Any]]) -> None:
         self.kernel, self.direction, self.name, self.function = entry.kernel, entry.direction, name, function
         self.family = FAMILIES[entry.family] if entry.family else None
+        self._declined = self.family.declined if self.family else None
+        self._judged_by = self.family.judged_by if self.family else None
         self._reader = entry.reader
+        self.places = Places()
         self.origin = functools.cache(origin)
-        self._callers = Callers(self) if events.SETTINGS.get("callers") else None
+        self._callers = (
+            Callers(self) if events.SETTINGS.get("callers") and self.direction == "forward" else None
+        )
         # PyTorch can hand its own operator over to FA3 or FA4. The call is then theirs alone.
         self._delegates = name.startswith("aten::")
         self._verify = bool(events.SETTINGS.get("verify"))
@@ -56,14 +70,20 @@ class EntryPoint:
         self._recorder: Any = None
 
     def call(self, function: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
+        if untraced.is_idle():
+            return self._watch(function, args, kwargs)
         return untraced.run(type(self)._watch, self, function, args, kwargs)
 
     def _watch(self, function: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
-        outer = _thread.inside
-        if outer in (self.kernel, _VERIFYING):  # One entry point reached through another is one call.
+        """A job that waits for the host pays for each step here, in every call."""
+        thread = local.thread
+        outer = thread.inside
+        if (
+            outer == self.kernel or outer is _VERIFYING
+        ):  # One entry point reached through another is one call.
             return function(*args, **kwargs)
         try:
-            device = tensors.device_of(args, kwargs)
+            device, rank = tensors.device_of(args, kwargs), ranks.rank()
         except Exception as error:
             device = None
             report_fault(self.name, error)
@@ -71,33 +91,39 @@ class EntryPoint:
             return function(*args, **kwargs)
         graph = graphs.joined_on(device) if graphs.capturing else None
         kind, verdict, occasion = "", None, None
-        if self._verify:
-            occasion = Occasion(self, next(self._numbers), device, graph)
-            kind, verdict = _as_our_own("", self._begin_check, function, args, kwargs, occasion)
-            if (
-                isinstance(verdict, tuple) and verdict[0] == "wrong"
-            ):  # Bad offsets: the call may never return.
-                self._report_wrong(occasion, verdict[1])
-                self.count(device, kind, verdict, returned=False)
-                verdict = None
-        _thread.inside, before = self.kernel, _thread.returned
         try:
+            if self._verify:
+                occasion = Occasion(self, next(self._numbers), device, graph, rank)
+                thread.inside = _VERIFYING
+                kind, verdict = self._begin_check(function, args, kwargs, occasion)
+            thread.inside, before = self.kernel, thread.returned
             result = function(*args, **kwargs)
+            if self._declined and self._declined(result):
+                return result
+            if not (self._delegates and thread.returned != before):
+                thread.inside = _VERIFYING
+                if callable(verdict):
+                    try:
+                        kind, verdict = verdict(result)
+                    except Exception as error:
+                        verdict = _failed_check(error)
+                if occasion and verdict and verdict[0] == "wrong":
+                    self._report_wrong(occasion, verdict[1])
+                checks = occasion.checks if occasion else ""
+                if graph is None and not thread.unjudged:
+                    self.count(device, rank, kind, verdict, checks)
+                else:
+                    self._count_with_others(graph, device, rank, kind, verdict, checks)
+                try:
+                    if self._callers and self._callers.is_due(device, args, kwargs):
+                        self._callers.note(device, args, kwargs)
+                    if self._record and not (_MODULE_LOCKS and _is_importing()):
+                        self._record_call(args, kwargs)
+                except Exception as error:
+                    report_fault(self.name, error)
         finally:
-            _thread.inside = outer
-        if self.family and self.family.declined and self.family.declined(result):
-            return result
-        if not (self._delegates and _thread.returned != before):
-            if callable(verdict):
-                kind, verdict = _as_our_own(kind, verdict, result)
-            if occasion and verdict and verdict[0] == "wrong":
-                self._report_wrong(occasion, verdict[1])
-            self._conclude(graph, device, kind, verdict, occasion.checks if occasion else "")
-            if self._callers and self.direction == "forward":
-                self._note_caller(self._callers, device, args, kwargs)
-            if self._record and not (_MODULE_LOCKS and _is_importing()):
-                self._record_call(args, kwargs)
-        _thread.returned += 1
+            thread.inside = outer
+        thread.returned += 1
         return result
 
     def wrap(self, function: Any, *, traceable: bool = False) -> Any:
@@ -121,14 +147,24 @@ class EntryPoint:
         self, function: Callable[..., Any], args: Arguments, kwargs: Keywords, occasion: Occasion
     ) -> Any:
         """The call's kind, and its verdict or what gives one from its result."""
-        if judge := self.family and self.family.judged_by and self.family.judged_by(kwargs):
-            _thread.unjudged.setdefault((judge, self.direction), []).append((self, occasion.device))
-            return f"through {judge}", None
-        if self._check is None:
-            self._check = checking.watch(self.family, self._reader, self.name, self.function, self.direction)
-        # A compiled graph only shows us its results, and has no kernel that we could call.
-        again = None if IS_COMPILED in kwargs else functools.partial(function, *args, **kwargs)
-        return self._check(args, kwargs, occasion, again)
+        try:
+            if self._judged_by and (judge := self._judged_by(kwargs)):
+                local.thread.unjudged.setdefault((judge, self.direction), []).append((self, occasion.device))
+                return f"through {judge}", None
+            if self._check is None:
+                self._check = checking.watch(
+                    self.family, self._reader, self.name, self.function, self.direction
+                )
+            # A compiled graph only shows us its results, and has no kernel that we could call.
+            again = None if IS_COMPILED in kwargs else functools.partial(function, *args, **kwargs)
+            kind, verdict = self._check(args, kwargs, occasion, again)
+        except Exception as error:
+            return "", _failed_check(error)
+        if isinstance(verdict, tuple) and verdict[0] == "wrong":  # Bad offsets: the call may never return.
+            self._report_wrong(occasion, verdict[1])
+            self.count(occasion.device, occasion.rank, kind, verdict, returned=False)
+            return kind, None
+        return kind, verdict
 
     def _report_wrong(self, occasion: Occasion, detail: str) -> None:
         try:
@@ -137,43 +173,32 @@ class EntryPoint:
         except Exception as error:
             report_fault(self.name, error)
 
-    def _conclude(self, graph: Graph | None, device: int, kind: str, verdict: Verdict, checks: str) -> None:
-        if graph is None and not _thread.unjudged:
-            self.count(device, kind, verdict, checks)
-            return
+    def _count_with_others(
+        self, graph: Graph | None, device: int, rank: Rank, kind: str, verdict: Verdict, checks: str
+    ) -> None:
+        """With the call that it judges, and with the graph that it joins."""
         counted = [(self, device, kind, verdict, checks, True)]
-        if waiting := _thread.unjudged.get((self.kernel, self.direction)):
+        if waiting := local.thread.unjudged.get((self.kernel, self.direction)):
             point, its_device = waiting.pop(0)
             counted.append((point, its_device, f"through {self.kernel}", verdict, checks, False))
         if graph is not None:
             graph.calls.update(counted)
             return
         for point, device, kind, verdict, checks, returned in counted:
-            point.count(device, kind, verdict, checks, returned=returned)
-
-    def _note_caller(self, callers: Callers, device: int, args: Arguments, kwargs: Keywords) -> None:
-        outer, _thread.inside = _thread.inside, _VERIFYING
-        try:
-            callers.note(device, args, kwargs)
-        except Exception as error:
-            report_fault(self.name, error)
-        finally:
-            _thread.inside = outer
+            point.count(device, rank, kind, verdict, checks, returned=returned)
 
     def _record_call(self, args: Arguments, kwargs: Keywords) -> None:
-        try:
-            if self._recorder is None and tensors.torch is not None:
-                from .recorder import Recorder
+        if self._recorder is None and tensors.torch is not None:
+            from .recorder import Recorder
 
-                self._recorder = Recorder(self.kernel, self.direction, self.family, self.name, self.function)
-            if self._recorder:
-                self._recorder.count(args, kwargs)
-        except Exception as error:
-            report_fault(self.name, error)
+            self._recorder = Recorder(self.kernel, self.direction, self.family, self.name, self.function)
+        if self._recorder:
+            self._recorder.count(args, kwargs)
 
     def count(
         self,
         device: int,
+        rank: Rank,
         kind: str,
         verdict: Verdict,
         checks: str = "",
@@ -186,7 +211,7 @@ class EntryPoint:
             number, phase = attempts.current[0], attempts.current[1]
             if verdict and verdict[0] == "wrong":
                 verdict = "wrong", ""
-            importing, rank = bool(_MODULE_LOCKS) and _is_importing(), ranks.rank()
+            importing = _is_importing() if _MODULE_LOCKS else False
             key = self, number, phase, importing, device, rank, kind, verdict, checks, returned
             page, place = events.counters.get(key) or events.add_counter(
                 key,
@@ -214,9 +239,10 @@ class Unwatchable(EntryPoint):
     """Attention whose calls cannot be read. It is reported, unless it hands its work to a watched kernel."""
 
     def _watch(self, function: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
-        before = _thread.returned
+        thread = local.thread
+        before = thread.returned
         result = function(*args, **kwargs)
-        if _thread.returned == before and _thread.inside is None:
+        if thread.returned == before and thread.inside is None:
             report_unseen(self.kernel, "ran, and cannot be watched")
         return result
 
@@ -229,11 +255,7 @@ def entry_point(entry: Entry, name: str, function: Any, origin: Callable[[], dic
     return (EntryPoint if is_watched else Unwatchable)(entry, name, function, origin)
 
 
-def is_inside(kernel: str) -> bool:
-    return _thread.inside == kernel
-
-
-untraced.hide(EntryPoint.call, is_inside, tensors.is_compiling)
+untraced.hide(EntryPoint.call, _Local.__init__, ThreadState.__init__, tensors.is_compiling)
 
 
 def replay(graph: Graph, launch: Callable[[], None]) -> None:
@@ -242,38 +264,35 @@ def replay(graph: Graph, launch: Callable[[], None]) -> None:
     was_launched = False
     try:
         launch()
-        was_launched = True
+        was_launched, rank = True, ranks.rank()
         for (point, device, kind, verdict, checks, returned), times in graph.calls.items():
-            point.count(device, kind, verdict, checks, times=times, returned=returned)
-        _thread.returned += 1
+            point.count(device, rank, kind, verdict, checks, times=times, returned=returned)
+        local.thread.returned += 1
     finally:
         if conclude:
             _check_replay(conclude, was_launched)
 
 
 def _check_replay(step: Callable[..., Any], *arguments: Any) -> Any:
-    found = _as_our_own("", step, *arguments)
-    if not isinstance(found, tuple):
-        return found
-    if (reason := found[1][1]) != SHORT_OF_MEMORY:
-        report_unseen("a CUDA graph", f"was replayed, and {reason}")
-    return None
-
-
-def _as_our_own(kind: str, check: Callable[..., Any], *arguments: Any) -> Any:
-    """Its kernel calls are not the job's. If it raises, that is the verdict of a call of this `kind`."""
-    outer, _thread.inside = _thread.inside, _VERIFYING
+    thread = local.thread
+    outer, thread.inside = thread.inside, _VERIFYING
     try:
-        return check(*arguments)
+        return step(*arguments)
     except Exception as error:
-        interruptions.pass_on(error)
-        if is_out_of_memory(error):
-            return kind, ("unverified", SHORT_OF_MEMORY)
-        message = short_message(error)
-        reason = ": ".join(filter(None, ["the check itself failed", type(error).__name__, message]))
-        return kind, ("unverified", reason)
+        if (reason := _failed_check(error)[1]) != SHORT_OF_MEMORY:
+            report_unseen("a CUDA graph", f"was replayed, and {reason}")
+        return None
     finally:
-        _thread.inside = outer
+        thread.inside = outer
+
+
+def _failed_check(error: Exception) -> tuple[str, str]:
+    """The verdict of a call whose check has raised."""
+    interruptions.pass_on(error)
+    if is_out_of_memory(error):
+        return "unverified", SHORT_OF_MEMORY
+    parts = ["the check itself failed", type(error).__name__, short_message(error)]
+    return "unverified", ": ".join(filter(None, parts))
 
 
 _unseen: set[str] = set()

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import _thread
 import atexit
 import contextlib
 import functools
 import os
-import signal
 from time import sleep, time
 from typing import TYPE_CHECKING, Any
 
-from . import attempts, events, ranks, tensors
-from .callers import calling_line
+from . import attempts, background, events, tensors
+from .callers import Place, line_of
 from .families.family import Family
 from .reading.user_reader import UserReader
 
 if TYPE_CHECKING:
     from .calls import EntryPoint
+    from .ranks import Rank
 
 _MOST_PLACES = 20  # that a process tells of. Wrong answers elsewhere are only counted.
 _PATIENCE_SECONDS = 30.0  # for a GPU that ends no scan, when the process is ending
@@ -30,27 +29,30 @@ _session: Any = None
 class Occasion:
     """One call. verify/verdict.py has what the verifier asks of it."""
 
-    __slots__ = ("checks", "device", "graph", "line", "number", "point", "rank")
+    __slots__ = ("checks", "device", "graph", "number", "place", "point", "rank")
 
-    def __init__(self, point: EntryPoint, number: int, device: int, graph: Any) -> None:
-        self.point, self.number, self.device, self.graph = point, number, device, graph
+    def __init__(self, point: EntryPoint, number: int, device: int, graph: Any, rank: Rank) -> None:
+        self.point = point
+        self.number = number
+        self.device = device
+        self.graph = graph
+        self.rank = rank
         self.checks = ""
-        self.line: str | None = None
-        self.rank = ranks.rank()
+        self.place: Place | None = None
 
     def remember_place(self) -> None:
-        self.line = calling_line()
+        self.place = self.point.places.of_this_call()
 
     def revise(self, kind: str, old: Any, new: Any, checks: str = "", replay: int = 0) -> None:
         if new[0] == "wrong":
             self.report_wrong(new[1], replay)
-        self.point.count(self.device, kind, old, times=-1, returned=False)
-        self.point.count(self.device, kind, new, checks, returned=False)
+        self.point.count(self.device, self.rank, kind, old, times=-1, returned=False)
+        self.point.count(self.device, self.rank, kind, new, checks, returned=False)
 
     def report_wrong(self, detail: str, replay: int = 0) -> None:
         """The first at each place is told at once. The rest there are counted with it."""
-        point, attempt = self.point, attempts.label(attempts.current[0])
-        key = "wrong", point, self.line, attempt
+        point, line, attempt = self.point, line_of(self.place), attempts.label(attempts.current[0])
+        key = "wrong", point, line, attempt
         if key not in events.counters:
             if len(_places) >= _MOST_PLACES:
                 return
@@ -63,13 +65,13 @@ class Occasion:
                 entry=point.name,
                 direction=point.direction,
                 detail=detail,
-                line=self.line,
+                line=line,
                 rank=self.rank[0],
                 attempt=attempt,
                 first=when,
                 time=time(),
             )
-            places = [self.line and f"at {self.line}", f"in rank {self.rank[0]}" if self.rank[1] else None]
+            places = [line and f"at {line}", f"in rank {self.rank[0]}" if self.rank[1] else None]
             heading = " ".join(filter(None, [f"wrong answer from {point.kernel} {point.direction}", *places]))
             _say(f"attn-qa: {heading}, in {when}: {detail.splitlines()[0]}")
         page, place = events.counters[key]
@@ -119,12 +121,7 @@ def _listen_to_the_end() -> None:
                 scanner.read_mail()
             sleep(_LISTENING_SECONDS)
 
-    # Not a `threading.Thread`, which the job would count. It inherits the mask: signals are the job's.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    try:
-        _thread.start_new_thread(listen, ())
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    background.start(listen)
     _wait_at_exit()
 
 

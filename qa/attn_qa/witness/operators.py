@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from . import origins, untraced
-from .calls import entry_point, is_inside, report_compiled, report_fault
+from .calls import entry_point, local, report_compiled, report_fault
 from .entries import Entry
 
 _libraries: list[Any] = []  # A registration lasts as long as its library object.
@@ -61,12 +61,12 @@ def _register(torch: Any, operator: Any, entry: Entry) -> None:
         "installed": True,
     }
     point = entry_point(entry, f"aten::{entry.attribute}", operator, lambda: origin)
-    redispatch = operator._handle.redispatch_boxed
+    kernel, redispatch = entry.kernel, operator._handle.redispatch_boxed
     below = torch._C._dispatch_keyset_full_after(keys.BackendSelect)
 
     # Every call passes BackendSelect, where these operators have no kernel that ours would replace.
     def before_the_backend(keyset: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_inside(entry.kernel):  # PyTorch's attention operators call each other.
+        if local.thread.inside == kernel:  # PyTorch's attention operators call each other.
             return redispatch(keyset & below, *args, **kwargs)
         return point.call(functools.partial(redispatch, keyset & below), args, kwargs)
 

@@ -14,10 +14,15 @@ def device_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
     """A CUDA device's index, CPU or NO_TENSOR. None for fake or empty input, which launches nothing."""
     if torch is None:
         return NO_TENSOR
-    if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None:
+    native = torch._C
+    if (
+        native._len_torch_dispatch_stack()
+        and native._get_dispatch_mode(native._TorchDispatchModeKey.FAKE) is not None
+    ):
         return None
     if args and type(first := args[0]) is torch.Tensor and first.is_cuda and first.numel():  # Most calls.
-        return int(first.get_device())
+        index: int = first.get_device()
+        return index
     device = NO_TENSOR
     for tensor in _tensors(args, kwargs):
         fake = type(tensor) is not torch.Tensor and torch._subclasses.fake_tensor.is_fake(tensor)

@@ -7,13 +7,15 @@ from collections.abc import Callable
 from typing import Any
 
 _frames: Any = None  # Dynamo's switchboard, once torch is imported.
+_callback: Any = None
 _waiting: list[Any] = []
 
 
 def begin(torch: Any) -> None:
-    global _frames
+    global _frames, _callback
     _frames = torch._C._dynamo.eval_frame
-    hide(run, _resumed, *_waiting)
+    _callback = getattr(_frames, "get_eval_frame_callback", None)  # Older releases lack it.
+    hide(run, is_idle, _resumed, *_waiting)
 
 
 def hide(*functions: Any) -> None:
@@ -39,6 +41,11 @@ def run(work: Callable[..., Any], first: Any, theirs: Callable[..., Any], *rest:
         return work(first, lambda *args, **kwargs: _resumed(tracer, theirs, args, kwargs), *rest)
     finally:
         _frames.set_eval_frame(tracer)
+
+
+def is_idle() -> bool:
+    """Whether Dynamo takes no frame of this thread now."""
+    return _frames is None or (_callback is not None and not _callback())
 
 
 def _resumed(tracer: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -11,7 +11,7 @@ from ..lazy import torch
 from ..reading import alibi
 from ..reading.arguments import IDENTITY, LEAVE_THE_ANSWER_ALONE, PLAN, Arguments
 from ..reading.errors import BadOffsets, Unverifiable
-from ..reading.layout import Layout, Source, integers, read_layout
+from ..reading.layout import Layout, Source, integers, last_offset, read_layout
 from ..reading.problem import Problem
 from .family import Family, Library, entries
 
@@ -241,8 +241,7 @@ def _rows(call: Arguments, name: str, layout: Layout) -> Tensor:
     described = call[PLAN].tensors[name]
     (_, heads, _, dim), (_, by_head, by_token, by_element) = described.get_dim(), described.get_stride()
     buffer = call[name]
-    last = sum((size - 1) * stride for size, stride in zip(buffer.shape, buffer.stride(), strict=True))
-    room = (last - (heads - 1) * by_head - (dim - 1) * by_element) // by_token + 1
+    room = (last_offset(buffer) - (heads - 1) * by_head - (dim - 1) * by_element) // by_token + 1
     tokens = max(room, int((layout.starts + layout.lengths).max()))
     return _view(buffer, name, [1, tokens, heads, dim], [0, by_token, by_head, by_element])
 

@@ -49,7 +49,7 @@ _PLUMBING = """
 # What a family has gathered for its own reading, and what tells one such configuration from another.
 PLAN, IDENTITY = "plan", "identity"
 LEAVE_THE_ANSWER_ALONE = frozenset((*_PLUMBING.split(), PLAN, IDENTITY))
-_SCALARS = frozenset((type(None), bool, int, float, str))
+SCALARS = frozenset((type(None), bool, int, float, str))
 
 
 class Arguments:
@@ -148,7 +148,7 @@ def by_name(
 
 def identity(x: Any) -> object:
     """What tells one configuration's argument from another's. No tensor is read."""
-    if type(x) in _SCALARS:
+    if type(x) in SCALARS:
         return x
     if isinstance(x, torch.Tensor):
         return x.shape, x.stride(), x.dtype, x.is_cuda, type(x)
@@ -160,7 +160,7 @@ def identity(x: Any) -> object:
         return id(x)
     if isinstance(x, types.FunctionType):
         captured = (cell.cell_contents for cell in x.__closure__ or () if _is_filled(cell))
-        return x.__code__, *(value for value in captured if type(value) in _SCALARS)
+        return x.__code__, *(value for value in captured if type(value) in SCALARS)
     return type(x)
 
 

@@ -1,12 +1,18 @@
 """Why a call has no verdict, or is wrong before any arithmetic."""
 
+import re
+
 SHORT_OF_MEMORY = "too little free memory"
+OUT_OF_MEMORY = re.compile(
+    "out of memory|OUT_OF_MEMORY|ALLOC(ATION)?_FAILED|can't allocate memory|MemoryError|bad_alloc"
+)
+"""torch, cuBLAS, cuDNN, the driver, Python and C++ each have their own words for it."""
 
 
-def is_out_of_memory(error: Exception) -> bool:
-    """torch, cuBLAS and the driver each have their own words for it."""
-    words = ("out of memory", "ALLOC_FAILED", "can't allocate memory")
-    return isinstance(error, RuntimeError) and any(each in str(error) for each in words)
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError) or OUT_OF_MEMORY.search(str(error)):
+        return True
+    return error.__cause__ is not None and is_out_of_memory(error.__cause__)
 
 
 def short_message(error: Exception) -> str:
@@ -22,6 +28,10 @@ class UnknownArgument(Unverifiable):
     def __init__(self, name: str) -> None:
         super().__init__(f"the argument {name}")
         self.name = name
+
+
+class TooLargeAPart(Unverifiable):
+    """Not even the smallest part of the call can be checked in the memory that is given."""
 
 
 class WrongForm(Exception):

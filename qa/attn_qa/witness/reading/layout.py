@@ -46,6 +46,11 @@ def integers(x: Tensor | list[int]) -> Tensor:
     return (on_host(x) if isinstance(x, torch.Tensor) else torch.tensor(x, device="cpu")).long()
 
 
+def last_offset(x: Tensor) -> int:
+    """In elements, from its first to its last."""
+    return sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+
+
 class Source(NamedTuple):
     """The arguments that say which rows are used, so that the GPU can tell without the host."""
 

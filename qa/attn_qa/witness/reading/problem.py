@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from .. import interruptions
 from .errors import Unverifiable, WrongForm, is_out_of_memory
@@ -57,6 +57,9 @@ class Problem:
     unread: str = ""  # why the weights are unknown, though q, k, v and the layouts are known
     empty_lse_is_infinite: bool = True
     operand_error: float = 0.0  # relative, where the kernel rounds q or k again before their product
+    # Where the kernel makes q, k and v itself, those above only have their shapes. From the answers and a
+    # limit in bytes, this gives the attention inside, some sequences at a time. They hold up to half of it.
+    parts: Callable[[dict[str, Tensor], int], Iterator[Part]] | None = None
     # Appending to a cache:
     k_new: Tensor | None = None
     v_new: Tensor | None = None
@@ -88,6 +91,12 @@ class Problem:
         if name == "lse" and x.shape[:2] != self.q.shape[:2]:  # some kernels pad each sequence's LSE
             return self.queries.one_slot_each()
         return self.keys if name in ("k", "v", "dk", "dv") else self.queries
+
+
+class Part(NamedTuple):
+    first_sequence: int
+    problem: Problem
+    answers: dict[str, Tensor]
 
 
 def as_rows(x: Tensor) -> Tensor:

@@ -16,7 +16,9 @@ from .bound import Precision
 from .sample import Batch, in_whole_sequences
 
 MEMORY = 200 * 2**20  # for one check's blocks. Its results and cuBLAS's workspace fit in the rest of 256 MiB.
-_CAREFUL_ROWS = 512  # of one pair at once. Fewer would be read more often, and more would waste a causal mask.
+_CAREFUL_ROWS = (
+    512  # of one pair at once. Fewer would be read more often, and more would waste a causal mask.
+)
 _FEWEST_OTHERS = 64
 _GOOD_OTHERS = 512  # With fewer at a time, the running sums would be as much work as the scores.
 _SCORES_WORTH_CUTTING = 2**22  # Fewer take less time than the host needs to skip some.
@@ -157,7 +159,9 @@ class Block:
         return x.view(len(x) * len(key_heads), len(run) * heads, x.shape[4])
 
     def of_queries(self, name: str, x: Tensor, queries: Queries) -> Tensor:
-        return self._of_queries(self.problem.layout(name, x), x, queries.positions, queries.heads, queries.run)
+        return self._of_queries(
+            self.problem.layout(name, x), x, queries.positions, queries.heads, queries.run
+        )
 
     def own_diagonals(self) -> Tensor:
         """On the host."""
@@ -205,7 +209,9 @@ class Block:
                 yield self._queries(positions, heads, span, run)
             else:
                 beyond = positions >= self.lengths_q
-                yield self._queries(positions.minimum(self.lengths_q - 1), heads, span)._replace(beyond=beyond)
+                yield self._queries(positions.minimum(self.lengths_q - 1), heads, span)._replace(
+                    beyond=beyond
+                )
 
     def positions_of_a_run(self, run: range, heads: int) -> Tensor:
         """(1, rows): each position, once for each of a key head's `heads`."""
@@ -248,7 +254,9 @@ class Block:
 
     def _keys(self, positions: Tensor, span: tuple[int, int], run: range | None = None) -> Keys:
         problem = self.problem
-        k, v = (None if run is None else self.take_run(problem.keys, x, run, 1) for x in (problem.k, problem.v))
+        k, v = (
+            None if run is None else self.take_run(problem.keys, x, run, 1) for x in (problem.k, problem.v)
+        )
         if k is None or v is None:
             index = (*self.locate(problem.keys, positions), self.key_heads)
             k, v = (x[index].to(self.dtype) for x in (problem.k, problem.v))

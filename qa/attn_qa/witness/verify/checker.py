@@ -40,6 +40,7 @@ class Call:
     configuration: Configuration
     args: tuple[Any, ...]  # With `kwargs`, all that it depends on.
     kwargs: dict[str, Any]
+    values: tuple[Any, ...]  # Of both.
     occasion: Occasion
     again: Callable[[], Any] | None = None  # Runs the kernel once more, and gives its result.
     buffers: tuple[Any, ...] = ()  # What that may write into, besides the answers.
@@ -104,17 +105,15 @@ class Checker:
         except WrongForm as fault:
             return wrong(str(fault), reading.arguments)
         if call.configuration.plan is None:
-            values = (*call.args, *call.kwargs.values())
-            call.configuration.plan = Plan(problem, answers, reading.arguments.names(), values, result)
-        if problem.q.is_cuda:  # It cannot be started under capture.
-            session.scanner(problem.q.get_device())
+            call.configuration.plan = Plan(problem, answers, reading.arguments.names(), call.values, result)
         if problem.out is None:
             session.note_forward(problem.q.data_ptr(), answers["out"].data_ptr())
         follows = problem.out is not None and session.follows_forward(
             problem.q.data_ptr(), problem.out.data_ptr()
         )
         examination = Examination(problem, session.new_seed(), work.depth, experience, follows, work.memory)
-        findings = examination.of(answers)
+        with session.starting_scanner(problem.q.device):  # It cannot be started under capture.
+            findings = examination.of(answers)
         call.occasion.checks = " ".join(findings.checks)
         if not findings.faults:
             return None
@@ -165,34 +164,36 @@ class Checker:
 
     def _scan(self, call: Call, result: Any) -> tuple[str, Verdict]:
         """All that most calls get."""
-        began, configuration, session = perf_counter(), call.configuration, self._session
-        values, plan = (*call.args, *call.kwargs.values()), configuration.plan
-        if plan is None or (tensors := plan.tensors(values, result)) is None:
-            planned = self._plan(call, values, result)
+        began = perf_counter()
+        configuration, session = call.configuration, self._session
+        plan = configuration.plan
+        if plan is None or (tensors := plan.tensors(call.values, result)) is None:
+            planned = self._plan(call, result)
             if isinstance(planned, Verdict):
                 return configuration.kind, planned
             plan, tensors = planned
-        if self._is_forward and (addresses := plan.query_and_output(tensors)):
-            session.note_forward(*addresses)
-        verdict, series = configuration.verdict, configuration.series
+        if self._is_forward and plan.query_and_output:
+            q, after_q, out, after_out = plan.query_and_output
+            session.note_forward(tensors[q].data_ptr() + after_q, tensors[out].data_ptr() + after_out)
+        verdict, series, occasion = configuration.verdict, configuration.series, call.occasion
         if not plan.answers:
             return configuration.kind, verdict
         if tensors[0].is_cuda and session.save_to is None and series.calls > series.waits_until:
-            call.occasion.remember_place()
-            listener = partial(hear_of, configuration, plan, call.occasion, verdict)
-            session.scanner(tensors[0].get_device()).scan(plan, tensors, listener)
-            call.occasion.checks = "finite"
+            occasion.remember_place()
+            scanner = session.scanner(tensors[0].get_device())
+            scanner.scan(plan, tensors, partial(hear_of, configuration, plan, occasion, verdict))
+            occasion.checks = "finite"
         else:
             verdict = self._scan_and_wait(call, tensors[: plan.answers], result) or verdict
         session.spend_on_scans(perf_counter() - began)
         return configuration.kind, verdict
 
-    def _plan(self, call: Call, values: tuple[Any, ...], result: Any) -> tuple[Plan, list[Tensor]] | Verdict:
+    def _plan(self, call: Call, result: Any) -> tuple[Plan, list[Tensor]] | Verdict:
         with isolated(), shapes_only():
             arguments = self._bind(call.args, call.kwargs)
             try:
                 problem = self._read(arguments)
-                plan = Plan(problem, read_answers(problem, result), arguments.names(), values, result)
+                plan = Plan(problem, read_answers(problem, result), arguments.names(), call.values, result)
             except Unverifiable as reason:
                 return call.configuration.settle(Verdict("unverified", str(reason)))
             except Misuse as fault:
@@ -200,7 +201,7 @@ class Checker:
             except WrongForm as fault:
                 return wrong(str(fault), arguments)
         call.configuration.plan = plan
-        return plan, plan.tensors(values, result) or []
+        return plan, plan.tensors(call.values, result) or []
 
     def _scan_and_wait(self, call: Call, answers: list[Tensor], result: Any) -> Verdict | None:
         """The call is still at hand, so whatever is found can be judged as any wrong answer is."""

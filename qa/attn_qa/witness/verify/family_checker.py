@@ -25,7 +25,7 @@ from .verdict import Finish, Occasion, Verdict
 class FamilyChecker(Checker):
     def __init__(self, reader: Reader, entry: str, direction: str, session: Session) -> None:
         super().__init__(entry, direction, session, can_save=reader.family.gather is None)
-        self._reader = reader
+        self._reader, self._gathers = reader, reader.family.gather is not None
 
     def begin(
         self,
@@ -35,12 +35,13 @@ class FamilyChecker(Checker):
         again: Callable[[], Any] | None,
     ) -> tuple[str, Finish | Verdict]:
         try:
-            args, kwargs = self._reader.gather(args, kwargs)
+            if self._gathers:
+                args, kwargs = self._reader.gather(args, kwargs)
             if getattr(args[0] if args else kwargs.get("q"), "is_nested", False):
                 raise Unverifiable("nested tensors")
-            values = (*args, *kwargs.values())
-            key = self._schedule.key(values, kwargs)
-            if (configuration := self._schedule.find(key)) is None:
+            values = args + tuple(kwargs.values()) if kwargs else args
+            key, configuration = self._schedule.find(values, kwargs)
+            if configuration is None:
                 with isolated():
                     arguments = self._bind(args, kwargs)
                     configuration = self._schedule.add(
@@ -48,11 +49,11 @@ class FamilyChecker(Checker):
                     )
         except Unverifiable as reason:
             return "", Verdict("unverified", str(reason))
-        kind, call = configuration.kind, Call(configuration, args, kwargs, occasion, again)
+        kind, call = configuration.kind, Call(configuration, args, kwargs, values, occasion, again)
         if configuration.is_settled:
             return kind, configuration.verdict
         if occasion.graph is not None:
-            return kind, lambda result: (kind, join_graph(self._session, call, result, self._judge_replay))
+            return kind, partial(self._join_graph, call)
         if is_capturing():
             return kind, CAPTURING
         if hindrance := obstacle(values):
@@ -60,7 +61,10 @@ class FamilyChecker(Checker):
         if (work := self._schedule.due(configuration)) is None:
             return kind, partial(self._scan, call)
         step = self._prepare(call, work)
-        return kind, step if isinstance(step, Verdict) else lambda result: (kind, step(result))
+        return kind, step if isinstance(step, Verdict) else partial(_with_kind, kind, step)
+
+    def _join_graph(self, call: Call, result: Any) -> tuple[str, Verdict]:
+        return call.configuration.kind, join_graph(self._session, call, result, self._judge_replay)
 
     def _prepare(self, call: Call, work: Work) -> Callable[[Any], Verdict] | Verdict:
         configuration = call.configuration
@@ -101,15 +105,18 @@ class FamilyChecker(Checker):
             return misused(fault, arguments)
         if _writes_over_an_input(arguments, problem):
             return Verdict("unverified", "an output that overwrites an input")
-        return self._examine(
-            Call(configuration, args, kwargs, occasion), Reading(arguments, problem), result, work
-        )
+        call = Call(configuration, args, kwargs, (*args, *kwargs.values()), occasion)
+        return self._examine(call, Reading(arguments, problem), result, work)
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         return self._reader.bind(args, kwargs)
 
     def _read(self, arguments: Arguments) -> Problem:
         return self._reader.read_in_part(arguments)
+
+
+def _with_kind(kind: str, step: Callable[[Any], Verdict], result: Any) -> tuple[str, Verdict]:
+    return kind, step(result)
 
 
 def _writes_over_an_input(call: Arguments, problem: Problem) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import profiler
 
 from .. import graphs
 
@@ -23,7 +24,7 @@ def is_capturing() -> bool:
 
 def obstacle(values: tuple[Any, ...]) -> str | None:
     """Why no check may run now, although a later call of this configuration may have one."""
-    if torch.autograd.profiler._is_profiler_enabled:
+    if profiler._is_profiler_enabled:
         return "a profiler is recording"
     if torch._C._get_tracing_state():
         return "tracing"
@@ -46,12 +47,17 @@ def without_autocast() -> contextlib.AbstractContextManager[Any]:
 @contextlib.contextmanager
 def isolated() -> Iterator[None]:
     """Autocast stays as it is, since a call's meaning can depend on it."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(torch._C.DisableTorchFunction())
-        stack.enter_context(torch._C._DisableTorchDispatch())
-        stack.enter_context(torch._C._DisableFuncTorch())
-        stack.enter_context(torch.no_grad())
-        if torch.cuda.is_initialized() and (mode := torch.cuda.get_sync_debug_mode()):
-            torch._C._cuda_set_sync_debug_mode(0)
-            stack.callback(torch._C._cuda_set_sync_debug_mode, mode)
-        yield
+    sync_debug_mode = torch.cuda.is_initialized() and torch.cuda.get_sync_debug_mode()
+    with (
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableTorchDispatch(),
+        torch._C._DisableFuncTorch(),
+        torch.no_grad(),
+    ):
+        try:
+            if sync_debug_mode:
+                torch._C._cuda_set_sync_debug_mode(0)
+            yield
+        finally:
+            if sync_debug_mode:
+                torch._C._cuda_set_sync_debug_mode(sync_debug_mode)

@@ -38,8 +38,9 @@ class _Site:
 def join_graph(session: Session, call: Call, result: Any, judge: JudgeReplay) -> Verdict:
     """Nothing can be read under capture, so it takes the plan that a warm-up call has left."""
     configuration, occasion, plan = call.configuration, call.occasion, call.configuration.plan
-    values = (*call.args, *call.kwargs.values())
-    tensors = plan.tensors(values, result) if plan and plan.answers and not obstacle(values) else None
+    tensors = (
+        plan.tensors(call.values, result) if plan and plan.answers and not obstacle(call.values) else None
+    )
     if plan is None or not tensors or not tensors[0].is_cuda:
         return CAPTURING
     scanner, verdict = session.scanners.get(tensors[0].get_device()), configuration.verdict

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..reading.layout import last_offset
 from .judge import Row
 
 _MOST_ROWS = 32
@@ -100,8 +101,8 @@ def save(
 def _stored(value: Any) -> Any:
     """Tensors keep their strides, since faults depend on them. Generators and tuning objects are left out."""
     if isinstance(value, Tensor):
-        last = sum((size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True))
-        memory = value.detach().as_strided((last + 1 if value.numel() else 0,), (1,)).to("cpu", copy=True)
+        length = last_offset(value) + 1 if value.numel() else 0
+        memory = value.detach().as_strided((length,), (1,)).to("cpu", copy=True)
         return {
             "memory": memory,
             "shape": [*value.shape],

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 
-from ..reading.arguments import Arguments, identity
+from ..reading.arguments import SCALARS, Arguments, identity
 from .blocks import MEMORY
 from .sample import Depth
 from .suspicions import Experience
@@ -49,26 +48,23 @@ class Series:
 class Configuration:
     """Calls with the same shapes, strides, dtypes and options."""
 
-    __slots__ = ("calls", "checks", "kind", "next_try", "plan", "series", "verdict")
+    __slots__ = ("calls", "checks", "is_settled", "kind", "next_try", "plan", "series", "verdict")
 
     def __init__(self, kind: str, series: Series) -> None:
         self.kind, self.series = kind, series
         self.calls = self.checks = 0
-        self.next_try: float = 0
+        self.next_try = 0
+        self.is_settled = False
         self.plan: Plan | None = None
         self.verdict = OVER_BUDGET  # of the calls whose rows are not checked
 
-    @property
-    def is_settled(self) -> bool:
-        return self.next_try == math.inf
-
     def checked(self, verdict: Verdict = REPEAT) -> None:
         self.checks += 1
-        self.verdict, self.next_try = verdict, 0
+        self.verdict, self.next_try, self.is_settled = verdict, 0, False
 
     def settle(self, verdict: Verdict) -> Verdict:
         """No call of it can be read."""
-        self.verdict, self.next_try = verdict, math.inf
+        self.verdict, self.is_settled = verdict, True
         return verdict
 
     def postpone(self, verdict: Verdict) -> Verdict:
@@ -88,13 +84,18 @@ class Schedule:
         self._drawn = 0
         self.judged_kinds: set[str] = set()
 
-    def key(self, values: tuple[Any, ...], keywords: dict[str, Any]) -> object:
-        return (*keywords, *map(identity, values))
-
-    def find(self, key: object) -> Configuration | None:
+    def find(self, values: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[object, Configuration | None]:
+        """The call's key, and its configuration if it has been added."""
+        parts: list[object] = [*keywords]
+        for x in values:  # The usual arguments are not worth a call of `identity`.
+            if type(x) is Tensor:
+                parts += x.shape, x.stride(), x.dtype, x.is_cuda
+            else:
+                parts.append(x if type(x) in SCALARS else identity(x))
         if (test := self._session.current_test()) != self._test:  # Each test brings values of its own.
             self._test, self._configurations = test, {}
-        return self._configurations.get(key)
+        key = tuple(parts)
+        return key, self._configurations.get(key)
 
     def add(self, key: object, kind: str, call: Arguments) -> Configuration:
         q, k = call["q"], call["k"]
@@ -111,6 +112,12 @@ class Schedule:
         configuration.calls += 1
         series.calls += 1
         is_admitted = budget.admits_a_call()
+        if (
+            configuration.checks
+            and _LAYERS < series.calls < series.next_check
+            and not (is_admitted or self._test)
+        ):
+            return None  # Most calls end here.
         depth = Depth.LATER if configuration.checks else Depth.FIRST
         if self._test:
             return Work(depth, is_free=True)

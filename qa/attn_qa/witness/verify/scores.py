@@ -33,7 +33,9 @@ class LogSum(NamedTuple):
         return scores if self.rest is None else scores.sub_(self.rest.nan_to_num(math.nan, 0, 0)[..., None])
 
 
-def exact_scores(block: Block, queries: Queries, keys: Keys, edge: Edge | None) -> tuple[Tensor, Tensor | None]:
+def exact_scores(
+    block: Block, queries: Queries, keys: Keys, edge: Edge | None
+) -> tuple[Tensor, Tensor | None]:
     """-inf where a key is hidden. In backward, also their derivative by the scaled product, if not 1."""
     problem, slope = block.problem, None
     scores = queries.q.new_empty(*queries.q.shape[:2], keys.k.shape[1])

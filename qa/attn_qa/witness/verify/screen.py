@@ -55,8 +55,12 @@ def forward(block: Block) -> dict[str, Expected]:
     total = softmax.total.clamp(min=1)  # It is less only in a row that sees no key.
     out, spread = out.div_(total[..., None]), variance.sqrt() / total
     lse, shift = softmax.lse.total, lse_shift(block, queries)
-    of_lse = lse_error(block, lse, shift)
-    of_weights = (precision.weight_roundoff + 2 * _score_error(block, of_lse)) * spread
+    if _keeps_allowance(block):
+        of_weights = (precision.weight_roundoff + 4 * operand_error(block)) * spread
+        of_lse = torch.full_like(lse, -precision.accumulator_error)
+    else:
+        of_lse = lse_error(block, lse, shift)
+        of_weights = (precision.weight_roundoff + 2 * _score_error(block, of_lse)) * spread
     return {
         "out": _expected(precision, out, of_weights, block.lengths_k)._replace(spread=spread),
         "lse": Expected(shifted(lse, shift), precision.roundoff + of_lse),
@@ -70,8 +74,8 @@ def query_gradients(block: Block, lse: LogSum) -> dict[str, Expected]:
     mass, of_scores, of_delta = queries.q.new_zeros(3, *queries.heads.shape)
     for rows, some, keys, edge in key_tiles(block, queries):
         scores, slope = exact_scores(block, some, keys, edge)
-        its_lse = LogSum(*(None if x is None else part(x, rows) for x in given.lse))
-        weights = its_lse.subtract_from(scores).exp_()
+        rest = None if given.lse.rest is None else part(given.lse.rest, rows)
+        weights = LogSum(part(given.lse.peak, rows), rest).subtract_from(scores).exp_()
         part(mass, rows).add_(weights.sum(-1))
         weights = weights if slope is None else weights.mul_(slope)
         dscores = _centred(block, part(given.dout, rows), part(given.delta, rows), keys.v).mul_(weights)
@@ -80,8 +84,8 @@ def query_gradients(block: Block, lse: LogSum) -> dict[str, Expected]:
         part(of_scores, rows).add_(_times(_square_(dscores), sizes))
         part(of_delta, rows).add_(_times(_square_(weights), sizes))
         del scores, weights, dscores
-    relative = precision.roundoff + _score_error(block, given.lse_error)
-    spread = (_square_(relative) * of_scores + _square_(given.delta_error) * of_delta).sqrt()
+    relative, delta_error = _errors_of_backward(block, given)
+    spread = (_square_(relative) * of_scores + _square_(delta_error) * of_delta).sqrt()
     expected = _expected(precision, dq.mul_(problem.scale), spread * abs(problem.scale), block.lengths_k)
     return {
         "dq": with_roundings(expected, problem.dq_roundings),
@@ -95,7 +99,7 @@ def key_gradients(block: Block, lse: LogSum) -> dict[str, Expected]:
     of_dk, of_dv = keys.k.new_zeros(2, *keys.positions.shape)
     for rows, queries, some, edge in query_tiles(block, keys):
         given, sizes = given_to(block, queries, lse), norm(queries.q)
-        relative = precision.roundoff + _score_error(block, given.lse_error)
+        relative, delta_error = _errors_of_backward(block, given)
         scores, slope = exact_scores(block, queries, some, edge)
         weights = given.lse.subtract_from(scores).exp_()
         part(dv, rows).baddbmm_(weights.mT, given.dout)
@@ -106,7 +110,7 @@ def key_gradients(block: Block, lse: LogSum) -> dict[str, Expected]:
             weights.mul_(_square_(slope))
         part(dk, rows).baddbmm_(dscores.mT, queries.q)
         of_scores = _times(_square_(dscores).mT, _square_(relative * sizes))
-        part(of_dk, rows).add_(of_scores).add_(_times(weights.mT, _square_(given.delta_error * sizes)))
+        part(of_dk, rows).add_(of_scores).add_(_times(weights.mT, _square_(delta_error * sizes)))
         del scores, weights, dscores, given
     count = block.lengths_q * problem.group
     expected = {
@@ -127,6 +131,24 @@ def _centred(block: Block, dout: Tensor, delta: Tensor, v: Tensor) -> Tensor:
     if block.problem.dropout:
         return dweights.abs_().div_(1 - block.problem.dropout).add_(delta.abs())
     return dweights.sub_(delta)
+
+
+def _keeps_allowance(block: Block) -> bool:
+    """What a kernel is allowed for its float32 scores is then left out of the bound, to cover our own.
+
+    Not under dropout, where these bounds are the only ones.
+    """
+    return block.dtype != torch.float64 and not block.problem.dropout
+
+
+def _errors_of_backward(block: Block, given: Given) -> tuple[Tensor, Tensor]:
+    """What each query's weights are allowed in proportion, and its dout·out outright."""
+    if not _keeps_allowance(block):
+        return block.precision.roundoff + _score_error(block, given.lse_error), given.delta_error
+    share = (1 - given.lse_error).clamp_(
+        min=0
+    )  # Our weights may be that much too large, and the bound with them.
+    return (block.precision.roundoff + 2 * operand_error(block)) * share, given.delta_error * share
 
 
 def _score_error(block: Block, of_lse: Tensor) -> Tensor:

@@ -12,8 +12,9 @@ from time import perf_counter
 
 import torch
 
+from .. import background
 from .budget import Budget
-from .scan.driver import Driver
+from .scan.driver import Driver, compiled_for
 from .scan.scanner import Scanner
 from .schedule import Work
 
@@ -55,6 +56,25 @@ class Session:
                     if len(self.scanners) == 1:
                         self._before_scanning()
         return self.scanners[device]
+
+    @contextlib.contextmanager
+    def starting_scanner(self, device: torch.device) -> Iterator[None]:
+        """The scan is compiled meanwhile. That takes about as long as a first check's loading of kernels."""
+        if device.type != "cuda" or device.index in self.scanners:
+            yield
+            return
+        capability = torch.cuda.get_device_capability(device)
+
+        def compile_scan() -> None:
+            with contextlib.suppress(Exception):  # It is raised again below.
+                compiled_for(capability)
+
+        with contextlib.suppress(RuntimeError):  # No more threads may be started.
+            background.start(compile_scan)
+        try:
+            yield
+        finally:
+            self.scanner(device.index)
 
     def note_forward(self, query: int, output: int) -> None:
         if len(self._outputs) >= _MOST_OUTPUTS:

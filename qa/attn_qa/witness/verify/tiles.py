@@ -51,7 +51,7 @@ class _Reach:
     """A row at `x` meets one of the other side at `y` if `y - before <= x <= y + after`."""
 
     def __init__(self, places: Tensor, before: int | None, after: int | None) -> None:
-        """`places` is (pairs, rows), on the host. In any order it is right, and if they ascend it is tight."""
+        """`places` is (pairs, rows), on the host. They may be in any order, and had best ascend."""
         self._before, self._after = before, after
         self._highest_so_far: list[int] = places.amax(0).cummax(0).values.tolist()
         self._lowest_to_come: list[int] = places.amin(0).flip(0).cummin(0).values.flip(0).tolist()

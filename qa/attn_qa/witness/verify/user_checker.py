@@ -81,9 +81,9 @@ class UserChecker(Checker):
 
     def _call(self, arguments: Arguments, occasion: Occasion) -> Call:
         given = arguments.given()
-        key = self._schedule.key(tuple(given.values()), given)
-        configuration = self._schedule.find(key) or self._schedule.add(key, kind_of(arguments, {}), arguments)
-        return Call(configuration, (), given, occasion)
+        key, known = self._schedule.find(tuple(given.values()), given)
+        configuration = known or self._schedule.add(key, kind_of(arguments, {}), arguments)
+        return Call(configuration, (), given, tuple(given.values()), occasion)
 
     def _check(self, call: Call, find_written: Callable[[], list[str]], work: Work) -> Verdict:
         arguments = self._bind(call.args, call.kwargs)

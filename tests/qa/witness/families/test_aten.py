@@ -1,5 +1,6 @@
 """Every attention operator of this torch is known, and its fused multi-head attention is checked."""
 
+import itertools
 import re
 
 import pytest
@@ -7,6 +8,11 @@ import torch
 
 from attn_qa.witness.families import FAMILIES
 from attn_qa.witness.reading import fallback
+from attn_qa.witness.reading.errors import Unverifiable
+from attn_qa.witness.reading.problem import read_answers
+from attn_qa.witness.reading.reader import Reader
+from attn_qa.witness.verify.examination import Examination
+from attn_qa.witness.verify.sample import Depth
 from qa.witness.verify import flash_like
 from qa.witness.verify.watching import Watched, int32, operator, random
 
@@ -46,6 +52,51 @@ def test_fused_multi_head_attention(dtype):
     assert multi_head(dtype) == multi_head(dtype, padding, 1) == ("verified", "")
     assert multi_head(dtype, causal.expand(2, 4, -1, -1), 2) == ("verified", "")
     assert "not the projection" in multi_head(dtype, spoil=lambda result: result[0][1, 5].add_(1)).detail
+
+
+def in_parts(mask=None, mask_type=None, spoil=lambda out: None, shape=(6, 48, 64), memory=2**19):
+    """What is found in so much memory, and the most that the allocator held for it, inside operators too."""
+    function, width = torch.ops.aten._native_multi_head_attention.default, shape[2]
+    x, *weights = random(
+        shape, (3 * width, width), (3 * width,), (width, width), (width,), dtype=torch.float32
+    )
+    args = (x, x, x, width, 4, *(each / 8 for each in weights), mask, False, True, mask_type)
+    reader, result = Reader(FAMILIES["aten"], function.name(), function), function(*args)
+    spoil(result[0])
+    with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
+        problem = reader.read(reader.bind(args, {}))
+        found = Examination(problem, 0, Depth.FIRST, None, False, memory).of(read_answers(problem, result))
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    return found.faults, max(itertools.accumulate(event.nbytes() for event in events))
+
+
+@pytest.mark.parametrize(
+    ("mask", "mask_type", "shape"),
+    [
+        (None, None, (12, 48, 32)),
+        (None, None, (6, 16, 256)),
+        (torch.arange(48) >= torch.arange(40, 46)[:, None], 1, (6, 48, 64)),
+        (torch.ones(48, 48, dtype=torch.bool).triu(1).expand(6, 4, -1, -1), 2, (6, 48, 64)),
+    ],
+    ids=["long", "wide", "padded", "causal"],
+)
+def test_a_large_multi_head_call_is_checked_in_parts_within_the_memory(mask, mask_type, shape):
+    faults, peak = in_parts(mask, mask_type, shape=shape)
+    assert (faults, 2**17 < peak <= 2**19) == ([], True), peak
+
+
+def test_a_fault_in_the_last_part_is_found_and_named_by_its_own_sequence():
+    bias = torch.zeros(6, 4, 48, 48)
+    bias[5, :, :, 1:9] = 1
+    assert "(sequence, row, head) (5, " in in_parts(bias, 2)[0][0]
+    assert "not the projection" in in_parts(spoil=lambda out: out[5, 3].fill_(torch.nan))[0][0]
+    with pytest.raises(Unverifiable, match="another answer"):
+        in_parts(spoil=lambda out: out[5, 3].add_(1))
+
+
+def test_a_multi_head_sequence_that_cannot_be_run_again_within_the_memory_is_unverified():
+    with pytest.raises(Unverifiable, match="too long"):
+        in_parts(shape=(1, 200, 32))
 
 
 def test_its_float_mask_is_a_bias_which_pytorch_takes_for_a_boolean():

@@ -2,6 +2,8 @@
 
 import random as lot
 import weakref
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from attn_qa.witness.families import FAMILIES
 from attn_qa.witness.reading.reader import Reader
-from attn_qa.witness.verify import blocks, reference, screen
+from attn_qa.witness.verify import blocks, reference, sample, screen
 from attn_qa.witness.verify.identities import residuals
 from attn_qa.witness.verify.judge import judge
 from attn_qa.witness.verify.lse import lse_of_backward
@@ -89,6 +91,22 @@ OPTIONS = [
 ]
 
 
+def steps(forward, backward):
+    """Each way to recompute rows: its problem, name, rows' lengths, heads for a key head, and arguments."""
+    given = [lse_of_backward(backward, blocks.MEMORY)]
+    return [
+        (forward, "forward", forward.queries.lengths, forward.group, []),
+        (backward, "query_gradients", backward.queries.lengths, backward.group, given),
+        (backward, "key_gradients", backward.keys.lengths, 1, given),
+    ]
+
+
+def both_problems(q, k, v, dout, **options):
+    out, lse, *_ = fa4_forward(q, k, v, **options)
+    backward = problem_of(fa4_backward, q, k, v, out, dout, lse, **options)
+    return problem_of(fa4_forward, q, k, v, **options), backward
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("values", [None, *HARD_VALUES])
 def test_the_screen_has_the_references_rows_and_no_more_than_its_bound(values, dtype):
@@ -97,17 +115,10 @@ def test_the_screen_has_the_references_rows_and_no_more_than_its_bound(values, d
     if values:
         tensors = HARD_VALUES[values](*(x[None] if x.dim() == 3 else x for x in tensors))
     q, k, v, dout = (x[0] if "cu_seqlens_q" in options and x.dim() == 4 else x for x in tensors)
-    out, lse, *_ = fa4_forward(q, k, v, **options)
-    forward = problem_of(fa4_forward, q, k, v, **options)
-    backward = problem_of(fa4_backward, q, k, v, out, dout, lse, **options)
-    given = [lse_of_backward(backward, blocks.MEMORY)]
-    for problem, step, layout, heads, arguments in [
-        (forward, "forward", forward.queries, 2, []),
-        (backward, "query_gradients", backward.queries, 2, given),
-        (backward, "key_gradients", backward.keys, 1, given),
-    ]:
-        for batch in Sampler(problem, 0, Depth.EVERY_ROW).batches(layout.lengths, heads):
+    for problem, step, lengths, heads, arguments in steps(*both_problems(q, k, v, dout, **options)):
+        for batch in Sampler(problem, 0, Depth.EVERY_ROW).batches(lengths, heads):
             quick = getattr(screen, step)(blocks.Block(problem, batch, torch.float64, 17), *arguments)
+            narrow = getattr(screen, step)(blocks.Block(problem, batch, torch.float32, 1000), *arguments)
             careful = getattr(reference, step)(blocks.Block(problem, batch, torch.float64, 1000), *arguments)
             for name, expected in careful.items():
                 difference = (quick[name].exact - expected.exact).nan_to_num(0).norm(dim=-1)
@@ -117,16 +128,58 @@ def test_the_screen_has_the_references_rows_and_no_more_than_its_bound(values, d
                 )
                 is_within = quick[name].bound <= expected.bound * (1 + 1e-6)
                 assert is_within[has_keys].all(), name
+                if (
+                    dtype.itemsize == 2
+                ):  # All that float32 passes is within the bound, its own error included.
+                    farthest = (narrow[name].exact - expected.exact).norm(dim=-1) + narrow[name].bound
+                    assert (farthest <= expected.bound * (1 + 1e-6))[has_keys].all(), name
 
 
+@pytest.mark.parametrize("seed", range(24))
+def test_skipping_what_the_window_hides_and_slicing_change_no_row(monkeypatch, seed):
+    draw = lot.Random(seed)
+    options = {
+        f"window_size_{side}": draw.choice([None, 0, draw.randrange(40)]) for side in ("left", "right")
+    }
+    queries, keys = draw.randrange(1, 70), draw.randrange(1, 70)
+    if seed % 3 == 0:
+        options |= {
+            "seqused_q": int32(queries, draw.randint(1, queries)),
+            "seqused_k": int32(draw.randint(1, keys), keys),
+        }
+    monkeypatch.setattr(sample, "_SCORES", draw.choice([2**12, 2**21]))
+    for problem, step, lengths, heads, arguments in steps(*both_problems(*dense(queries, keys), **options)):
+        for batch in Sampler(problem, seed, Depth.LATER).batches(lengths, heads):
+            with monkeypatch.context() as patch:
+                patch.setattr(blocks, "_rectangle", lambda layout, batch: None)
+                whole = getattr(screen, step)(blocks.Block(problem, batch, torch.float64, 1000), *arguments)
+            with monkeypatch.context() as patch:
+                patch.setattr(blocks, "_SCORES_WORTH_CUTTING", 0)
+                block = blocks.Block(problem, batch, torch.float64, draw.randrange(8, 40))
+                cut = getattr(screen, step)(block, *arguments)
+            for name, expected in whole.items():
+                torch.testing.assert_close(cut[name][:2], expected[:2], rtol=1e-9, atol=1e-12)
+
+
+def test_only_a_large_16_bit_call_with_plain_scores_and_exact_products_is_screened_in_float32(monkeypatch):
+    q = torch.zeros((), dtype=torch.bfloat16).expand(1, 4096, 8, 64)
+    large = problem_of(fa4_forward, q, q, q)
+    assert blocks.screening_dtype(large) == torch.float32
+    small, wide = (problem_of(fa4_forward, x, x, x) for x in (q[:, :100], q.float()))
+    for problem in (small, wide, replace(large, dropout=0.1), replace(large, bias=q)):
+        assert blocks.screening_dtype(problem) == torch.float64
+    monkeypatch.setattr(torch.backends.mkldnn, "matmul", SimpleNamespace(fp32_precision="bf16"))
+    assert blocks.screening_dtype(large) == torch.float64
+
+
+@pytest.mark.parametrize("size", [1, 2.0**-90], ids=["ordinary", "too small to be squared"])
 @pytest.mark.parametrize(("spoil", "status"), [(1, "verified"), (1.03, "wrong")])
-def test_a_gpu_with_slow_float64_screens_in_float32(monkeypatch, large, spoil, status):
-    monkeypatch.setattr("attn_qa.witness.verify.judge.screening_dtype", lambda q: torch.float32)
-    inputs, (out, lse) = large
-    kernel = operator(CPU_FLASH)
-    kernel.function = lambda *args: (out * spoil, lse)
+def test_a_screen_in_float32_finds_what_float64_does(monkeypatch, size, spoil, status):
+    monkeypatch.setattr(blocks, "_LARGE", 0)
+    q, k, v = random(*[(2, 2, 200, 16)] * 3)
+    kernel = operator(CPU_FLASH, spoil=lambda result: result[0].mul_(spoil))
     with torch.autocast("cpu"):
-        kernel(*inputs, 0.0, True)
+        kernel(q, k, v * size, 0.0, True)
     assert kernel.verdict.status == status
 
 
@@ -158,7 +211,10 @@ def test_a_check_keeps_to_the_memory_that_it_is_given(queries, keys, options, sp
     gradients = dict(zip(("dq", "dk", "dv"), fa4_backward(q, k, v, out, dout, lse, **options), strict=True))
     forward = problem_of(fa4_forward, q, k, v, **options)
     backward = problem_of(fa4_backward, q, k, v, out, dout, lse, **options)
-    answers = {name: x * spoil for name, x in (gradients | {"out": out}).items()}
+    answers = gradients | {"out": out.clone()}
+    for x in answers.values():
+        x[:, 120:200, 0] *= spoil  # More than a block of rows.
+        x[:, 0] *= spoil
     memory, for_the_sample = 2 * 2**20, 150 * 2 * (queries + keys)
     with PeakMemory() as meter:
         judge(forward, {"out": answers.pop("out")}, 0, Depth.FIRST, memory=memory)

@@ -9,6 +9,8 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import struct
+import threading
 from collections.abc import Iterator
 from ctypes import byref, c_char_p, c_size_t, c_uint64, c_void_p
 from pathlib import Path
@@ -20,10 +22,16 @@ KERNELS = ("attn_qa_scan", "attn_qa_arm", "attn_qa_sum")
 THREADS = 512
 _PORTABLE_AND_MAPPED = 3  # flags of cuMemHostAlloc
 _NON_BLOCKING = 1
+_compiling = threading.Lock()
+
+
+def compiled_for(capability: tuple[int, int]) -> bytes:
+    with _compiling:
+        return _compiled_for(capability)
 
 
 @functools.cache
-def compiled_for(capability: tuple[int, int]) -> bytes:
+def _compiled_for(capability: tuple[int, int]) -> bytes:
     nvrtc = ctypes.CDLL(f"libnvrtc.so.{str(torch.version.cuda).partition('.')[0]}")
     program, size = c_void_p(), c_size_t()
     nvrtc.nvrtcCreateProgram(byref(program), SOURCE.read_bytes(), SOURCE.name.encode(), 0, None, None)
@@ -39,11 +47,18 @@ def compiled_for(capability: tuple[int, int]) -> bytes:
     return output.raw
 
 
+@functools.lru_cache(maxsize=1024)
+def _launch_configuration(blocks: int, stream: int) -> bytes:
+    """A CUlaunchConfig: the grid, a block, no shared memory, the stream, and no attributes."""
+    return struct.pack("7I2PI4x", blocks, 1, 1, THREADS, 1, 1, 0, stream, 0, 0)
+
+
 class Driver:
     """Of one GPU."""
 
     def __init__(self, device: int) -> None:
         self._device, self._cuda = device, ctypes.CDLL("libcuda.so.1")
+        self._launch = self._cuda.cuLaunchKernelEx
         properties = torch.cuda.get_device_properties(device)
         self.multiprocessors: int = properties.multi_processor_count
         module, self._own_stream, self._context = c_void_p(), c_void_p(), c_void_p()
@@ -57,13 +72,14 @@ class Driver:
 
     def launch(self, kernel: str, blocks: int, argument: bytes) -> None:
         """On torch's current stream."""
-        stream = c_void_p(torch._C._cuda_getCurrentRawStream(self._device))
+        configuration = _launch_configuration(blocks, torch._C._cuda_getCurrentRawStream(self._device))
         function, arguments = self._functions[kernel], byref(c_char_p(argument))
-        launch = function, blocks, 1, 1, THREADS, 1, 1, 0, stream, arguments, None
-        if torch._C._cuda_getDevice() == self._device and not self._cuda.cuLaunchKernel(*launch):
+        if torch._C._cuda_getDevice() == self._device and not self._launch(
+            configuration, function, arguments, None
+        ):
             return
         with self._current():  # This thread has another context, or none yet.
-            self._call("cuLaunchKernel", *launch)
+            self._call("cuLaunchKernelEx", configuration, function, arguments, None)
 
     def zeros_on_device(self, size: int) -> int:
         address = c_uint64()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import math
 import struct
 from collections.abc import Sequence
@@ -25,6 +26,7 @@ MAY_BE_PADDING = "NaN or infinity in rows that may be padding"
 MOST_OPERANDS, MOST_ADDRESSES, _SIDES = 14, 26, 3
 _FINITE, _ANY_INFINITY, _NEGATIVE_INFINITY = range(3)
 _OPERAND_FIELDS, _SIDE_FIELDS, _NOT_GIVEN = 16, 23, (-1, 0, 0, 0, 0)
+PACKED_BYTES = 8 * (2 + _SIDES * _SIDE_FIELDS + MOST_OPERANDS * _OPERAND_FIELDS)
 _INFINITY = {
     torch.float64: 0x7FF0 << 48,
     torch.float32: 0x7F80 << 16,
@@ -69,7 +71,9 @@ class Plan:
         self._offsets: dict[str, tuple[int, int]] = {}
         unplaced = []
         for name, view in answers.items():
-            if (held := holdings.of_answer(view, name)) is None:
+            if problem.parts and (held := holdings.of_answer(view, name)):  # Its projections may overflow.
+                self._add_whole(name, held, _FINITE, is_exact=False)
+            elif (held := holdings.of_answer(view, name)) is None:
                 unplaced.append(name)
             elif name == "dsinks":
                 self._add_whole(name, held, _FINITE, is_exact=True)
@@ -97,11 +101,17 @@ class Plan:
                 rule = _ANY_INFINITY if "lse" in (held.name, held.path[-1]) else _NEGATIVE_INFINITY
                 self._add_whole(held.name, held, rule, is_exact=False)
         self.packed = self._pack()
-        # The configuration's key vouches only for the forms of plain arguments.
-        self._paths: list[tuple[Path, Any]] = [
-            (held.path, None if len(held.path) == 2 and held.path[0] == ARGUMENTS else _form(held.tensor))
+        # The configuration's key vouches only for the forms of plain arguments, which need only their index.
+        self._paths: list[int | tuple[Path, Any]] = [
+            held.path[1]
+            if len(held.path) == 2 and held.path[0] == ARGUMENTS
+            else (held.path, _form(held.tensor))
             for held in self._held
         ]
+        # Of each, its place among `tensors`, and the bytes from there to its first element.
+        self.query_and_output: tuple[int, int, int, int] | None = None
+        if "q" in self._offsets and "out" in self._offsets:
+            self.query_and_output = (*self._offsets["q"], *self._offsets["out"])
         self._held.clear()
         self._sides.clear()
         self._is_backward, self._precision = problem.dout is not None, Precision(problem.q.dtype)
@@ -113,23 +123,19 @@ class Plan:
         """Those of another call, the answers first. None if they have other forms than the plan's."""
         root, found = (values, result), []
         try:
-            for path, form in self._paths:
+            for each in self._paths:
+                if isinstance(each, int):
+                    found.append(values[each])
+                    continue
                 x: Any = root
-                for key in path:
+                for key in each[0]:
                     x = x[key]
-                if form is not None and form != (x.shape, x.stride(), x.dtype):
+                if each[1] != (x.shape, x.stride(), x.dtype):
                     return None
                 found.append(x)
         except (AttributeError, LookupError, TypeError):
             return None
         return found
-
-    def query_and_output(self, tensors: list[Tensor]) -> tuple[int, int] | None:
-        """Their addresses."""
-        if "q" not in self._offsets or "out" not in self._offsets:
-            return None
-        (q, after_q), (out, after_out) = self._offsets["q"], self._offsets["out"]
-        return tensors[q].data_ptr() + after_q, tensors[out].data_ptr() + after_out
 
     def verdict(self, incident: Incident) -> Verdict:
         largest = dict.fromkeys(_INPUTS, 0.0)
@@ -175,7 +181,7 @@ class Plan:
         self, problem: Problem, name: str, view: Tensor, held: Held, holdings: Holdings, rule: int
     ) -> None:
         layout = problem.layout(name, view)
-        if name == "lse" and not problem.queries.is_packed:  # Some kernels pad it.
+        if name == "lse" and not problem.queries.is_packed and view.shape[1] > problem.q.shape[1]:  # Padded.
             view = view[:, : problem.q.shape[1]]
         side = self._side(layout, "k" if name in ("k", "v", "dk", "dv") else "q", problem, holdings)
         self._add(_Operand(name, tuple(view.shape), view.dtype, side >= 0), view, held, rule, side)
@@ -193,12 +199,22 @@ class Plan:
         self._offsets.setdefault(operand.name, (len(self._operands), offset))
         self._operands.append(operand)
         self._held.append(held)
-        heads_first = view.stride(2) > view.stride(1)
-        view = view.transpose(1, 2) if heads_first else view
-        steps = [stride for size, stride in zip(view.shape[:3], view.stride(), strict=False) if size > 1]
-        is_vector = view.stride(3) == 1 and not any(each * width % 16 for each in (view.shape[3], *steps))
-        self._fields += [offset, width, _INFINITY[view.dtype], rule, side, heads_first]
-        self._fields += [view.is_contiguous(), is_vector, *view.shape, *view.stride()]
+        (slots, rows, heads, dim), (by_slot, by_row, by_head, by_element) = view.shape, view.stride()
+        if heads_first := by_head > by_row:
+            rows, heads, by_row, by_head = heads, rows, by_head, by_row
+        shape, strides = (slots, rows, heads, dim), (by_slot, by_row, by_head, by_element)
+        is_dense, is_vector, dense_stride = (
+            dim == 1 or by_element == 1,
+            by_element == 1 and not dim * width % 16,
+            dim,
+        )
+        for size, stride in ((heads, by_head), (rows, by_row), (slots, by_slot)):
+            if size > 1:
+                is_dense = is_dense and stride == dense_stride
+                is_vector = is_vector and not stride * width % 16
+                dense_stride *= size
+        self._fields += (offset, width, _INFINITY[view.dtype], rule, side, heads_first, is_dense, is_vector)
+        self._fields += shape + strides
 
     def _side(self, layout: Layout, letter: str, problem: Problem, holdings: Holdings) -> int:
         """Its number, or -1 if the GPU cannot tell which rows it uses."""
@@ -216,7 +232,7 @@ class Plan:
         for _, layout, vectors in filter(None, self._sides.values()):
             assert layout.source is not None
             pages = layout.source.pages
-            sides += [len(layout.lengths), layout.source.unit, 0 if pages is None else pages.shape[1]]
+            sides += [layout.lengths.shape[0], layout.source.unit, 0 if pages is None else pages.shape[1]]
             for vector in vectors:
                 if vector is None:
                     sides += _NOT_GIVEN
@@ -226,9 +242,8 @@ class Plan:
                 sides += [len(self._held), offset, x.element_size(), x.stride(0), x.stride(-1)]
                 self._held.append(held)
         sides += [0] * (_SIDES * _SIDE_FIELDS - len(sides))
-        operands = self._fields + [0] * (MOST_OPERANDS * _OPERAND_FIELDS - len(self._fields))
-        fields = [self.answers, len(self._operands), *sides, *operands]
-        return struct.pack(f"{len(fields)}q", *fields)
+        fields = [self.answers, len(self._operands), *sides, *self._fields]
+        return array.array("q", fields).tobytes().ljust(PACKED_BYTES, b"\0")
 
 
 def _rule_of_answer(problem: Problem, name: str) -> int:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import itertools
 import struct
 import threading
@@ -13,7 +12,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from .driver import THREADS, Driver
-from .plan import MOST_ADDRESSES, MOST_OPERANDS, Incident, Plan
+from .plan import MOST_ADDRESSES, MOST_OPERANDS, PACKED_BYTES, Incident, Plan
 
 Listener = Callable[[Incident], object]
 
@@ -24,6 +23,11 @@ _BOARD_HEAD, _SLOT, _MAILBOX_HEAD, _INCIDENT, _INCIDENTS = 3, 5, 1, 4 + MOST_OPE
 MOST_SPANS = 24
 NO_SPANS = bytes(8 * (1 + 3 * MOST_SPANS))
 _VECTORS_IN_A_BLOCK, _BLOCKS_ON_A_MULTIPROCESSOR, _FEWEST_BLOCKS_IN_A_GRAPH = 4 * THREADS, 2, 32
+# By the number of its addresses, a `Scan`.
+_SCANS = [
+    struct.Struct(f"{len(NO_SPANS)}s{PACKED_BYTES}s{3 + count}Q{8 * (MOST_ADDRESSES - count)}x")
+    for count in range(MOST_ADDRESSES + 1)
+]
 
 
 class Scanner:
@@ -46,7 +50,7 @@ class Scanner:
             self.read_mail()
         slot = next(self._eager_slots)
         self._listeners[slot] = listener
-        self.driver.launch("attn_qa_scan", self._blocks(plan), NO_SPANS + self._call(plan, tensors, slot))
+        self._launch(plan, tensors, slot, NO_SPANS, 1)
         self.expected += 1
 
     def capture(self, plan: Plan, tensors: list[Tensor], listener: Listener, spans: bytes) -> int | None:
@@ -56,8 +60,9 @@ class Scanner:
                 return None
             slot = self._released.pop()
         self._listeners[slot] = listener
-        blocks = max(self._blocks(plan), _FEWEST_BLOCKS_IN_A_GRAPH)  # They may have a snapshot to take.
-        self.driver.launch("attn_qa_scan", blocks, spans + self._call(plan, tensors, slot))
+        self._launch(
+            plan, tensors, slot, spans, _FEWEST_BLOCKS_IN_A_GRAPH
+        )  # They may have a snapshot to take.
         return slot
 
     def release(self, slot: int) -> None:
@@ -100,14 +105,12 @@ class Scanner:
         self.read_mail()
         return finished >= self.expected
 
-    def _blocks(self, plan: Plan) -> int:
-        return min(plan.answer_vectors // _VECTORS_IN_A_BLOCK + 1, self._most_blocks)
-
-    def _call(self, plan: Plan, tensors: list[Tensor], slot: int) -> bytes:
+    def _launch(self, plan: Plan, tensors: list[Tensor], slot: int, spans: bytes, fewest_blocks: int) -> None:
+        blocks = plan.answer_vectors // _VECTORS_IN_A_BLOCK + 1
+        if blocks > self._most_blocks:
+            blocks = self._most_blocks
+        if blocks < fewest_blocks:
+            blocks = fewest_blocks
         addresses = map(Tensor.data_ptr, tensors)
-        return plan.packed + _tail(len(tensors)).pack(self._board, self._mailbox, slot, *addresses)
-
-
-@functools.cache
-def _tail(addresses: int) -> struct.Struct:
-    return struct.Struct(f"{3 + addresses}Q{8 * (MOST_ADDRESSES - addresses)}x")
+        argument = _SCANS[len(tensors)].pack(spans, plan.packed, self._board, self._mailbox, slot, *addresses)
+        self.driver.launch("attn_qa_scan", blocks, argument)

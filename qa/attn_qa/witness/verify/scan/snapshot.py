@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from ...reading.layout import last_offset
 from .scanner import MOST_SPANS, NO_SPANS, Scanner
 
 MOST_STAGED = 96 * 2**20
@@ -101,8 +102,8 @@ class Snapshot:
 
     def _cover(self, x: Tensor) -> _Span:
         """Tensors come by their addresses, and those that overlap share a span."""
-        last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-        start, end = x.data_ptr() // 16 * 16, -(-(x.data_ptr() + (last + 1) * x.element_size()) // 16) * 16
+        after_last = x.data_ptr() + (last_offset(x) + 1) * x.element_size()
+        start, end = x.data_ptr() // 16 * 16, -(-after_last // 16) * 16
         if not self._spans or start >= self._spans[-1].end:
             self._spans.append(_Span(start, end, weakref.ref(x.untyped_storage())))
         self._spans[-1].end = max(self._spans[-1].end, end)
