@@ -2,15 +2,17 @@
 
     python benchmarks/planted_faults.py --seed 1
 
-Each trial is a process of its own, which trains through PyTorch's flash kernel with a fault planted beneath
-it. The seed chooses the answer (the output, dq, dk or dv), the place and the step. Trials run side by side,
-and take about a second each.
+Each trial trains through PyTorch's flash kernel, with a fault planted beneath it. The seed chooses the answer
+(the output, dq, dk or dv), the place and the step. A few processes share the trials, since a GPU is slow to
+take on a new one. Before each trial the verifier is made to forget all calls, and gets a new budget.
 """
 
 import argparse
+import functools
+import gc
 import itertools
 import json
-import multiprocessing.connection
+import multiprocessing
 import os
 import random
 import subprocess
@@ -34,7 +36,9 @@ FAULTS = {
     "late tile": "128 rows are zero, from a late call on",
     "one late tile": "128 rows are zero, in one late call",
 }
-STEPS, STEPS_OF_A_LATE_FAULT, LATE = 20, 260, range(70, 100)
+LATE = range(70, 100)
+# Any other fault is in every call, and has to be caught in the first step.
+STEPS = {"none": 20, "row": 20, "late NaN": LATE.stop, "one late tile": LATE.stop, "late tile": 260}
 JOB = """
 for step in range(steps):
     out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
@@ -101,35 +105,63 @@ def plant(trial: Trial, device: str) -> Any:
     return library
 
 
+def forget_earlier_trials(seed: int) -> None:
+    """The verifier then treats the next call as a process's first, but for having its kernels loaded."""
+    checking, calls = (sys.modules[f"attn_qa_plugin.{name}"] for name in ("checking", "calls"))
+    if (session := checking._session) is None:
+        return
+    for scanner in session.scanners.values():
+        scanner.finish(60)
+    session.hear_from_gpus()
+    session.budget = type(session.budget)(checking.events.SETTINGS["budget"], seed)
+    checking._places.clear()
+    for point in entry_points(calls.EntryPoint):
+        point._check = None
+
+
+@functools.cache
+def entry_points(kind: type) -> list[Any]:
+    return [each for each in gc.get_objects() if type(each) is kind]
+
+
+def run_trials(share: list[Trial], rank: int | None, device: str) -> None:
+    if rank is not None:
+        os.environ.update(RANK=str(rank), WORLD_SIZE="2")
+    for trial in share:
+        forget_earlier_trials(random.Random(trial.seed).randrange(2**31))
+        run_trial(trial, rank, device)
+
+
 def run_trial(trial: Trial, rank: int | None, device: str) -> None:
     import torch
 
-    if rank is not None:
-        os.environ.update(RANK=str(rank), WORLD_SIZE="2")
     library = plant(trial, device) if rank == trial.faulty_rank else None
     torch.manual_seed(random.Random(trial.seed).randrange(2**31))
     batch, heads, key_heads, dim = SIZES.get(trial.tokens, (2, 2, 1, 16))
     shapes = [(batch, trial.tokens, each, dim) for each in (heads, key_heads, key_heads, heads)]
     tensors = (torch.randn(shape, dtype=torch.bfloat16, device=device).transpose(1, 2) for shape in shapes)
     scope = {name: x.requires_grad_() for name, x in zip(("q", "k", "v", "dout"), tensors, strict=True)}
-    steps = STEPS_OF_A_LATE_FAULT if "late" in trial.fault else STEPS if trial.fault in ("none", "row") else 1
+    steps = STEPS.get(trial.fault, 1)
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION):
         # The report names the line of each wrong answer, and so its trial.
         exec(compile(JOB, trial.name, "exec"), scope | {"torch": torch, "steps": steps})
-    del library
+    if library:
+        library._destroy()
 
 
 def work(options: argparse.Namespace) -> None:
     import torch.nn.attention  # noqa: F401  # Once, before the forks.
 
-    running: list[multiprocessing.process.BaseProcess] = []
-    for trial in trials(options):
-        for rank in (0, 1) if trial.fault == "rank" else (None,):
-            while len(alive := [each for each in running if each.is_alive()]) >= options.processes:
-                multiprocessing.connection.wait([each.sentinel for each in alive])
-            arguments = trial, rank, options.device
-            running.append(multiprocessing.get_context("fork").Process(target=run_trial, args=arguments))
-            running[-1].start()
+    alone = [trial for trial in trials(options) if trial.faulty_rank is None]
+    in_ranks = [trial for trial in trials(options) if trial.faulty_rank is not None]
+    shares: list[tuple[list[Trial], int | None]] = [(in_ranks, 0), (in_ranks, 1)]
+    shares += [(alone[first :: options.processes], None) for first in range(options.processes)]
+    running = [
+        multiprocessing.get_context("fork").Process(target=run_trials, args=(share, rank, options.device))
+        for share, rank in shares
+    ]
+    for process in running:
+        process.start()
     for process in running:
         process.join()
     sys.exit(any(process.exitcode for process in running))
@@ -140,7 +172,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--trials", type=int, default=5, help="of each fault at each size")
     parser.add_argument("--tokens", type=int, nargs="+", default=list(SIZES))
-    parser.add_argument("--processes", type=int, default=8)
+    parser.add_argument("--processes", type=int, default=3, help="besides the two ranks")
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--work", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()

@@ -55,8 +55,10 @@ def gpt2(options: Namespace) -> Step:
         first = torch.randint(VOCABULARY, (batch, 1), device=options.device)
         text = (first + torch.arange(length + 1, device=options.device)) % 1000  # counting can be learnt
         with torch.autocast(options.device, torch.bfloat16), sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-            logits = body(words(text[:, :-1]) + places.weight) @ words.weight.T
-            loss = cross_entropy(logits.flatten(0, 1), text[:, 1:].flatten())
+            hidden = body(words(text[:, :-1]) + places.weight).flatten(0, 1)
+            # In parts, so that three such jobs fit into 80 GB.
+            parts = zip(hidden.chunk(4), text[:, 1:].flatten().chunk(4), strict=True)
+            loss = torch.stack([cross_entropy(x @ words.weight.T, labels) for x, labels in parts]).mean()
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
