@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import torch
 
-from ..reading.errors import is_out_of_memory
+from ..reading.errors import OUT_OF_MEMORY
 
 _SMALL = 2**29  # Bytes. A case that needs no more is simply run.
 _LEFT_FREE = 3 * 2**30  # For the libraries' own allocations, and for the neighbours.
@@ -18,6 +18,16 @@ _MOST_OF_THE_GPU = 0.6
 
 class TooLarge(Exception):
     """Waiting for the GPU to empty would not help."""
+
+
+def is_exhausted(error: BaseException | None) -> bool:
+    if error is None:
+        return False
+    return (
+        isinstance(error, MemoryError)
+        or bool(OUT_OF_MEMORY.search(str(error)))
+        or is_exhausted(error.__cause__)
+    )
 
 
 @contextlib.contextmanager
@@ -43,7 +53,7 @@ def reserved(need: int, device: str) -> Iterator[None]:
         yield
     except Exception as error:
         # An extension may replace the allocator's error with one of its own.
-        if not (is_out_of_memory(error) or _refusals() > refusals):
+        if not (is_exhausted(error) or _refusals() > refusals):
             raise
         if torch.cuda.mem_get_info()[0] > fair:
             raise TooLarge("it takes far more memory than its inputs and results") from None

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from .. import events
-from ..reading.errors import Unverifiable, WrongForm, is_out_of_memory
+from ..reading.errors import Unverifiable, WrongForm
 from . import judging, kit, memory, program, promises
 from .case import Case
 from .subject import Subject
@@ -46,7 +46,7 @@ class Trial:
         except _Raised as raised:
             answer = self._refusal(raised.__cause__ or raised)
         except Exception as error:
-            is_exhausted = is_out_of_memory(error)
+            is_exhausted = memory.is_exhausted(error)
             answer = (
                 {"status": "no room"} if is_exhausted else {"status": "error", "reason": _traceback(error)}
             )
@@ -108,7 +108,7 @@ class Trial:
         return None
 
     def _refusal(self, error: BaseException) -> Answer:
-        if is_out_of_memory(error):
+        if memory.is_exhausted(error):
             return {"status": "no room"}
         declines_with = self._subject.declines_with
         if declines_with and (type(error).__name__ != declines_with or error.__cause__):

@@ -9,10 +9,9 @@ OUT_OF_MEMORY = re.compile(
 """torch, cuBLAS, cuDNN, the driver, Python and C++ each have their own words for it."""
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, MemoryError) or OUT_OF_MEMORY.search(str(error)):
-        return True
-    return error.__cause__ is not None and is_out_of_memory(error.__cause__)
+def is_out_of_memory(error: Exception) -> bool:
+    """As torch says it. A check that raises Python's own MemoryError has a fault."""
+    return isinstance(error, RuntimeError) and bool(OUT_OF_MEMORY.search(str(error)))
 
 
 def short_message(error: Exception) -> str:
