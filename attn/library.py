@@ -15,7 +15,6 @@ from torch import Tensor
 
 from attn import torch_private
 from attn.backends import BACKENDS
-from attn.backends.keeping import nothing_kept
 from attn.errors import BackendError
 from attn.execution import kernels, leveling, unread
 from attn.execution.arrangement import CacheLengths, over_cache
@@ -25,7 +24,7 @@ from attn.execution.sinks import sinks_gradient
 from attn.execution.step import Step
 from attn.selection import dispatch
 from attn.spec.call import Call, Extent, Offsets, lse_shape
-from attn.spec.lengths import RawLengths, unread_cache
+from attn.spec.lengths import Packing, in_operator, with_trailing_tokens
 from attn.spec.operands import Operands
 from attn.spec.options import Options
 
@@ -105,7 +104,7 @@ def require(values: Tensor, condition: Tensor, message: str) -> Tensor:
     return values.clone()
 
 
-@nothing_kept()
+@in_operator()
 def _results(given: dict[str, Any]) -> tuple[Tensor, ...]:
     if torch_private.is_in_forward_mode():  # an operator is shown no tangent, so it cannot tell more
         raise NotImplementedError(NO_TRANSFORMS)
@@ -113,8 +112,8 @@ def _results(given: dict[str, Any]) -> tuple[Tensor, ...]:
         out, lse = _read_cache(given)
         return out.contiguous(), lse.contiguous(), out.new_zeros(2, dtype=torch.int64)  # it has no backward
     plan, operands, offsets = _plan(given)
-    backend = dispatch.announce(plan)
-    out, lse, seeds, leveled = Layer(plan).bound(operands).forward(backend, operands, offsets)
+    backend, launch = dispatch.announce(plan), Layer(plan).bound(operands).launch
+    out, lse, seeds, leveled = leveling.forward(backend, operands, plan.call, offsets, launch)
     if seeds is not None and seeds.dim() > 1:
         raise BackendError("this call is too large for one launch, so its dropout needs an eager call")
     ran = _backends_that_ran(plan.call, given["backend"])
@@ -141,7 +140,7 @@ def backward_with_mask(*arguments: Any) -> tuple[Tensor, ...]:
     return _gradients(*arguments)
 
 
-@nothing_kept()
+@in_operator()
 def _gradients(dout: Tensor, out: Tensor, lse: Tensor, seeds: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     given = _by_name(arguments[: len(_NAMES)])
     if given["used_kv"] is not None:
@@ -151,7 +150,7 @@ def _gradients(dout: Tensor, out: Tensor, lse: Tensor, seeds: Tensor, *arguments
     backend, call = BACKENDS[_backend_of_forward(plan.call, given["backend"], seeds)], plan.call
     if (levels := leveling.buffer(backend, operands, call)) is not None:
         if leveled is None:  # a stored program, whose forward did not keep it
-            leveled = leveling.forward(backend, operands, call._replace(dropout_p=0.0), offsets)[3]
+            leveled = leveling.forward(backend, operands, call._replace(dropout_p=0.0), offsets, None)[3]
         lse = leveled
     saved = out, lse, torch.cat([seeds[:1], seeds[1:] % 2**_OFFSET_BITS]) if call.dropout_p else None
     dmask = kernels.mask_gradient_buffer(operands, call)
@@ -250,17 +249,13 @@ def _records(given: dict[str, Any]) -> tuple[Operands, Options]:
 def _read_cache(given: dict[str, Any]) -> tuple[Tensor, Tensor]:
     (operands, options), forced, cu_q = _records(given), given["backend"], given["cu_q"]
     used, max_kv, max_q = given["used_kv"], given["max_kv"], None if cu_q is None else given["max_q"]
-    layer = over_cache(
-        operands,
-        CacheLengths(used, max_kv, cu_q, max_q),
-        lambda operands, extent: dispatch.plan_for(operands, options, extent, True, forced),
-    )
-    if layer is None:
-        raw = RawLengths(cu_seqlens_q=cu_q, seqlens_kv=used, max_seqlen_kv=max_kv)
-        lengths = raw if used.is_cpu else unread_cache(raw._replace(max_seqlen_q=max_q), used.device)
-        operands = operands._replace(used_kv=None)
-        layer = Step().layer(operands, options, lengths, True, forced)
-    return layer.bound(operands).run(operands, True)
+    plan = functools.partial(dispatch.plan_for, options=options, needs_lse=True, forced=forced)
+    if (layer := over_cache(operands, CacheLengths(used, max_kv, cu_q, max_q), plan)) is not None:
+        return layer.bound(operands).run(operands, True)
+    packing = Packing(cu_seqlens_q=cu_q, seqlens_kv=used, max_seqlen_q=max_q, max_seqlen_kv=max_kv)
+    packing = with_trailing_tokens(packing)  # the graph has checked the queries' offsets
+    operands = operands._replace(used_kv=None)
+    return Step().layer(operands, options, packing, True, forced).run(operands, True)
 
 
 def _plan(given: dict[str, Any]) -> tuple[dispatch.Plan, Operands, Offsets | None]:
@@ -274,5 +269,5 @@ def _plan(given: dict[str, Any]) -> tuple[dispatch.Plan, Operands, Offsets | Non
         extent = Extent.unread(len(cu_q) - 1, min(given["max_q"], len(q)), min(given["max_kv"], len(k)))
         offsets = Offsets(cu_q, cu_kv, None, None, extent)
     covered = offsets and offsets.extent
-    plan = dispatch.plan_for(operands, options, covered, True, given["backend"], given["needs_grad"])
+    plan = dispatch.plan_for(operands, covered, options, True, given["backend"], given["needs_grad"])
     return plan, operands, offsets

@@ -6,7 +6,6 @@ import numbers
 import operator
 from typing import Any
 
-import torch
 from torch import SymFloat, SymInt, Tensor
 from torch.nn.functional import pad
 
@@ -83,27 +82,21 @@ def attend(
         q, k, v = (pad(x, (0, -x.shape[-1] % 8)) for x in (q, k, v))
         out, lse = attend(q, k, v, needs_lse, options)
         return out[..., :dim_v], lse
-    if options["num_splits"] is not None and not torch.compiler.is_compiling():
-        try:
-            return _attend(q, k, v, needs_lse, options)
-        except BackendError:  # to FA2 it is a matter of speed, and most backends take no number
-            options = options | {"num_splits": None}
-    return _attend(q, k, v, needs_lse, options)
-
-
-def _attend(
-    q: Tensor, k: Tensor, v: Tensor, needs_lse: bool, options: dict[str, Any]
-) -> tuple[Tensor, Tensor | None]:
-    if needs_lse:
-        return attention(q, k, v, return_lse=True, **options)
-    return attention(q, k, v, **options), None
+    try:
+        if needs_lse:
+            return attention(q, k, v, return_lse=True, **options)
+        return attention(q, k, v, **options), None
+    except BackendError:
+        if options["num_splits"] is None:
+            raise
+    # To FA2 it is a matter of speed, and most backends take no number.
+    return attend(q, k, v, needs_lse, options | {"num_splits": None})
 
 
 def _window(window: Any) -> Any:
     """To FA2, any negative side is open."""
-    if window is not None and not isinstance(window, (tuple, list)) and hasattr(window, "tolist"):
+    if hasattr(window, "tolist"):
         window = window.tolist()
     if not isinstance(window, (tuple, list)):
         return window
-    sides = [scalar(side) for side in window]
-    return [-1 if isinstance(side, int) and side < 0 else side for side in sides]
+    return [-1 if isinstance(side, int) and side < 0 else side for side in map(scalar, window)]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import SymInt, Tensor
 
+from attn import torch_private
 from attn.compat.arguments import scalar
 from attn.execution import unread
 from attn.execution.step import shared
@@ -42,7 +43,7 @@ class Cache(NamedTuple):
             lengths = k.new_full((batch,), count, dtype=torch.int32)  # type: ignore[arg-type]
         for name, x in (("cache_seqlens", lengths), ("cache_batch_idx", rows), ("cache_leftpad", leftpad)):
             _check_integers(name, x, k, batch)
-        name, present = ("k_cache", len(k)) if table is None else ("block_table", len(table))
+        name, present = ("k_cache", k.shape[0]) if table is None else ("block_table", table.shape[0])
         if rows is None and (present < batch or (present > batch and table is not None)):
             raise ValueError(f"{name} has {present} rows, but the batch has {batch} sequences")
         return Cache(k, v, lengths, rows, leftpad, table)
@@ -64,7 +65,7 @@ class Cache(NamedTuple):
         """Check the values, before anything is written by them. A GPU's are read once while unchanged."""
         if not may_read(self.k.device):
             return self._checked_unread(new, last_rotated)
-        read = shared(self.lengths, self.rows, self.leftpad, self.table).read
+        read = shared(*self[2:]).read
         if (question := ("cache", self.k.shape[:2], new, last_rotated)) in read:
             return self._checked_unread(new, last_rotated)
         lengths = self.lengths.tolist()
@@ -113,7 +114,19 @@ class Cache(NamedTuple):
         if self.table is not None and not may_read(k.device):
             page = unread.within(page.flatten(), self.k.shape[0] - 1, "block_table").view_as(page)
         self.k[page, slot], self.v[page, slot] = k, v
-        return Cache(self.k, self.v, self.lengths + k.shape[1], *self[3:])
+        return Cache(self.k, self.v, self._grown(k.shape[1]), *self[3:])
+
+    def _grown(self, new: int) -> Tensor:
+        """The lengths with `new` tokens. A step's layers get one tensor, so `attention` reads it once."""
+        if not may_read(self.k.device):
+            return self.lengths + new
+        read, name = shared(*self[2:]).read, ("grown", new, torch_private.current_stream(self.k.device))
+        if name not in read:
+            with torch.inference_mode(False):  # where writes are counted
+                read[name] = torch.empty_like(self.lengths)
+        grown: Tensor = read[name]
+        torch.add(self.lengths, new, out=grown.data)  # uncounted, as any change of the lengths then was
+        return grown
 
     def for_attention(self, needs_table: bool) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
         """k, v, `block_table` and `seqlens_kv`."""
@@ -128,7 +141,8 @@ class Cache(NamedTuple):
                 lengths - leftpad,
             )
         if table is None and rows is None and not needs_table:
-            return k[: len(lengths)], v[: len(lengths)], None, lengths
+            batch = lengths.shape[0]
+            return (k, v, None, lengths) if k.shape[0] == batch else (k[:batch], v[:batch], None, lengths)
         return k, v, self._pages(), lengths
 
     def _pages(self) -> Tensor:

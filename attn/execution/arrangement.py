@@ -40,43 +40,43 @@ class CacheLengths(NamedTuple):
 
 def live(operands: Operands, options: Options, raw: RawLengths, plan: Planner) -> Layer | None:
     """None unless a kernel takes the caller's tensors as they lie on the GPU."""
-    if not operands.q.is_cuda:
+    if not operands.q.is_cuda or raw.seqlens_q is not None:
         return None
     return (_live_cache if _is_cache(operands, options) else _live_offsets)(operands, raw, plan)
 
 
 def of_packing(operands: Operands, options: Options, packing: Packing, plan: Planner) -> Layer:
     paged, is_read = operands.block_table is not None, packing.offsets is not None
-    cache = cache_lengths(packing, operands) if _is_cache(operands, options) else None
+    cache = cache_lengths(packing, operands, options)
     if cache is not None and (layer := over_cache(operands, cache, plan)):
         # The kernel gets the Packing's own copy of lengths that were read, but the caller's table.
         return layer._replace(checks=() if is_read and not paged else layer.checks, is_reusable=is_read)
     offsets, padding = place(packing, operands)
     chosen = plan(operands, offsets and offsets.extent)
-    if paged:  # its keys are gathered by the table's present values
-        return Layer(chosen, offsets, padding)
-    if padding is not None and (warning := _one_padded_side(packing, operands, chosen.call)):
+    warning = None if padding is None or paged else _one_padded_side(packing, operands, chosen.call)
+    if warning is not None:
         warnings.warn(warning, stacklevel=caller_level())
-        return Layer(chosen, offsets, padding)
-    return Layer(chosen, offsets, padding, is_reusable=is_read)
+    # Pages are gathered by the table's present values.
+    return Layer(chosen, offsets, padding, is_reusable=is_read and not paged and warning is None)
 
 
 def _is_cache(operands: Operands, options: Options) -> bool:
+    q, k = operands.q, operands.k
     if operands.block_table is not None:
         return True
-    return may_be_cache(operands, options) and operands.q.shape[1] < operands.k.shape[1]
+    may_be = q.dim() == 4 and not (options.dropout_p or operands.needs_grad())
+    # Comparing the two lengths would constrain an exported program. The operator serves either way.
+    return may_be and (torch.compiler.is_exporting() or q.shape[1] < k.shape[1])
 
 
-def may_be_cache(operands: Operands, options: Options) -> bool:
-    return operands.q.dim() == 4 and not (options.dropout_p or operands.needs_grad())
-
-
-def cache_lengths(packing: Packing, operands: Operands) -> CacheLengths | None:
+def cache_lengths(packing: Packing, operands: Operands, options: Options) -> CacheLengths | None:
     """None unless the keys alone are padded, or paged."""
     q, query, key = operands.q, packing.q, packing.kv
     if key is None or (operands.block_table is None and key.fills(operands.k.shape)):
         return None
     if query is not None and (query.starts is not None or (q.dim() == 4 and not query.fills(q.shape))):
+        return None
+    if not _is_cache(operands, options):
         return None
     used = key.cu.diff() if key.lengths is None else key.lengths
     if query is None or q.dim() == 4:
@@ -88,8 +88,7 @@ def cache_lengths(packing: Packing, operands: Operands) -> CacheLengths | None:
 def over_cache(operands: Operands, lengths: CacheLengths, plan: Planner) -> Layer | None:
     """None if no backend reads it in place."""
     (used, max_kv, cu_q, max_q), q, table = lengths, operands.q, operands.block_table
-    room = operands.k.shape[1] * (1 if table is None else table.shape[1])
-    max_kv = room if max_kv is None else min(max_kv, room)
+    max_kv = operands.room() if max_kv is None else min(max_kv, operands.room())
     max_q = q.shape[-3] if max_q is None else min(max_q, q.shape[-3])
     extent = Extent.of_cache(used.shape[0], max_q, max_kv, packed=cu_q is not None)
     operands = Operands(*operands[:3], used, *operands[4:])
@@ -109,17 +108,15 @@ def over_cache(operands: Operands, lengths: CacheLengths, plan: Planner) -> Laye
 
 def _live_cache(operands: Operands, raw: RawLengths, plan: Planner) -> Layer | None:
     q, table = operands.q, operands.block_table
-    cu_q, cu_kv, seqlens_q, used, max_q, max_kv = raw
-    if cu_kv is not None or seqlens_q is not None or not _is_live(used, q, (torch.int32, torch.int64)):
+    cu_q, cu_kv, _, used, max_q, max_kv = raw
+    if cu_kv is not None or not _is_live(used, q, (torch.int32, torch.int64)):
         return None
     if used.shape[0] != (q if table is None else table).shape[0] or not (max_kv is None or _is_bound(max_kv)):
         return None
-    if q.dim() == 4 and (cu_q is not None or max_q is not None):
-        return None
-    if q.dim() == 3 and not (_is_live(cu_q, q, (torch.int32,)) and _is_bound(max_q)):
-        return None
-    assert cu_q is None or isinstance(cu_q, Tensor)
-    if cu_q is not None and cu_q.shape[0] != used.shape[0] + 1:
+    if q.dim() == 4:
+        if cu_q is not None or max_q is not None:
+            return None
+    elif not (_is_live(cu_q, q, (torch.int32,)) and _is_bound(max_q) and cu_q.shape[0] == used.shape[0] + 1):
         return None
     check_slopes_batch(operands.alibi_slopes, used.shape[0])
     narrow = as_int32(used)
@@ -132,10 +129,10 @@ def _live_cache(operands: Operands, raw: RawLengths, plan: Planner) -> Layer | N
 def _live_offsets(operands: Operands, raw: RawLengths, plan: Planner) -> Layer | None:
     """Offsets as FlashAttention takes them: int32 prefix sums on the GPU, with their bounds."""
     q, k = operands.q, operands.k
-    cu_q, cu_kv, seqlens_q, seqlens_kv, max_q, max_kv = raw
+    cu_q, cu_kv, _, seqlens_kv, max_q, max_kv = raw
     if cu_kv is None:
         cu_kv, max_kv = cu_q, max_q if max_kv is None else max_kv
-    if q.dim() != 3 or seqlens_q is not None or seqlens_kv is not None or not may_read(q.device):
+    if q.dim() != 3 or seqlens_kv is not None or not may_read(q.device):
         return None
     if not (_is_live(cu_q, q, (torch.int32,)) and _is_live(cu_kv, q, (torch.int32,))):
         return None

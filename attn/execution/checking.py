@@ -44,8 +44,7 @@ def begin_check(raw: RawLengths, operands: Operands) -> Callable[[], None]:
     def finish() -> None:
         arrived.synchronize()
         on_host: dict[str, Any] = {name: copies.get(id(x), x) for name, x in raw.given().items()}
-        room = rows_kv[-1] * (1 if table is None else table.shape[1])
-        if (lengths := _fitting_cache_lengths(on_host, room)) is None:
+        if (lengths := _fitting_cache_lengths(on_host, operands.room())) is None:
             packing = Packing(**on_host, device="cpu")
             if table is None:
                 packing.check_rows(rows_q, rows_kv)

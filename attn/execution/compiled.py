@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor
 
-from attn.execution.arrangement import cache_lengths, may_be_cache
+from attn.execution.arrangement import cache_lengths
 from attn.execution.checking import checked_packing
 from attn.execution.padding import place
 from attn.spec.call import Extent, Offsets
@@ -19,23 +18,16 @@ def attend(
 ) -> tuple[Tensor, Tensor]:
     from attn import library  # registering operators takes time that eager programs need not spend
 
-    paged = operands.block_table is not None
-    check_agreement(operands.metadata(), paged)
+    check_agreement(operands.metadata(), paged=operands.block_table is not None)
     needs_grad = operands.needs_grad()
-    offsets = padding = None
-    longest = None
+    offsets = padding = longest = None
     if lengths is not None:
-        q, k = operands.q, operands.k
         packing = checked_packing(lengths, operands)
-        cache = cache_lengths(packing, operands) if paged or may_be_cache(operands, options) else None
-        # Comparing the two lengths would constrain an exported program. The operator serves either way.
-        if cache is not None and (paged or torch.compiler.is_exporting() or q.shape[1] < k.shape[1]):
-            operands, longest = operands._replace(used_kv=cache.used_kv), cache.max_kv
-            if longest is None and operands.block_table is not None:
-                longest = operands.block_table.shape[1] * k.shape[1]
+        if (cache := cache_lengths(packing, operands, options)) is not None:
+            operands = operands._replace(used_kv=cache.used_kv)
+            longest = operands.room() if cache.max_kv is None else cache.max_kv
             if cache.cu_q is not None:
-                assert longest is not None
-                max_q = q.shape[0] if cache.max_q is None else cache.max_q
+                max_q = operands.q.shape[0] if cache.max_q is None else cache.max_q
                 extent = Extent.of_cache(cache.used_kv.shape[0], max_q, longest, packed=True)
                 offsets = Offsets(cache.cu_q, cache.cu_q, None, None, extent)
         else:

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from attn.backends.base import NO_LSE, Backend, Capacity, Forward, Gradients
 from attn.backends.decoding.backend import Triton
-from attn.execution.sinks import add_sinks_
 from attn.execution.splitting import must_split, split
 from attn.spec.call import Call, Offsets, lse_shape
 from attn.spec.operands import Operands
@@ -21,7 +20,7 @@ Bound: TypeAlias = Callable[[Operands, Offsets | None], Forward | None]
 
 
 def bind(backend: Backend, operands: Operands, call: Call) -> Bound | None:
-    """`forward`, without sinks, for any tensors with these sizes and strides. It holds none of them.
+    """`forward` for any tensors with these sizes and strides. It holds none of them.
 
     None if there is more to do than one launch on the current GPU.
     """
@@ -56,9 +55,6 @@ def forward(
     backend: Backend, operands: Operands, call: Call, offsets: Offsets | None, levels: Tensor | None = None
 ) -> Forward:
     """On whichever of the process's GPUs holds the tensors. A call that is split has seeds for each part."""
-    if operands.sinks is not None:
-        out, lse, seeds = forward(backend, operands._replace(sinks=None), call, offsets)
-        return *add_sinks_(out, lse, operands.sinks), seeds
     if call.extent.is_empty:
         return *_unseen(operands.q, call), None
     if call.gpu is not None and call.device.index != torch.cuda.current_device():

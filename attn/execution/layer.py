@@ -13,9 +13,9 @@ from attn.backends.base import Backend
 from attn.execution import kernels, leveling
 from attn.execution.derivatives import first_order
 from attn.execution.padding import Padding
-from attn.execution.sinks import add_sinks_, sinks_gradient
+from attn.execution.sinks import sinks_gradient
 from attn.selection import dispatch
-from attn.spec.call import Offsets
+from attn.spec.call import Call, Offsets
 from attn.spec.operands import Operands
 
 
@@ -47,27 +47,14 @@ class Layer(NamedTuple):
         backend = dispatch.announce(self.plan)
         for check in self.checks:
             check()
-        call, offsets = self.plan.call, self.offsets
-        if not call.needs_grad:
-            out, lse, _, _ = self.forward(backend, self.for_kernel(operands), offsets)
+        call, offsets, operands = self.plan.call, self.offsets, self.for_kernel(operands)
+        if call.needs_grad:
+            out, lse = _Attention.apply(backend, call, _copied(offsets), self.launch, *operands)
         else:
-            if offsets is not None and call.extent.bounded:
-                offsets = _copied(offsets)
-            out, lse = _Attention.apply(self, backend, offsets, *self.for_kernel(operands))
+            out, lse, _, _ = leveling.forward(backend, operands, call, offsets, self.launch)
         if self.finish_check is not None:
             self.finish_check()
         return (out, lse) if self.padding is None else self.padding.restore(out, lse, needs_lse)
-
-    def forward(
-        self, backend: Backend, operands: Operands, offsets: Offsets | None
-    ) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
-        """The results of `leveling.forward`, by the short way if there is one."""
-        if self.launch is None or (found := self.launch(operands, offsets)) is None:
-            return leveling.forward(backend, operands, self.plan.call, offsets)
-        out, lse, seeds = found
-        if operands.sinks is not None:
-            out, lse = add_sinks_(out, lse, operands.sinks)
-        return out, lse, seeds, lse
 
     def for_kernel(self, operands: Operands) -> Operands:
         if self.used_kv is not None:
@@ -75,8 +62,10 @@ class Layer(NamedTuple):
         return operands if self.padding is None else self.padding.remove(operands)
 
 
-def _copied(offsets: Offsets) -> Offsets:
+def _copied(offsets: Offsets | None) -> Offsets | None:
     """The caller may fill its own tensors with the next batch before backward."""
+    if offsets is None or not offsets.extent.bounded:
+        return offsets
     cu_q = offsets.cu_q.clone()
     return offsets._replace(cu_q=cu_q, cu_kv=cu_q if offsets.extent.square else offsets.cu_kv.clone())
 
@@ -84,10 +73,9 @@ def _copied(offsets: Offsets) -> Offsets:
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, layer: Layer, backend: Backend, offsets: Offsets | None, *tensors: Any
+        ctx: Any, backend: Backend, call: Call, offsets: Offsets | None, launch: Any, *tensors: Any
     ) -> tuple[Tensor, Tensor]:
-        call = layer.plan.call
-        out, lse, seeds, leveled = layer.forward(backend, Operands(*tensors), offsets)
+        out, lse, seeds, leveled = leveling.forward(backend, Operands(*tensors), call, offsets, launch)
         ctx.plan = backend, call, offsets
         ctx.save_for_backward(out, lse, seeds, None if leveled is lse else leveled, *tensors)
         ctx.set_materialize_grads(False)
@@ -110,6 +98,6 @@ class _Attention(torch.autograd.Function):
             dsinks = None
             if operands.sinks is not None and operands.sinks.requires_grad:
                 dsinks = sinks_gradient(operands.sinks, dout, out, lse, dlse, offsets and offsets.cu_q)
-            return None, None, None, *Operands(dq, dk, dv, sinks=dsinks, attn_mask=dmask)
+            return None, None, None, None, *Operands(dq, dk, dv, sinks=dsinks, attn_mask=dmask)
 
         return first_order(gradients, out, dout, dlse)

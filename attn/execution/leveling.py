@@ -29,15 +29,16 @@ def buffer(backend: Backend, operands: Operands, call: Call) -> Tensor | None:
 
 
 def forward(
-    backend: Backend, operands: Operands, call: Call, offsets: Offsets | None
+    backend: Backend, operands: Operands, call: Call, offsets: Offsets | None, launch: kernels.Bound | None
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
-    """The results of `kernels.forward`, and the LSE that `kernels.backward` needs."""
+    """The results of `launch` or `kernels.forward`, with sinks, and the LSE that `kernels.backward` needs."""
     levels, sinks = buffer(backend, operands, call), operands.sinks
-    if levels is None:
-        out, lse, seeds = kernels.forward(backend, operands, call, offsets)
-        return out, lse, seeds, lse
-    out, leveled, seeds = kernels.forward(backend, operands._replace(sinks=None), call, offsets, levels)
-    if not call.needs_lse:
+    if launch is None or (found := launch(operands, offsets)) is None:
+        found = kernels.forward(backend, operands._replace(sinks=None), call, offsets, levels)
+    out, leveled, seeds = found
+    if levels is None or not call.needs_lse:
+        if sinks is not None:
+            out, leveled = add_sinks_(out, leveled, sinks)
         return out, leveled, seeds, leveled
     lse = (leveled + levels[..., 0]).to(call.lse_dtype)
     if sinks is not None:

@@ -7,7 +7,7 @@ padded rows unwritten. Gathering the real tokens first gives every backend tight
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -105,9 +105,8 @@ class Padding(NamedTuple):
         return self.q.scatter(out, 0.0), self.q.scatter(lse.mT, -math.inf).mT if needs_lse else lse
 
 
-class Placement(NamedTuple):
-    offsets: Offsets | None  # None when the input is dense and all of it is real
-    padding: Padding | None  # None when the tensors can go to a kernel as they are
+# No offsets for dense input that is all real, and no padding for tensors that a kernel takes as they are.
+Placement: TypeAlias = tuple[Offsets | None, Padding | None]
 
 
 def place(packing: Packing, operands: Operands) -> Placement:
@@ -122,12 +121,12 @@ def place(packing: Packing, operands: Operands) -> Placement:
         query = _dense_side(packing.q, rows_q, packing.device)
         key = _dense_side(packing.kv, rows_kv, packing.device)
     if query.starts is None and key.starts is None:
-        return Placement(offsets_of(query, key, rows_q[0], rows_kv[0]) if len(rows_q) == 1 else None, None)
+        return offsets_of(query, key, rows_q[0], rows_kv[0]) if len(rows_q) == 1 else None, None
     places_q = _places(query, rows_q)
     alike = query.host_cu is not None and (query.host_cu, query.host_starts) == (key.host_cu, key.host_starts)
     alike = alike and rows_q == rows_kv and (query.starts is None) == (key.starts is None)
     padding = Padding(places_q, places_q if alike else _places(key, rows_kv))
-    return Placement(offsets_of(query, key, rows_q[-1], rows_kv[-1]), padding)
+    return offsets_of(query, key, rows_q[-1], rows_kv[-1]), padding
 
 
 def _place_pages(packing: Packing, rows_q: tuple[int, ...], table: Tensor, k: Tensor) -> Placement:
@@ -148,7 +147,7 @@ def _place_pages(packing: Packing, rows_q: tuple[int, ...], table: Tensor, k: Te
     position, surplus = tokens - key.cu[sequence], tokens >= key.cu[-1]
     page = table[sequence, (position // page_size).masked_fill(surplus, 0)].masked_fill(surplus, 0)
     keys = PagePlaces(page, position % page_size, surplus if key.host_cu is None else None)
-    return Placement(offsets_of(query, key, rows_q[-1], room), Padding(_places(query, rows_q), keys))
+    return offsets_of(query, key, rows_q[-1], room), Padding(_places(query, rows_q), keys)
 
 
 def _dense_side(side: Side | None, shape: tuple[int, ...], device: torch.device) -> Side:

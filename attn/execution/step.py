@@ -18,7 +18,6 @@ from attn.execution import arrangement
 from attn.execution.checking import begin_check, checked_packing
 from attn.execution.layer import Layer
 from attn.selection import dispatch
-from attn.spec.call import Extent
 from attn.spec.lengths import Lengths, Packing, RawLengths, may_read
 from attn.spec.operands import Operands
 from attn.spec.options import Options
@@ -62,19 +61,17 @@ class Step:
         layer = self._layers.get(kind)
         if layer is not None and layer.plan.is_usable():
             return layer
-
-        def plan(operands: Operands, extent: Extent | None) -> dispatch.Plan:
-            return dispatch.plan_for(operands, options, extent, needs_lse, forced)
-
+        plan = functools.partial(dispatch.plan_for, options=options, needs_lse=needs_lse, forced=forced)
         if lengths is None:
             layer = Layer(plan(operands, None), is_reusable=True)
-        elif isinstance(lengths, Packing):
-            layer = arrangement.of_packing(operands, options, self.packing(lengths, operands), plan)
-        elif (layer := arrangement.live(operands, options, lengths, plan)) is not None:
+        elif isinstance(lengths, RawLengths) and (
+            layer := arrangement.live(operands, options, lengths, plan)
+        ):
             layer = self._read_once(layer, operands, lengths)
         else:
             layer = arrangement.of_packing(operands, options, self.packing(lengths, operands), plan)
-            layer = layer._replace(is_reusable=False)
+            if isinstance(lengths, RawLengths):  # that Packing is a copy
+                layer = layer._replace(is_reusable=False)
         layer = layer.bound(operands)
         if layer.is_reusable:
             if len(self._layers) >= _MOST_KINDS:
@@ -119,11 +116,11 @@ class Step:
 
 
 def step_of(operands: Operands, lengths: Lengths | None) -> Step:
-    """Nothing is kept from a capture, or given to one: its graph owns all the memory that it uses."""
+    """No tensor is kept from a capture, or given to one: its graph must own the memory that it uses."""
+    if lengths is None:  # its layers hold no tensor
+        return _recent()
     if not may_read(operands.q.device):
         return Step()
-    if lengths is None:
-        return _recent()
     if isinstance(lengths, RawLengths):
         return shared(operands.block_table, *lengths)
     return shared(operands.block_table, lengths)

@@ -28,7 +28,7 @@ def check(condition: Tensor, message: str) -> None:
 def within(values: Tensor, most: int, name: str) -> Tensor:
     """(batch,) integers, which must be from 0 to `most`."""
     if kernels := _kernels_for(values):
-        kernels.check_rows(values, most)
+        kernels.check_rows(values, most, None, 0, 0)
         return values
     return _required(values, ((values >= 0) & (values <= most)).all(), f"{name} is out of range")
 

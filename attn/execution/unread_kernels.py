@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,39 +12,29 @@ from torch import Tensor
 from attn import torch_private
 from attn.backends.decoding.kernel import ASSERTING, assert_pages
 
+_compiled: dict[tuple[object, ...], Any] = {}
+
 
 def check_offsets(cu: Tensor, longest: int, least_tokens: int, tokens: int) -> None:
-    _launcher("offsets", cu.device, cu.dtype)(1, cu, None, cu.numel() - 1, longest, least_tokens, tokens)
+    _launch(_offsets, 1, cu, None, cu.numel() - 1, longest, least_tokens, tokens)
 
 
-def check_rows(
-    used: Tensor, most: int, table: Tensor | None = None, pages: int = 0, page_size: int = 0
-) -> None:
-    if table is None:
-        _launcher("range", used.device, used.dtype)(1, used, None, used.numel(), most)
-    elif rows := used.numel():
-        _launcher("paged", used.device, used.dtype)(
-            rows, used, table, most, table.stride(0), pages, page_size
-        )
+def check_rows(used: Tensor, most: int, table: Tensor | None, pages: int, page_size: int) -> None:
+    if rows := used.numel():
+        _launch(_rows, rows, used, table, most, 0 if table is None else table.stride(0), pages, page_size)
 
 
-@functools.cache
-def _launcher(name: str, device: torch.device, dtype: torch.dtype) -> Callable[..., None]:
+def _launch(kernel: Any, programs: int, values: Tensor, table: Tensor | None, *numbers: int) -> None:
     """Triton looks at every argument to find the compiled kernel. Here that is done only once."""
-    kernel = {"offsets": _offsets, "range": _range, "paged": _paged}[name]
-    compiled: Any = None
-
-    def launch(programs: int, values: Tensor, table: Tensor | None, *numbers: int) -> None:
-        nonlocal compiled
-        if compiled is None or device.index != torch_private.current_device():
-            with torch.cuda.device(device):
-                compiled = kernel[(programs,)](values, table, *numbers, **ASSERTING)
-            return
-        how = (torch_private.current_stream(device), compiled.function, compiled.packed_metadata)
-        addresses = (values.data_ptr(), None if table is None else table.data_ptr())
-        compiled.run(programs, 1, 1, *how, None, None, None, *addresses, *numbers)
-
-    return launch
+    device = values.device
+    kind = (kernel.fn, device, values.dtype, table is None)
+    if (compiled := _compiled.get(kind)) is None or device.index != torch_private.current_device():
+        with torch.cuda.device(device):
+            _compiled[kind] = kernel[(programs,)](values, table, *numbers, **ASSERTING)
+        return
+    how = (torch_private.current_stream(device), compiled.function, compiled.packed_metadata)
+    addresses = (values.data_ptr(), None if table is None else table.data_ptr())
+    compiled.run(programs, 1, 1, *how, None, None, None, *addresses, *numbers)
 
 
 @triton.jit(
@@ -64,19 +52,14 @@ def _offsets(cu, no_table, batch: tl.int64, longest: tl.int64, least_tokens: tl.
         tl.device_assert((length >= 0) & (length <= longest), "attn: cu_seqlens falls, or exceeds max_seqlen")
 
 
-@triton.jit(do_not_specialize=["count", "most"], do_not_specialize_on_alignment=["values"])
-def _range(values, no_table, count: tl.int64, most: tl.int64):  # type: ignore[no-untyped-def]
-    for first in range(0, count, 1024):
-        index = first + tl.arange(0, 1024)
-        value = tl.load(values + index, index < count, 0)
-        tl.device_assert((value >= 0) & (value <= most), "attn: a cache's length or index is out of range")
-
-
 @triton.jit(
     do_not_specialize=["most", "table_row", "pages", "page_size"],
     do_not_specialize_on_alignment=["used", "table"],
 )
-def _paged(used, table, most: tl.int64, table_row: tl.int64, pages: tl.int64, page_size: tl.int64):  # type: ignore[no-untyped-def]
+def _rows(used, table, most: tl.int64, table_row: tl.int64, pages: tl.int64, page_size: tl.int64):  # type: ignore[no-untyped-def]
     length = tl.load(used + tl.program_id(0))
-    tl.device_assert((length >= 0) & (length <= most), "attn: seqlens_kv is out of range")
-    assert_pages(table + tl.program_id(0) * table_row, tl.cdiv(tl.minimum(length, most), page_size), pages)
+    tl.device_assert((length >= 0) & (length <= most), "attn: a cache's length or index is out of range")
+    if table is not None:
+        assert_pages(
+            table + tl.program_id(0) * table_row, tl.cdiv(tl.minimum(length, most), page_size), pages
+        )

@@ -45,8 +45,8 @@ def conditions() -> tuple[object, ...]:
 
 def plan_for(
     operands: Operands,
-    options: Options,
     extent: Extent | None,
+    options: Options,
     needs_lse: bool,
     forced: str | None,
     needs_grad: bool | None = None,
@@ -67,7 +67,7 @@ def plan_for(
     if plan.is_usable():
         return plan
     forget()
-    return plan_for(operands, options, extent, needs_lse, forced, needs_grad)
+    return plan_for(operands, extent, options, needs_lse, forced, needs_grad)
 
 
 def announce(plan: Plan) -> Backend:

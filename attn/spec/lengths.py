@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -13,6 +15,7 @@ from attn.spec.call import Extent, Offsets
 from attn.spec.sides import Side, check_dense, check_tokens, checked_side, unread_side
 
 Integers: TypeAlias = Tensor | Sequence[int]
+_is_in_operator = ContextVar("is_in_operator", default=False)
 
 
 class Packing:
@@ -123,15 +126,6 @@ def as_packing(lengths: Lengths, device: torch.device) -> Packing:
     return lengths if isinstance(lengths, Packing) else Packing(**lengths.given(), device=device)
 
 
-def unread_cache(raw: RawLengths, device: torch.device) -> Packing:
-    """A cache's lengths, for a compiled graph that is running, and must not wait for a GPU."""
-    packing = Packing.__new__(Packing)
-    packing.device, packing.offsets = device, None
-    packing.q = None if raw.cu_seqlens_q is None else unread_side("q", raw.given(), raw.max_seqlen_q, device)
-    packing.kv = unread_side("kv", raw.given(), raw.max_seqlen_kv, device)
-    return with_trailing_tokens(packing)  # the graph has checked the queries' offsets
-
-
 def with_trailing_tokens(packing: Packing) -> Packing:
     """Lets unread sequences end before their tensors do. No kernel writes the rows after them."""
     if packing.q is not None:
@@ -179,10 +173,23 @@ def _check_forms(given: dict[str, Integers], bounds: dict[str, int | None]) -> N
 
 
 def may_read(device: torch.device) -> bool:
-    """Whether values may be brought to the host now: not while compiling, or capturing a CUDA graph."""
+    """Whether values may be brought to the host now, and tensors be kept for later calls.
+
+    Not while compiling, or capturing a CUDA graph. Nor in a compiled program's operators: with CUDA graphs,
+    their first run is not captured, but takes memory that must be free when it ends.
+    """
     if torch.compiler.is_compiling():
         return False
-    return device.type != "cuda" or not torch.cuda.is_current_stream_capturing()
+    return device.type != "cuda" or not (_is_in_operator.get() or torch.cuda.is_current_stream_capturing())
+
+
+@contextlib.contextmanager
+def in_operator() -> Iterator[None]:
+    token = _is_in_operator.set(True)
+    try:
+        yield
+    finally:
+        _is_in_operator.reset(token)
 
 
 def _check_capturable(given: dict[str, Integers], device: torch.device) -> None:

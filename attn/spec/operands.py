@@ -43,6 +43,10 @@ class Operands(NamedTuple):
             wanted = wanted or any(x is not None and x.requires_grad for x in (self.sinks, self.attn_mask))
         return wanted and torch.is_grad_enabled()
 
+    def room(self) -> int:
+        """The most keys that a sequence can have."""
+        return self.k.shape[-3] * (1 if self.block_table is None else self.block_table.shape[1])
+
     def metadata(self) -> tuple[Metadata, Metadata, Metadata]:
         q, k, v = self.q, self.k, self.v
         return (q.shape, q.dtype, q.device), (k.shape, k.dtype, k.device), (v.shape, v.dtype, v.device)

@@ -29,7 +29,7 @@ def check_optional(operands: Operands, options: Options) -> tuple[Operands, Opti
     if slopes is not None:
         slopes = _slopes(slopes, q)
     if mask is not None:
-        mask = _mask(mask, q, k.shape[-3] if table is None else table.shape[1] * k.shape[1])
+        mask = _mask(mask, q, operands.room())
         options = options._replace(mask_grad=mask.requires_grad and torch.is_grad_enabled())
     return Operands(q, k, v, None, table, sinks, slopes, mask), options
 

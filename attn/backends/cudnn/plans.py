@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from attn.backends.base import describe_error
-from attn.backends.keeping import may_keep
 from attn.errors import BackendError
+from attn.spec.lengths import may_read
 from attn.torch_private import current_stream
 
 
@@ -182,7 +182,7 @@ def _plan(frontend: Any, problem: Problem, thread: int) -> tuple[Any, Any, int]:
         graph.build_plans()
     except (frontend.cudnnGraphNotSupportedError, RuntimeError) as error:
         raise BackendError(f"cudnn: found no plan for {problem}: {describe_error(error)}") from error
-    if not may_keep(problem.device):
+    if not may_read(problem.device):
         gc.collect()  # planning leaves cycles that hold the callers' frames, and so their tensors
     return graph, handle, max(graph.get_workspace_size(), 1)
 

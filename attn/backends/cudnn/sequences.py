@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from attn.backends.cudnn.plans import KEY_SIDE, STARTS, Problem, Slot
-from attn.backends.keeping import may_keep
 from attn.spec.call import Call, Offsets
+from attn.spec.lengths import may_read
 from attn.torch_private import current_stream
 
 _LAID_OUT = (Slot.Q, Slot.K, Slot.V, Slot.OUT, Slot.LSE)
@@ -31,7 +31,7 @@ class Sequences(NamedTuple):
 
 def prepare(problem: Problem, call: Call, offsets: Offsets | None, tokens: tuple[int, int]) -> Sequences:
     """Every layer asks for the same, so lengths that are known on the host are converted once."""
-    if call.extent.known and may_keep(call.device):
+    if call.extent.known and may_read(call.device):
         sums = None if offsets is None else (offsets.host_q, offsets.host_kv)
         kept = _kept(problem, call, sums, current_stream(call.device))
         if not kept:

@@ -11,8 +11,8 @@ from torch import Tensor
 from attn import torch_private
 from attn.backends.flash import fa2_kernel
 from attn.backends.flash.binding import shaped_like, signed_window
-from attn.backends.keeping import may_keep
 from attn.spec.call import Call
+from attn.spec.lengths import may_read
 
 CANNOT_MEND = "loads a cache's unused values, and no other kernel could redo this call if they held NaN"
 
@@ -78,7 +78,7 @@ def mend(out: Tensor, q: Tensor, k: Tensor, v: Tensor, call: Call, used_kv: Tens
 
 
 def _starts(batch: int, step: int, device: torch.device) -> Tensor:
-    make = _kept_starts if may_keep(device) else _kept_starts.__wrapped__
+    make = _kept_starts if may_read(device) else _kept_starts.__wrapped__
     return make(batch, step, device, torch_private.current_stream(device))
 
 

@@ -9,7 +9,9 @@ from torch import Tensor
 
 from attn import torch_private
 from attn.api import attention
-from attn.integrations.transformers import documents, explicit, shards, steps
+from attn.backends import TRITON
+from attn.execution.step import step_of
+from attn.integrations.transformers import documents, explicit, shards
 from attn.integrations.transformers.keywords import LAYER, PARALLEL, has_terms, kernel_options
 from attn.integrations.transformers.layout import Layout, lay_out
 from attn.integrations.transformers.mask import Mask, describe_mask
@@ -17,6 +19,9 @@ from attn.integrations.transformers.patterns import Pattern
 from attn.integrations.transformers.reuse import Reused
 from attn.integrations.transformers.settings import SETTINGS, refuse
 from attn.spec.lengths import may_read
+from attn.spec.operands import Operands
+from attn.spec.optional import check_optional
+from attn.spec.options import check_options
 
 
 class _Plan(NamedTuple):
@@ -80,12 +85,13 @@ def _attend_as_described(
     options: dict[str, Any],
 ) -> Tensor:
     needs_matrix = mask.additive is not None or has_terms(keywords)
-    if mask.sizes[1] == 1 and not needs_matrix and (out := steps.attend(q, k, v, mask, options)) is not None:
-        return out
     given = keywords.get("position_ids"), keywords.get("cu_seq_lens_q"), keywords.get("cu_seq_lens_k")
     if may_read(q.device):
-        if mask.sizes[1] == 1 and mask.real is not None and mask.host_real is None and not needs_matrix:
-            mask.host_real = mask.real.cpu()  # it was left unread for the decoding kernel
+        if mask.sizes[1] == 1 and not needs_matrix:
+            if (out := _on_decoding_kernel(q, k, v, mask, options)) is not None:
+                return out
+            if mask.real is not None and mask.host_real is None:
+                mask.host_real = mask.real.cpu()  # it was left unread for that kernel
         read = () if mask.sizes[1] == 1 else given  # one query has no documents
         kept = mask.plans.get(q.device)
         if kept is None or not kept.serves(module, read):
@@ -103,6 +109,22 @@ def _attend_as_described(
     return explicit.attend(
         q, k, v, explicit.with_terms(matrix, module, keywords, q.shape[2], k.shape[1]), options
     )
+
+
+def _on_decoding_kernel(q: Tensor, k: Tensor, v: Tensor, mask: Mask, given: dict[str, Any]) -> Tensor | None:
+    """It takes the mask's row as it lies on the GPU: nothing is read, and no key is gathered."""
+    is_plain = not (torch_private.is_any_autocast_enabled() or torch_private.is_transforming())
+    if torch.is_grad_enabled() or not is_plain or not q.dim() == k.dim() == v.dim() == 4:
+        return None
+    if mask.real is not None and q.device not in mask.rows:
+        mask.rows[q.device] = mask.real.to(q.device)[:, None, None]
+    scale, dropout_p, sinks = given["softmax_scale"], given["dropout_p"], given["sinks"]
+    options = check_options(False, None, scale, dropout_p, given["softcap"], None, given["deterministic"])
+    if sinks is not None:
+        check_optional(Operands(q, k, v, sinks=sinks), options)
+    operands = Operands(q, k, v, None, None, sinks, None, mask.rows.get(q.device))
+    layer = step_of(operands, None).layer(operands, options, None, False, None)
+    return layer.run(operands, False)[0] if layer.plan.backend is TRITON else None
 
 
 def _in_graph(mask: Mask) -> dict[str, Any] | None:

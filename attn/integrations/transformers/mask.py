@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 
 from attn import torch_private
-from attn.integrations.transformers import steps
+from attn.backends import BACKENDS, TRITON
 from attn.integrations.transformers.patterns import Pattern, read_pattern
 from attn.integrations.transformers.settings import SETTINGS, refuse
+from attn.selection import switches
+from attn.spec.call import Call, Extent, gpu_of
 from attn.spec.lengths import may_read
 
 _UNARY = ("neg", "invert")
@@ -167,7 +169,7 @@ def _describe(padding: Tensor | None, request: dict[str, Any]) -> Mask:
     elif not mask.hides_nothing:
         mask.evaluate = evaluate
     if mask.real is not None and may_read(device):
-        if is_step and steps.takes_masks(device, mask.dtype):
+        if is_step and _kernel_takes_masks(device, mask.dtype):
             return mask
         host = mask.host_real = mask.real.cpu()
         if not by_row and host.all():
@@ -177,6 +179,13 @@ def _describe(padding: Tensor | None, request: dict[str, Any]) -> Mask:
     elif mask.real is not None and by_row and padding is None and _is_causal_alone(pattern):
         mask.used = mask.real.sum(1, dtype=torch.int32)
     return mask
+
+
+def _kernel_takes_masks(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether the decoding kernel may serve a model, as far as is known before its first layer."""
+    disabled = switches.Switches.parse(switches.snapshot(), BACKENDS).disabled
+    call = Call(device, gpu_of(device), dtype, Extent.dense(1, 1, 2), 1, 1, 64, 64, 1.0)
+    return not (torch.is_grad_enabled() or TRITON.name in disabled or TRITON.refusals(call))
 
 
 def _evaluate(request: dict[str, Any], shift: int | Tensor) -> Tensor:

@@ -48,11 +48,17 @@ def pages_of_a_packing(x, packing=attn.Packing(seqlens_kv=[8, 5]), **more):  # n
     return pages(x, None, packing=packing, **more)
 
 
+def appending(x, backend=None, **more):
+    with torch.inference_mode():
+        return attn.compat.flash_attn_with_kvcache(Q, K.clone(), K.clone(), Q, Q, cache_seqlens=x, **more)
+
+
 TABLES = [[0, 1], [2, 3]], [[3, 0], [1, 2]], [[0, 1], [2, 4]]
 # A call, two sets of values that suit it, and one that does not.
 CALLS = {
     "cache": (cache, [3, 5], [8, 1], [9, 1]),
     "offsets": (offsets, [0, 3, 8], [0, 6, 8], [0, 7, 8]),
+    "appending": (appending, [3, 5], [7, 0], [-1, 5]),
     "pages": (pages, *TABLES),
     "pages of a packing": (pages_of_a_packing, *TABLES),
 }

@@ -81,6 +81,6 @@ def test_it_compiles_and_fits(sm, queries, dim, mask_dtype, compiled):
 def test_the_checks_of_lengths_compile_with_their_assertions(sm, compiled):
     lengths, table = torch.empty(3, dtype=torch.int32), torch.empty(3, 2, dtype=torch.int32)
     unread_kernels.check_offsets(lengths, 5, 8, 8)
-    unread_kernels.check_rows(lengths.long(), 5)
+    unread_kernels.check_rows(lengths.long(), 5, None, 0, 0)
     unread_kernels.check_rows(lengths, 5, table, 4, 16)
     assert ["__assertfail" in kernel.asm["ptx"] for kernel in compiled] == [True] * 3
