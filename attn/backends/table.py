@@ -70,10 +70,11 @@ _FEATURES: dict[str, dict[str, Any]] = {
 
 def render() -> str:
     rows = [["Feature", *(f"`{name}`" for name in BACKENDS)], ["---"] * (len(BACKENDS) + 1)]
+    features_by_answers: dict[tuple[str, ...], list[str]] = {}
     for feature, changes in _FEATURES.items():
-        rows.append(
-            [feature, *(_cell(backend, _TRAINING._replace(**changes)) for backend in BACKENDS.values())]
-        )
+        answers = tuple(_cell(backend, _TRAINING._replace(**changes)) for backend in BACKENDS.values())
+        features_by_answers.setdefault(answers, []).append(feature)
+    rows += (["<br>".join(features), *answers] for answers, features in features_by_answers.items())
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
