@@ -74,10 +74,10 @@ def _mask(mask: Tensor, q: Tensor, keys: int) -> Tensor:
     if mask.dtype not in (torch.bool, torch.float32, q.dtype):
         raise TypeError(f"attn_mask must be bool, float32 or q's {q.dtype}, got {mask.dtype}")
     full = (q.shape[0], q.shape[2], q.shape[1], keys)
-    sizes = zip(reversed(mask.shape), reversed(full), strict=False)
-    if mask.dim() > 4 or any(size != wanted and size != 1 for size, wanted in sizes):
+    whole = mask[(None,) * (4 - mask.dim())]
+    if whole.dim() > 4 or any(n != wanted and n != 1 for n, wanted in zip(whole.shape, full, strict=True)):
         raise ValueError(f"attn_mask must broadcast to (batch, heads, q, kv) = {full}, got {_shape(mask)}")
-    return mask[(None,) * (4 - mask.dim())]
+    return whole
 
 
 def _check_floating(name: str, x: Tensor) -> None:

@@ -104,7 +104,7 @@ def test_the_path_of_compiled_code(name):
     assert_as_eager(as_compiled, name)
 
 
-@pytest.mark.parametrize("name", ["cache", "starts", "batch index"])
+@pytest.mark.parametrize("name", ["cache", "masked", "starts", "batch index"])
 def test_a_graph_keeps_its_checks(name):
     torch.compiler.reset()
     assert_as_eager(torch.compile(CALLS[name][0], fullgraph=True, backend="aot_eager"), name)
