@@ -63,9 +63,13 @@ class Places:
     def __init__(self) -> None:
         self._depth = 0
         self._last: Place | None = None
+        self._last_of_main_thread: Place | None = None
 
     def of_this_call(self) -> Place | None:
-        """A stack is not walked again while its last place is still at the same depth."""
+        """A stack is not walked again while its last place is still at the same depth.
+
+        A place that comes again is then the same object.
+        """
         if last := self._last:
             try:
                 frame = sys._getframe(self._depth)
@@ -74,8 +78,16 @@ class Places:
             else:
                 if frame.f_code is last[0] and frame.f_lasti == last[1]:
                     return last
-        self._last, self._depth = _first_own(sys._getframe())
-        return self._last or _first_own(sys._current_frames().get(threading.main_thread().ident or 0))[0]
+        place, self._depth = _first_own(sys._getframe())
+        self._last = place
+        if place:
+            return place
+        place = _first_own(sys._current_frames().get(threading.main_thread().ident or 0))[0]
+        last = self._last_of_main_thread
+        if place and last and place[0] is last[0] and place[1] == last[1]:
+            return last
+        self._last_of_main_thread = place
+        return place
 
 
 def line_of(place: Place | None) -> str | None:

@@ -43,6 +43,14 @@ class Occasion:
     def remember_place(self) -> None:
         self.place = self.point.places.of_this_call()
 
+    def is_like(self, other: Occasion) -> bool:
+        return self.place is other.place and self.rank == other.rank and self.device == other.device
+
+    def numbered(self, number: int) -> Occasion:
+        other = Occasion(self.point, number, self.device, None, self.rank)
+        other.place = self.place
+        return other
+
     def revise(self, kind: str, old: Any, new: Any, checks: str = "", replay: int = 0) -> None:
         if new[0] == "wrong":
             self.report_wrong(new[1], replay)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -51,6 +50,19 @@ class Reading:
     arguments: Arguments
     problem: Problem
     written_inputs: Callable[[], list[str]] = list
+
+
+@dataclass(slots=True)
+class ScanListener:
+    """Calls share it. An object for each would live long enough to set off Python's full collections."""
+
+    configuration: Configuration
+    plan: Plan
+    occasion: Occasion
+    verdict: Verdict
+
+    def __call__(self, incident: Incident) -> None:
+        hear_of(self.configuration, self.plan, self.occasion.numbered(incident.run), self.verdict, incident)
 
 
 class Checker:
@@ -178,10 +190,19 @@ class Checker:
         verdict, series, occasion = configuration.verdict, configuration.series, call.occasion
         if not plan.answers:
             return configuration.kind, verdict
-        if tensors[0].is_cuda and session.save_to is None and series.calls > series.waits_until:
+        device = tensors[0].get_device()
+        scanner = session.scanners.get(device) or (session.scanner(device) if device >= 0 else None)
+        if scanner and session.save_to is None and series.calls > series.waits_until:
             occasion.remember_place()
-            scanner = session.scanner(tensors[0].get_device())
-            scanner.scan(plan, tensors, partial(hear_of, configuration, plan, occasion, verdict))
+            listener = configuration.listener
+            if not (
+                listener
+                and listener.plan is plan
+                and listener.verdict is verdict
+                and occasion.is_like(listener.occasion)
+            ):
+                listener = configuration.listener = ScanListener(configuration, plan, occasion, verdict)
+            scanner.scan(plan, tensors, listener, occasion.number)
             occasion.checks = "finite"
         else:
             verdict = self._scan_and_wait(call, tensors[: plan.answers], result) or verdict

@@ -15,6 +15,7 @@ from .suspicions import Experience
 from .verdict import REPEAT, Verdict
 
 if TYPE_CHECKING:
+    from .checker import ScanListener
     from .scan.plan import Plan
     from .session import Session
 
@@ -48,7 +49,7 @@ class Series:
 class Configuration:
     """Calls with the same shapes, strides, dtypes and options."""
 
-    __slots__ = ("calls", "checks", "is_settled", "kind", "next_try", "plan", "series", "verdict")
+    __slots__ = ("calls", "checks", "is_settled", "kind", "listener", "next_try", "plan", "series", "verdict")
 
     def __init__(self, kind: str, series: Series) -> None:
         self.kind, self.series = kind, series
@@ -56,6 +57,7 @@ class Configuration:
         self.next_try = 0
         self.is_settled = False
         self.plan: Plan | None = None
+        self.listener: ScanListener | None = None
         self.verdict = OVER_BUDGET  # of the calls whose rows are not checked
 
     def checked(self, verdict: Verdict = REPEAT) -> None:

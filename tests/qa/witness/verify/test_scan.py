@@ -1,6 +1,7 @@
 """The scan's own source, compiled for a CPU. tests/qa/witness/gpu runs it on a GPU."""
 
 import ctypes
+import inspect
 import math
 import random as lot
 import subprocess
@@ -26,7 +27,7 @@ class Emulator:
     multiprocessors = 3
 
     def __init__(self, library):
-        self._library, self._buffers, self.launches = ctypes.CDLL(library), [], []
+        self.path, self._library, self._buffers, self.launches = library, ctypes.CDLL(library), [], []
 
     def launch(self, kernel, blocks, argument):
         self.launches.append((kernel, blocks, argument))
@@ -60,8 +61,9 @@ def planned(function, arguments, result):
 def scan(scanner):
     def verdict(function, arguments, result, plan=None):
         plan, heard = plan or planned(function, arguments, result), []
-        scanner.scan(plan, plan.tensors(tuple(arguments.values()), result), heard.append)
+        scanner.scan(plan, plan.tensors(tuple(arguments.values()), result), heard.append, 77)
         assert scanner.finish(0)
+        assert {incident.run for incident in heard} <= {77}
         return plan.verdict(*heard) if heard else None
 
     return verdict
@@ -219,6 +221,38 @@ def test_a_result_of_another_form_is_not_read_by_the_old_plan():
     plan = planned(fa4_forward, arguments, (out, lse))
     for result in [(out[:1], lse), (out, None), (out.float(), lse), None]:
         assert plan.tensors(tuple(arguments.values()), result) is None
+
+
+def test_a_job_hears_of_each_late_nan_by_its_own_line_and_number(scanner, witnessed):
+    job = f"""
+import ctypes, sys, threading, torch
+from torch.nn.functional import scaled_dot_product_attention as sdpa
+{inspect.getsource(Emulator)}
+q, library = torch.randn(1, 2, 8, 16), torch.library.Library("aten", "IMPL")
+sdpa(q, q, q)
+plugin = lambda name: sys.modules["attn_qa_plugin." + name]
+emulated = plugin("verify.scan.scanner").Scanner(Emulator("{scanner.driver.path}"))
+plugin("checking")._session.scanners[-1] = emulated
+answers = iter([(q * (torch.nan if call in (7, 12, 17) else 1), q[..., 0].clone()) for call in range(2, 20)])
+library.impl("_scaled_dot_product_flash_attention_for_cpu", lambda *args: next(answers), "CPU")
+def deeper():
+    sdpa(q, q, q)  # deeper
+for _ in range(3):
+    for _ in range(3):
+        sdpa(q, q, q)  # loop
+    sdpa(q, q, q)  # after
+    deeper()
+    thread = threading.Thread(target=sdpa, args=(q, q, q))
+    (thread.start(), thread.join())  # thread
+assert emulated.finish(0) and emulated.expected == 18
+"""
+    _, report = witnessed({"script.py": job}, "--budget", "0")
+    lines = job.splitlines()
+    found = {
+        lines[int(each["line"].rpartition(":")[2]) - 1].rpartition("# ")[2]: each["first"]
+        for each in report["wrong_answers"]
+    }
+    assert found == {"thread": "call 7", "deeper": "call 12", "after": "call 17"}
 
 
 def test_a_flood_of_incidents_does_not_push_out_the_first(scanner):

@@ -40,7 +40,7 @@ _INPUTS = ("dout", "lse", "dlse", "q", "out", "k", "v")  # The likeliest to hold
 
 
 class Incident(NamedTuple):
-    run: int  # In a CUDA graph, the number of the replay.
+    run: int  # The number of the call, or in a CUDA graph that of the replay.
     fault: int
     peaks: Sequence[int]
 

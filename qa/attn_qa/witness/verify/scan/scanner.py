@@ -39,17 +39,18 @@ class Scanner:
         self._mailbox = driver.zeros_on_host(8 * words)
         self._mail = memoryview((ctypes.c_uint64 * words).from_address(self._mailbox)).cast("B").cast("Q")
         self._listeners: dict[int, Listener] = {}  # By slot.
+        self._numbers = [0] * _EAGER_SLOTS  # Of their calls.
         self._eager_slots = itertools.cycle(range(_EAGER_SLOTS))
         self._graph_slots = iter(range(_EAGER_SLOTS, _EAGER_SLOTS + _GRAPH_SLOTS))
         self._released: list[int] = []
         self._most_blocks = driver.multiprocessors * _BLOCKS_ON_A_MULTIPROCESSOR
         self._reading = threading.Lock()
 
-    def scan(self, plan: Plan, tensors: list[Tensor], listener: Listener) -> None:
+    def scan(self, plan: Plan, tensors: list[Tensor], listener: Listener, number: int) -> None:
         if self._mail[0]:
             self.read_mail()
         slot = next(self._eager_slots)
-        self._listeners[slot] = listener
+        self._listeners[slot], self._numbers[slot] = listener, number
         self._launch(plan, tensors, slot, NO_SPANS, 1)
         self.expected += 1
 
@@ -86,6 +87,7 @@ class Scanner:
                 start = _MAILBOX_HEAD + index * _INCIDENT
                 _, slot, run, fault, *peaks = mail[start : start + _INCIDENT].tolist()
                 mail[start] = 0
+                run = self._numbers[slot] if slot < _EAGER_SLOTS else run
                 self._listeners[slot](Incident(run, fault, peaks))
 
     def progress(self) -> tuple[int, float]:
