@@ -55,15 +55,8 @@ def checked_side(side: str, values: dict[str, list[int]], device: torch.device) 
     device_cu = torch.tensor(cu, dtype=torch.int32, device=device)
     starts = values.get(f"starts_{side}")
     if starts is None:
-        return Side(
-            argument,
-            device_cu,
-            None,
-            longest,
-            cu,
-            None,
-            device_cu.diff() if argument == "seqlens_kv" else None,
-        )
+        on_device = device_cu.diff() if argument == "seqlens_kv" else None
+        return Side(argument, device_cu, None, longest, cu, None, on_device)
     _check_starts(side, starts, lengths)
     return Side(
         argument, device_cu, torch.tensor(starts, dtype=torch.int64, device=device), longest, cu, (*starts,)
@@ -111,15 +104,7 @@ def unread_side(
     starts = torch.as_tensor(given[f"starts_{side}"], device=device) if f"starts_{side}" in given else None
     if starts is not None and starts.shape != values.shape:
         raise ValueError(f"starts_{side} has {len(starts)} entries and seqlens_{side} has {len(values)}")
-    return Side(
-        argument,
-        cu,
-        starts,
-        bound,
-        None,
-        None,
-        values if argument == "seqlens_kv" else None,
-    )
+    return Side(argument, cu, starts, bound, None, None, values if argument == "seqlens_kv" else None)
 
 
 def as_int32(values: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,11 +22,6 @@ from attn.spec.lengths import may_read
 from attn.spec.operands import Operands
 from attn.spec.optional import check_optional
 from attn.spec.options import check_options
-
-
-class _Plan(NamedTuple):
-    documents: Tensor | None
-    layout: Layout | None
 
 
 def attend(
@@ -93,14 +88,13 @@ def _attend_as_described(
             if mask.real is not None and mask.host_real is None:
                 mask.host_real = mask.real.cpu()  # it was left unread for that kernel
         read = () if mask.sizes[1] == 1 else given  # one query has no documents
-        kept = mask.plans.get(q.device)
+        kept: Reused[tuple[Tensor | None, Layout | None]] | None = mask.plans.get(q.device)
         if kept is None or not kept.serves(module, read):
             found = _find_documents(mask, *given, on_host=True)
-            kept = mask.plans[q.device] = Reused(module, read, _Plan(found, lay_out(mask, found, q.device)))
-        plan: _Plan = kept.result
-        if plan.layout is not None and not needs_matrix:
-            return plan.layout.attend(q, k, v, options)
-        found = plan.documents
+            kept = mask.plans[q.device] = Reused(module, read, (found, lay_out(mask, found, q.device)))
+        found, layout = kept.result
+        if layout is not None and not needs_matrix:
+            return layout.attend(q, k, v, options)
     else:
         found = _find_documents(mask, *given, on_host=False)
         if found is None and not needs_matrix and (arguments := _in_graph(mask)) is not None:
