@@ -8,14 +8,14 @@ import torch
 
 import attn
 import attn.compat
-from attn.execution import kernels
+from attn.execution import leveling
 
 DENSE, PACKED = torch.ones(2, 4, 2, 8), torch.ones(8, 2, 8)
 
 
 @pytest.fixture
 def no_kernel(monkeypatch):
-    monkeypatch.setattr(kernels, "forward", lambda *_: pytest.fail("a kernel ran"))
+    monkeypatch.setattr(leveling, "forward", lambda *_: pytest.fail("a kernel ran"))
 
 
 @pytest.mark.usefixtures("no_kernel")
