@@ -114,6 +114,49 @@ def test_a_tensor_that_is_given_other_memory_is_read_again(call, first, good, ba
         call(x)
 
 
+@pytest.mark.parametrize(
+    ("call", "first", "good"),
+    [
+        (lambda x: pages_of_a_packing(x, backend="math"), *TABLES[:2]),
+        (lambda x: attn.attention(K, K, K, seqlens_q=x, seqlens_kv=x), [3, 5], [8, 1]),
+    ],
+    ids=["gathered pages", "padding"],
+)
+def test_what_was_gathered_by_a_tensor_follows_an_uncounted_write(call, first, good):
+    x = after_some_layers(call, first)
+    x.data.copy_(integers(good))
+    torch.testing.assert_close(call(x), call(integers(good)))
+
+
+MASK = torch.ones(2, 1, 1, 8)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ({}, {"return_lse": True}),
+        ({"return_lse": True}, {"return_lse": True, "sinks": torch.zeros(2)}),
+        ({}, {"alibi_slopes": torch.zeros(2)}),
+        ({"attn_mask": MASK}, {"attn_mask": MASK.bool()}),
+        ({"attn_mask": MASK}, {"attn_mask": MASK[:1]}),
+        ({"attn_mask": MASK}, {"attn_mask": MASK[:1].expand_as(MASK)}),
+        ({}, {"k": K.mT.contiguous().mT}),
+    ],
+)
+def test_a_call_that_differs_gets_a_launch_of_its_own(first, second, monkeypatch):
+    bindings = counted(monkeypatch, kernels, "bind")
+    for arguments in (first, second) * 2:
+        attn.attention(**{"q": Q, "k": K, "v": K} | arguments)
+    assert bindings.call_count == 2
+
+
+def test_every_layer_warns_of_one_padded_side():
+    packing = attn.Packing(seqlens_q=[3, 5])
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="seqlens_q is given without seqlens_kv"):
+            attn.attention(K, K, K, packing=packing)
+
+
 def test_wide_lengths_are_narrowed_in_every_call():
     x = torch.tensor([3, 5])
     for _ in range(3):
