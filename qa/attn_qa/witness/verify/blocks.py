@@ -20,6 +20,7 @@ _CAREFUL_ROWS = (
     512  # of one pair at once. Fewer would be read more often, and more would waste a causal mask.
 )
 _FEWEST_OTHERS = 64
+_BESIDE_A_ROW = 24  # numbers: its indexes, norms and errors
 _GOOD_OTHERS = 512  # With fewer at a time, the running sums would be as much work as the scores.
 _SCORES_WORTH_CUTTING = 2**22  # Fewer take less time than the host needs to skip some.
 _LARGE = 2**20  # elements of q or k. Below that the host is slower than float64.
@@ -76,11 +77,11 @@ def blocks(
     """Each with its place in the batch. Its own rows take at most a third of the memory."""
     numbers = _numbers_for_a_score(problem, dtype, careful=careful)
     room, width = memory / dtype.itemsize, problem.k.shape[3] + problem.v.shape[3]
-    for_a_row = (10 if careful else 2) * width
+    for_a_row = (10 if careful else 2) * width + _BESIDE_A_ROW
     pairs, all_rows = batch.positions.shape
     rows = max(1, min(all_rows, int(room / 3 / max(for_a_row, numbers * _FEWEST_OTHERS))))
     rows = min(rows, _CAREFUL_ROWS) if careful else rows
-    for_rows, for_each_other = rows * for_a_row, rows * numbers + 2.5 * width
+    for_rows, for_each_other = rows * for_a_row, rows * numbers + 2.5 * width + _BESIDE_A_ROW
     longest = int(problem.keys.lengths[batch.sequences].max())
     if problem.dout is not None:
         longest = max(longest, int(problem.queries.lengths[batch.sequences].max()) * problem.group)
@@ -100,7 +101,10 @@ def blocks(
 
 def _numbers_for_a_score(problem: Problem, dtype: torch.dtype, *, careful: bool) -> float:
     """How many of that dtype are held at once, with the indexes and masks."""
-    numbers: float = (26 if careful else 1.5) + (problem.dout is not None)
+    has_one_mask = None in (problem.left, problem.right) and problem.queries.is_even and problem.keys.is_even
+    masks = (1 if has_one_mask and not problem.chunk else 5) / dtype.itemsize
+    # In the screen, backward's second tile comes when the masks have gone.
+    numbers = 26 + (problem.dout is not None) if careful else 1 + max(masks, problem.dout is not None)
     numbers += 3 * bool(problem.softcap) + 3 * (problem.alibi_slopes is not None)
     indexes = 7 * (problem.bias is not None) + 24 * bool(problem.mask_mod or problem.score_mod)
     return float(numbers + indexes * 8 / dtype.itemsize)

@@ -199,13 +199,16 @@ class PeakMemory(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("spoil", [1, 1.5], ids=["screened", "judged carefully"])
+@pytest.mark.parametrize(
+    ("spoil", "large"), [(1, 2**20), (1, 0), (1.5, 2**20)], ids=["screened", "in float32", "judged carefully"]
+)
 @pytest.mark.parametrize(
     ("queries", "keys", "options"),
     [(300, 300, {"causal": True}), (1, 6000, {}), (300, 300, {"softcap": 2.0, "window_size_left": 200})],
     ids=["causal", "decoding", "softcap"],
 )
-def test_a_check_keeps_to_the_memory_that_it_is_given(queries, keys, options, spoil):
+def test_a_check_keeps_to_the_memory_that_it_is_given(monkeypatch, queries, keys, options, spoil, large):
+    monkeypatch.setattr(blocks, "_LARGE", large)
     q, k, v, dout = dense(queries, keys, batch=1)
     out, lse, *_ = fa4_forward(q, k, v, **options)
     gradients = dict(zip(("dq", "dk", "dv"), fa4_backward(q, k, v, out, dout, lse, **options), strict=True))
