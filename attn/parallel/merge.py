@@ -8,13 +8,12 @@ import math
 import warnings
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import NamedTuple, TypeAlias, cast
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
-from attn.backends import BACKENDS
-from attn.backends.decoding.backend import Triton
+from attn.backends import TRITON
 from attn.errors import FallbackWarning
 from attn.parallel.blocks import TOKENS, Selection
 from attn.spec.call import lse_shape
@@ -126,7 +125,7 @@ def fused_kernels(dtype: torch.dtype, device: torch.device) -> ModuleType | None
 @functools.cache
 def _load_kernels(device: torch.device) -> ModuleType | None:
     """Triton comes with PyTorch on Linux, but needs a C compiler, which slim images leave out."""
-    if problem := cast(Triton, BACKENDS["triton"]).toolchain_problem(device):
+    if problem := TRITON.toolchain_problem(device):
         message = f"Triton cannot run on {device}, so blocks are merged more slowly: {problem}"
         warnings.warn(message, FallbackWarning, stacklevel=2)
         return None
