@@ -125,7 +125,8 @@ class Cache(NamedTuple):
             with torch.inference_mode(False):  # where writes are counted
                 read[name] = torch.empty_like(self.lengths)
         grown: Tensor = read[name]
-        torch.add(self.lengths, new, out=grown.data)  # uncounted, as any change of the lengths then was
+        # Each layer writes it, to follow writes that PyTorch did not count. Nor does it count this one.
+        torch.add(self.lengths, new, out=grown.data)
         return grown
 
     def for_attention(self, needs_table: bool) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:

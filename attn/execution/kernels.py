@@ -34,9 +34,8 @@ def bind(backend: Backend, operands: Operands, call: Call) -> Bound | None:
             return None
         return lambda x, offsets: prepared.run(x.q, x.k, x.v, x.used_kv, x.block_table, x.attn_mask)
     aligns = call.gpu is not None and backend.needs_aligned
-    if operands.attn_mask is not None or (
-        aligns and not all(_strides_suit(x, capacity) for x in operands[:3])
-    ):
+    is_laid_out = not aligns or all(_strides_suit(x, capacity) for x in operands[:3])
+    if not is_laid_out or operands.attn_mask is not None:  # a mask may need leveling
         return None
     launch, names = backend.bound(call), tuple(optional)
 
