@@ -121,10 +121,9 @@ class Cache(NamedTuple):
         if not may_read(self.k.device):
             return self.lengths + new
         read, name = shared(*self[2:]).read, ("grown", new, torch_private.current_stream(self.k.device))
-        if name not in read:
+        if (grown := read.get(name)) is None:
             with torch.inference_mode(False):  # where writes are counted
-                read[name] = torch.empty_like(self.lengths)
-        grown: Tensor = read[name]
+                grown = read[name] = torch.empty_like(self.lengths)
         # Each layer writes it, to follow writes that PyTorch did not count. Nor does it count this one.
         torch.add(self.lengths, new, out=grown.data)
         return grown

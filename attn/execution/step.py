@@ -24,7 +24,7 @@ from attn.spec.options import Options
 from attn.spec.pages import check_page_numbers
 
 _MOST_STEPS = 16
-_MOST_KINDS = 64  # of layers in one step
+_MOST_KEPT = 128  # layers and reads of one step, which lasts for ever if no write to its tensors is counted
 
 
 class Step:
@@ -61,6 +61,9 @@ class Step:
         layer = self._layers.get(kind)
         if layer is not None and layer.plan.is_usable():
             return layer
+        if len(self._layers) + len(self.read) >= _MOST_KEPT:
+            self._layers.clear()
+            self.read.clear()
         plan = functools.partial(dispatch.plan_for, options=options, needs_lse=needs_lse, forced=forced)
         if lengths is None:
             layer = Layer(plan(operands, None), is_reusable=True)
@@ -74,8 +77,6 @@ class Step:
                 layer = layer._replace(is_reusable=False)
         layer = layer.bound(operands)
         if layer.is_reusable:
-            if len(self._layers) >= _MOST_KINDS:
-                self._layers.clear()
             self._layers[kind] = layer
         return layer
 
@@ -84,9 +85,9 @@ class Step:
         packing, table, k = checked_packing(lengths, operands), operands.block_table, operands.k
         if table is None or not may_read(k.device) or packing.kv is None or packing.kv.host_cu is None:
             return packing
-        if (question := ("pages", packing.kv.host_cu, k.shape[:2])) not in self.read:
+        if self.read.get(question := ("pages", k.shape[:2])) != packing.kv.host_cu:
             check_page_numbers(table.cpu(), packing.kv.host_lengths, *k.shape[:2])
-            self.read[question] = True
+            self.read[question] = packing.kv.host_cu
         return packing
 
     def _read_once(self, layer: Layer, operands: Operands, raw: RawLengths) -> Layer:

@@ -10,6 +10,7 @@ import attn
 from attn import torch_private
 from attn.backends import BACKENDS
 from attn.execution import arrangement, kernels, step, unread
+from attn.spec.lengths import RawLengths
 from support import stand_ins
 
 Q, K, TOKENS = torch.randn(2, 1, 2, 8), torch.randn(2, 8, 2, 8), torch.randn(8, 2, 8)
@@ -218,6 +219,23 @@ def test_a_step_keeps_no_tensor_of_a_layer():
             alive = [weakref.ref(x.untyped_storage()) for x in tensors.values()]
             del tensors
             assert not any(each() for each in alive)
+
+
+def test_a_step_does_not_grow_while_its_lengths_are_rewritten_unseen():
+    table, lengths, sizes = integers(TABLES[0]), integers([1, 1]), set()
+    for length in range(1, 9):
+        lengths.data[0] = length
+        pages(table, lengths, backend="math")
+        sizes.add(len(step.shared(table, *RawLengths(seqlens_kv=lengths)).read))
+    assert sizes == {1}
+
+
+def test_a_step_does_not_grow_with_every_size_of_cache(monkeypatch):
+    monkeypatch.setattr(step, "_MOST_KEPT", 3)
+    lengths = integers([1, 1])
+    for room in range(2, 9):
+        attn.attention(Q, K[:, :room], K[:, :room], seqlens_kv=lengths)
+    assert 0 < len(step.shared(None, *RawLengths(seqlens_kv=lengths)).read) <= 3
 
 
 def test_a_launch_serves_later_steps(monkeypatch):

@@ -96,6 +96,7 @@ def assert_as_eager(function, name):
 @pytest.mark.parametrize("name", CALLS)
 def test_the_path_of_compiled_code(name):
     """Untraced, since tracing each would be slow."""
+    torch.compiler.disable(CALLS[name][0])  # Dynamo lists torch's functions once, and must not meet the mock.
 
     def as_compiled(values):
         with mock.patch.object(torch.compiler, "is_compiling", return_value=True):
