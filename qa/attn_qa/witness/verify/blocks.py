@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -23,8 +24,13 @@ _FEWEST_OTHERS = 64
 _BESIDE_A_ROW = 24  # numbers: its indexes, norms and errors
 _GOOD_OTHERS = 512  # With fewer at a time, the running sums would be as much work as the scores.
 _SCORES_WORTH_CUTTING = 2**22  # Fewer take less time than the host needs to skip some.
+_GROWTH = (3, 2, 1.5)  # of a run that few own rows see. Other sizes would each need memory of their own.
 _LARGE = 2**20  # elements of q or k. Below that the host is slower than float64.
 _FAST_FLOAT64 = ((6, 0), (7, 0), (8, 0), (9, 0), (10, 0))
+
+
+SeenBy = Callable[[tuple[int, int]], int]
+"""From a span of the other side, how many own rows of each pair have scores with it."""
 
 
 class Queries(NamedTuple):
@@ -81,7 +87,8 @@ def blocks(
     pairs, all_rows = batch.positions.shape
     rows = max(1, min(all_rows, int(room / 3 / max(for_a_row, numbers * _FEWEST_OTHERS))))
     rows = min(rows, _CAREFUL_ROWS) if careful else rows
-    for_rows, for_each_other = rows * for_a_row, rows * numbers + 2.5 * width + _BESIDE_A_ROW
+    beside_scores = 2.5 * width + _BESIDE_A_ROW
+    for_rows, for_each_other = rows * for_a_row, rows * numbers + beside_scores
     longest = int(problem.keys.lengths[batch.sequences].max())
     if problem.dout is not None:
         longest = max(longest, int(problem.queries.lengths[batch.sequences].max()) * problem.group)
@@ -91,12 +98,12 @@ def blocks(
     if longest > others > _FEWEST_OTHERS:
         others -= others % _FEWEST_OTHERS  # Products of aligned sizes are faster.
     if at_once == pairs and rows == all_rows:
-        yield (slice(None), slice(None)), Block(problem, batch, dtype, others)
+        yield (slice(None), slice(None)), Block(problem, batch, dtype, others, beside_scores / numbers)
         return
     for first_pair in range(0, pairs, at_once):
         for first_row in range(0, all_rows, rows):
             place = slice(first_pair, first_pair + at_once), slice(first_row, first_row + rows)
-            yield place, Block(problem, batch.part(*place), dtype, others)
+            yield place, Block(problem, batch.part(*place), dtype, others, beside_scores / numbers)
 
 
 def _numbers_for_a_score(problem: Problem, dtype: torch.dtype, *, careful: bool) -> float:
@@ -113,7 +120,11 @@ def _numbers_for_a_score(problem: Problem, dtype: torch.dtype, *, careful: bool)
 class Block:
     """A part of a batch. Its own rows are queries or keys, and the other side comes `others` at a time."""
 
-    def __init__(self, problem: Problem, batch: Batch, dtype: torch.dtype, others: int) -> None:
+    def __init__(
+        self, problem: Problem, batch: Batch, dtype: torch.dtype, others: int, overhead: float = math.inf
+    ) -> None:
+        """Each of the other side takes as much memory as its scores with `overhead` more rows would."""
+        self._overhead = overhead
         self.problem, self.batch, self.dtype, self._others = problem, batch, dtype, others
         self.precision, self.device = Precision(problem.q.dtype), problem.q.device
         self._lengths_q = problem.queries.lengths[batch.sequences]
@@ -177,36 +188,38 @@ class Block:
     def own_keys(self) -> Keys:
         return self._keys(self.positions, _span(self.batch.positions))
 
-    def is_worth_cutting(self, others: int) -> bool:
-        """Whether to look for own rows that the window hides from so many of the other side."""
+    def is_worth_cutting(self, longest: int) -> bool:
+        """Whether to look for own rows that the window hides from runs of another side of that length."""
         has_window = self.problem.left is not None or self.problem.right is not None
-        return has_window and self.positions.numel() * others >= _SCORES_WORTH_CUTTING
+        return has_window and self.positions.numel() * min(longest, self._others) >= _SCORES_WORTH_CUTTING
 
-    def keys_for(self, queries: Queries) -> Iterator[Keys]:
+    def keys_for(self, queries: Queries, seen_by: SeenBy | None = None) -> Iterator[Keys]:
         """All but those that the window hides from every one of the queries."""
         left, right = self.problem.left, self.problem.right
         shortest, end = _span(self._lengths_k)
-        first = 0 if left is None else max(0, queries.span[0] - left)
+        start = 0 if left is None else max(0, queries.span[0] - left)
         end = end if right is None else min(end, queries.span[1] + right + 1)
-        for start in range(first, end, self._others):
-            stop = min(start + self._others, end)
+        while start < end:
+            stop = min(start + self._run_length((start, end - 1), seen_by), end)
             positions, span = torch.arange(start, stop, device=self.device)[None], (start, stop - 1)
             if stop <= shortest:
                 yield self._keys(positions, span, range(start, stop))
             else:
                 beyond = positions >= self.lengths_k
                 yield self._keys(positions.minimum(self.lengths_k - 1), span)._replace(beyond=beyond)
+            start = stop
 
-    def queries_for(self, keys: Keys) -> Iterator[Queries]:
+    def queries_for(self, keys: Keys, seen_by: SeenBy | None = None) -> Iterator[Queries]:
         """The last come first. They see the most keys, so the later tiles fit into the memory of theirs."""
         left, right, group = self.problem.left, self.problem.right, self.problem.group
         (shortest, end), (least_shift, most_shift) = _span(self._lengths_q), _span(self._shifts)
         first = 0 if right is None else max(0, keys.span[0] - right - most_shift)
         end = end if left is None else min(end, keys.span[1] + left - least_shift + 1)
-        at_once = max(1, min(self._others // group, end - first))
-        all_heads = self.heads_of_a_run(group, at_once)
-        for stop in range(end, first, -at_once):
-            run = range(max(first, stop - at_once), stop)
+        most = self._others if seen_by is None else int(self._others * max(_GROWTH))
+        all_heads, stop = self.heads_of_a_run(group, max(1, min(most // group, end - first))), end
+        while stop > first:
+            rows = self._run_length((first + least_shift, stop - 1 + most_shift), seen_by)
+            run = range(max(first, stop - max(1, rows // group)), stop)
             positions, heads = self.positions_of_a_run(run, group), all_heads[:, : len(run) * group]
             span = run.start + least_shift, stop - 1 + most_shift
             if stop <= shortest:
@@ -216,6 +229,15 @@ class Block:
                 yield self._queries(positions.minimum(self.lengths_q - 1), heads, span)._replace(
                     beyond=beyond
                 )
+
+            stop = run.start
+
+    def _run_length(self, rest: tuple[int, int], seen_by: SeenBy | None) -> int:
+        """Where fewer own rows see the `rest` of the other side, more of that fit into the same memory."""
+        if seen_by is None or self._overhead == math.inf:
+            return self._others
+        room = (self.positions.shape[1] + self._overhead) / (seen_by(rest) + self._overhead)
+        return int(self._others * next((each for each in _GROWTH if each <= room), 1))
 
     def positions_of_a_run(self, run: range, heads: int) -> Tensor:
         """(1, rows): each position, once for each of a key head's `heads`."""

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..reading.problem import INPUTS, Problem
 
-_ELEMENTS_AT_ONCE = 2**22
+_ELEMENTS_AT_ONCE = 2**23
 _SAME_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 

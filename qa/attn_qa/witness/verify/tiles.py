@@ -16,12 +16,13 @@ Edge = tuple[slice, slice]
 
 def key_tiles(block: Block, queries: Queries) -> Iterator[tuple[slice, Queries, Keys, Edge | None]]:
     """With their place among the block's own `queries`, some of those, and a run of keys."""
-    reach = None
-    for keys in block.keys_for(queries):
-        if not block.is_worth_cutting(keys.positions.shape[1]):
+    problem = block.problem
+    if not block.is_worth_cutting(int(problem.keys.lengths.max())):
+        for keys in block.keys_for(queries):
             yield ALL, queries, keys, None
-            continue
-        reach = reach or _Reach(block.own_diagonals(), before=block.problem.right, after=block.problem.left)
+        return
+    reach = _Reach(block.own_diagonals(), before=problem.right, after=problem.left)
+    for keys in block.keys_for(queries, reach.count):
         rows, edge = reach.of(keys.span)
         if rows.start < rows.stop:
             positions, heads, q, diagonal = (x[:, rows] for x in queries[:4])
@@ -30,12 +31,13 @@ def key_tiles(block: Block, queries: Queries) -> Iterator[tuple[slice, Queries, 
 
 def query_tiles(block: Block, keys: Keys) -> Iterator[tuple[slice, Queries, Keys, Edge | None]]:
     """With their place among the block's own `keys`, a run of queries, and some of those keys."""
-    reach = None
-    for queries in block.queries_for(keys):
-        if not block.is_worth_cutting(queries.positions.shape[1]):
+    problem = block.problem
+    if not block.is_worth_cutting(int(problem.queries.lengths.max()) * problem.group):
+        for queries in block.queries_for(keys):
             yield ALL, queries, keys, None
-            continue
-        reach = reach or _Reach(block.batch.positions, before=block.problem.left, after=block.problem.right)
+        return
+    reach = _Reach(block.batch.positions, before=problem.left, after=problem.right)
+    for queries in block.queries_for(keys, reach.count):
         rows, edge = reach.of(queries.span)
         if rows.start < rows.stop:
             positions, k, v = (x[:, rows] for x in keys[:3])
@@ -70,6 +72,10 @@ class _Reach:
         if self._before is None and self._after is not None:
             edge = slice(max(0, bisect_right(self._highest_so_far, lowest + self._after) - first), None)
         return slice(first, end), edge
+
+    def count(self, span: tuple[int, int]) -> int:
+        rows, _ = self.of(span)
+        return max(0, int(rows.stop - rows.start))
 
     def span(self, rows: slice) -> tuple[int, int]:
         return self._lowest_to_come[rows.start], self._highest_so_far[rows.stop - 1]

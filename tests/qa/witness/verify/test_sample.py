@@ -155,7 +155,7 @@ def test_skipping_what_the_window_hides_and_slicing_change_no_row(monkeypatch, s
                 whole = getattr(screen, step)(blocks.Block(problem, batch, torch.float64, 1000), *arguments)
             with monkeypatch.context() as patch:
                 patch.setattr(blocks, "_SCORES_WORTH_CUTTING", 0)
-                block = blocks.Block(problem, batch, torch.float64, draw.randrange(8, 40))
+                block = blocks.Block(problem, batch, torch.float64, draw.randrange(4, 30), overhead=1)
                 cut = getattr(screen, step)(block, *arguments)
             for name, expected in whole.items():
                 torch.testing.assert_close(cut[name][:2], expected[:2], rtol=1e-9, atol=1e-12)
@@ -209,6 +209,7 @@ class PeakMemory(TorchDispatchMode):
 )
 def test_a_check_keeps_to_the_memory_that_it_is_given(monkeypatch, queries, keys, options, spoil, large):
     monkeypatch.setattr(blocks, "_LARGE", large)
+    monkeypatch.setattr(blocks, "_SCORES_WORTH_CUTTING", large)
     q, k, v, dout = dense(queries, keys, batch=1)
     out, lse, *_ = fa4_forward(q, k, v, **options)
     gradients = dict(zip(("dq", "dk", "dv"), fa4_backward(q, k, v, out, dout, lse, **options), strict=True))
