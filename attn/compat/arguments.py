@@ -95,6 +95,9 @@ def attend(
 
 def _window(window: Any) -> Any:
     """To FA2, any negative side is open."""
+    is_plain = type(window) is tuple and len(window) == 2 and type(window[0]) is type(window[1]) is int
+    if is_plain and window[0] < 0 and window[1] < 0:  # the default is spared all further checks
+        return None
     if hasattr(window, "tolist"):
         window = window.tolist()
     if not isinstance(window, (tuple, list)):

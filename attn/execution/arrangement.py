@@ -143,9 +143,9 @@ def _live_offsets(operands: Operands, raw: RawLengths, plan: Planner) -> Layer |
     if chosen.backend is None or not chosen.backend.prefers_live_offsets(chosen.call):
         return None
     check_slopes_batch(operands.alibi_slopes, extent.batch)
-    checks = [partial(unread.offsets, cu_q, max_q, q.shape[0], "cu_seqlens_q")]
+    checks = [unread.offsets_check(cu_q, max_q, q.shape[0], "cu_seqlens_q")]
     if cu_kv is not cu_q or (max_kv, k.shape[0]) != (max_q, q.shape[0]):
-        checks.append(partial(unread.offsets, cu_kv, max_kv, k.shape[0], "cu_seqlens_kv"))
+        checks.append(unread.offsets_check(cu_kv, max_kv, k.shape[0], "cu_seqlens_kv"))
     return Layer(chosen, Offsets(cu_q, cu_kv, None, None, extent), checks=tuple(checks), is_reusable=True)
 
 

@@ -132,10 +132,11 @@ def shared(*values: object) -> Step:
 
     Values on the host cost nothing to read again, and inference tensors count no writes: they get a new step.
     """
-    states = []
+    states, last = [], None
     for x in values:
-        if x is None or type(x) is int or type(x) is Packing:
+        if x is None or x is last or type(x) is int or type(x) is Packing:
             continue
+        last = x
         if not isinstance(x, Tensor) or x.is_cpu or (version := torch_private.version(x)) is None:
             return Step()
         states.append((version, x.data_ptr(), x.shape, x.stride(), x.dtype))  # `x.data = y` is not counted

@@ -7,6 +7,8 @@ ValueError. Whoever gets a value back must go on with that one, so that a graph 
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from types import ModuleType
 
 import torch
@@ -40,6 +42,13 @@ def offsets(cu: Tensor, longest: int | None, tokens: int, name: str, may_trail: 
         return cu
     fits = _are_lengths(cu, longest) & (cu[-1] <= tokens if may_trail else cu[-1] == tokens)
     return _required(cu, fits, f"{name} does not fit the number of tokens, or max_seqlen")
+
+
+def offsets_check(cu: Tensor, longest: int, tokens: int, name: str) -> Callable[[], object]:
+    """`offsets`, for every layer of a step to repeat."""
+    if kernels := _kernels_for(cu):
+        return partial(kernels.check_offsets, cu, longest, tokens, tokens)
+    return partial(offsets, cu, longest, tokens, name)
 
 
 def packed(side: Side, tokens: int) -> Side:
