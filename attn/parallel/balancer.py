@@ -211,18 +211,15 @@ class _Filler:
 
 
 def _ordered(chunks: Iterable[Chunk], lengths: Sequence[int]) -> tuple[Chunk, ...]:
-    """Queries that need earlier keys come together, so that a kernel takes them without a copy.
-
-    The shortest documents come last, so that a kernel's last tiles keep few cores waiting.
-    """
+    """Queries that need earlier keys come together, so that a kernel takes them without a copy."""
     documents: dict[int, list[Chunk]] = {}
     for chunk in sorted(chunks):
         own = documents.setdefault(chunk.document, [])
         own.append(own.pop()._replace(stop=chunk.stop) if own and own[-1].stop == chunk.start else chunk)
 
-    def place(own: list[Chunk]) -> tuple[int, int]:
+    def place(own: list[Chunk]) -> int:
         if own[-1].start:
-            return 1 if own[0].start else 0, 0
-        return 2 if own[0].stop < lengths[own[0].document] else 3, -own[0].stop
+            return 1 if own[0].start else 0
+        return 2 if own[0].stop < lengths[own[0].document] else 3
 
     return tuple(chunk for own in sorted(documents.values(), key=place) for chunk in own)
