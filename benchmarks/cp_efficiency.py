@@ -208,8 +208,9 @@ def measure(bench: Bench, result: Figures) -> Iterator[str]:
         host = f"host {max(timed['host_ms']):.2f} ms, and {timed['plain_host_ms']:.2f} for a plain call"
         return f"{name}, {strategy}: {timed['efficiency']:.1%}; {times}; {host}"
 
-    result["dense"] = bench.compare("ring", None, options.dense_rounds)
-    yield line("dense", "ring", result["dense"])
+    if options.dense_rounds > 0:
+        result["dense"] = bench.compare("ring", None, options.dense_rounds)
+        yield line("dense", "ring", result["dense"])
     result["batches"] = list(batches(options))
     for batch in result["batches"]:
         batch["documents"] = bench.compare("documents", batch["lengths"], options.rounds)
@@ -290,7 +291,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add(
         "--rounds", type=positive, default=3, help="for documents on each batch; the other strategies get one"
     )
-    add("--dense-rounds", type=positive, default=16, help="a multiple of the ranks is fairest")
+    add("--dense-rounds", type=int, default=16, help="best a multiple of the ranks; 0 for no one sequence")
     add("--others", choices=OTHERS, nargs="*", default=OTHERS, help="strategies to run beside documents")
     add("--memory-ranks", type=positive, nargs="*", default=[2, 8, 32, 64], help="rings to measure")
     add(

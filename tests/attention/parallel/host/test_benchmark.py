@@ -58,9 +58,10 @@ def test_it_reports_every_strategy_and_replays_what_real_ranks_send(worlds, tmp_
     assert replayed["batches"][-1]["documents"]["bytes"] == 0
 
 
-def test_other_strategies_can_be_left_out():
-    (batch, *_) = benchmark("--ranks=2", "--memory-ranks", "--others=all_gather")["batches"]
-    assert batch.keys() == {"kind", "lengths", "documents", "all_gather"}
+def test_all_but_documents_can_be_left_out():
+    result = benchmark("--ranks=2", "--memory-ranks", "--others", "--dense-rounds=0")
+    assert result["batches"][0].keys() == {"kind", "lengths", "documents"}
+    assert not result.keys() & {"dense", "ring_memory"}
 
 
 def test_posting_is_charged_to_the_host():
