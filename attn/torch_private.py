@@ -58,6 +58,11 @@ def end_coalescing(group: Any, device: torch.device) -> Any:
     return group._end_coalescing(device)
 
 
+def beneath_dispatcher(group: Any, device: torch.device) -> Any:
+    """What a process group passes its sends and receives on to. It takes no subclass of Tensor."""
+    return group._get_backend(device) if type(group) is torch.distributed.ProcessGroup else group
+
+
 def version(x: torch.Tensor) -> int | None:
     """Rises with each write that autograd sees. A tensor made under inference_mode has none."""
     return None if x.is_inference() else x._version

@@ -78,9 +78,11 @@ class GroupPeers(Peers):
     def post(self, sends: Sequence[Message], receives: Sequence[Message]) -> list[dist.Work]:
         """`dist.batch_isend_irecv` without its checks of each message, which cost the host microseconds."""
         group, device = self._group, (sends or receives)[0][1].device
+        plain = all(type(x) is Tensor for _, x in (*sends, *receives))
+        line = torch_private.beneath_dispatcher(group, device) if plain else group
         coalesces = torch_private.start_coalescing(group, device)
-        works = [group.send([x], peer, 0) for peer, x in sends]
-        works += [group.recv([x], peer, 0) for peer, x in receives]
+        works = [line.send([x], peer, 0) for peer, x in sends]
+        works += [line.recv([x], peer, 0) for peer, x in receives]
         return [torch_private.end_coalescing(group, device)] if coalesces else works
 
 
