@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from attn import torch_private
-from attn.backends.decoding.kernel import ASSERTING, assert_pages
+from attn.backends.decoding.kernel import ASSERTING
 
 _compiled: dict[tuple[object, ...], Any] = {}
 
@@ -60,6 +60,10 @@ def _rows(used, table, most: tl.int64, table_row: tl.int64, pages: tl.int64, pag
     length = tl.load(used + tl.program_id(0))
     tl.device_assert((length >= 0) & (length <= most), "attn: a cache's length or index is out of range")
     if table is not None:
-        assert_pages(
-            table + tl.program_id(0) * table_row, tl.cdiv(tl.minimum(length, most), page_size), pages
-        )
+        row, count = table + tl.program_id(0) * table_row, tl.cdiv(tl.minimum(length, most), page_size)
+        for first in range(0, count, 512):
+            column = first + tl.arange(0, 512)
+            page = tl.load(row + column, column < count, 0)
+            tl.device_assert(
+                (page >= 0) & (page < pages), "attn: block_table names a page that k does not have"
+            )

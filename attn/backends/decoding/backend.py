@@ -24,7 +24,7 @@ from attn.spec.call import Call, Offsets
 if TYPE_CHECKING:
     from attn.backends.decoding.launch import Launch
 
-_MOST_QUERIES = 16
+_MOST_QUERIES, _MOST_HEADS = 16, 65535
 # The kernel counts a row's keys, and the batch's blocks of keys, in 32 bits.
 _MOST_KEYS, _MOST_KEYS_IN_BATCH = 2**29, 2**34
 
@@ -53,6 +53,8 @@ class Triton(Backend):
             yield f"takes head dimensions up to 256, got {call.dim_qk} and {call.dim_v}"
         if call.mask_dtype == torch.float64:
             yield "takes no additive attn_mask together with ALiBi and lengths"
+        if call.heads_q > _MOST_HEADS:
+            yield f"takes up to {_MOST_HEADS} heads, got {call.heads_q}"
         batch, keys = call.extent.batch, call.extent.max_kv
         if keys > _MOST_KEYS or batch * keys > _MOST_KEYS_IN_BATCH:
             yield f"takes up to 2^29 keys in a sequence and 2^34 in all, got {batch} sequences of {keys}"

@@ -31,40 +31,40 @@ def join(  # type: ignore[no-untyped-def]
     WIDTH: tl.constexpr,
     JOINED: tl.constexpr,
     LEVELED: tl.constexpr,
-    OVERLAPS: tl.constexpr,
+    PDL: tl.constexpr,
+    STAGES: tl.constexpr,
 ):
     """A program serves one query and head of one cut row, and takes `JOINED` parts at a time."""
     results = queries * HEADS
     place, result = tl.program_id(0) // results, tl.program_id(0) % results
     lses, levels, cuts = workspace(parts, slots, results, DIM)
-    if OVERLAPS:
+    if PDL:
         gdc_wait()
     row = tl.load(cuts + place * CUT).to(tl.int64)
-    first_slot = tl.load(cuts + place * CUT + 1).to(tl.int64)
+    first_part = tl.load(cuts + place * CUT + 1).to(tl.int64) * results + result
     count = tl.load(cuts + place * CUT + 2)
     if count > 1:
+        some, column = tl.arange(0, JOINED), tl.arange(0, WIDTH)[None, :]
         level = 0.0
         if LEVELED:
             level = -float("inf")
             for first in range(0, count, JOINED):
-                part = first + tl.arange(0, JOINED)
-                some = tl.load(levels + (first_slot + part) * results + result, part < count, -float("inf"))
-                level = tl.maximum(level, tl.max(some))
+                at = first_part + (first + some) * results
+                level = tl.maximum(level, tl.max(tl.load(levels + at, first + some < count, -float("inf"))))
         peak = tl.full((1,), -float("inf"), tl.float32)
         weight = tl.zeros((1,), tl.float32)
-        total = tl.zeros((JOINED, WIDTH), tl.float32)
-        column = tl.arange(0, WIDTH)[None, :]
-        for first in range(0, count, JOINED):
-            part = first + tl.arange(0, JOINED)
-            at, is_part = (first_slot + part) * results + result, part < count
-            values = tl.load(parts + at[:, None] * DIM + column, is_part[:, None] & (column < DIM), 0.0)
-            scores = tl.load(lses + at, is_part, -float("inf"))
+        total = tl.zeros((1, WIDTH), tl.float32)
+        for first in tl.range(0, count, JOINED, num_stages=STAGES):
+            at, is_part = first_part + first * results, some < count - first
+            is_element = is_part[:, None] & (column < DIM)
+            values = tl.load(parts + at * DIM + (some[:, None] * results * DIM + column), is_element, 0.0)
+            scores = tl.load(lses + at + some * results, is_part, -float("inf"))
             if LEVELED:
-                scores += tl.load(levels + at, is_part, level) - level
-            peak, weight, kept, weights = softmax.step(peak, weight, scores[None, :])
-            total = total * kept[:, None] + values * tl.trans(weights)
-        one = tl.arange(0, 1)
-        out_row = row * results + result + one
-        lse_row = (row * HEADS + result % HEADS) * queries + result // HEADS + one
-        joined = tl.sum(total, 0)[None, :]
-        softmax.store(out, out_row, lse, lse_row, one == 0, joined, weight, peak + level, DIM, WIDTH)
+                scores += tl.load(levels + at + some * results, is_part, level) - level
+            peak, weight, kept, weights = softmax.step(peak, weight, scores[None, :], 1.0)
+            total = total * kept[:, None] + tl.sum(values * tl.trans(weights), 0)[None, :]
+        total, its_lse = softmax.finish(total, weight, peak + level)
+        tl.store(out + (row * results + result) * DIM + column, total, column < DIM)
+        if lse is not None:
+            query, head = result // HEADS, result % HEADS
+            tl.store(lse + row * results + head * queries + query + tl.arange(0, 1), its_lse)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.extra.cuda import gdc_wait
 
 from attn.backends.decoding import join, schedule, softmax
 
@@ -37,10 +37,10 @@ def attend(  # type: ignore[no-untyped-def]
     q_query: tl.int64,
     q_head: tl.int64,
     k_row: tl.int64,
-    k_key: tl.int64,
+    k_key: tl.int32,
     k_head: tl.int64,
     v_row: tl.int64,
-    v_key: tl.int64,
+    v_key: tl.int32,
     v_head: tl.int64,
     mask_row: tl.int64,
     mask_head: tl.int64,
@@ -67,11 +67,12 @@ def attend(  # type: ignore[no-untyped-def]
     WIDTH_V: tl.constexpr,
     BLOCK: tl.constexpr,
     PAGE: tl.constexpr,
-    BLOCK_IN_PAGE: tl.constexpr,
+    ALIGNED: tl.constexpr,
     LOWEST: tl.constexpr,
     CAPPED: tl.constexpr,
     SEVERAL: tl.constexpr,
-    OVERLAPS: tl.constexpr,
+    PDL: tl.constexpr,
+    LATE: tl.constexpr,
 ):
     """A program serves up to `SHARED` pairs of a query and a head, of one key head, over its lane's keys.
 
@@ -79,6 +80,8 @@ def attend(  # type: ignore[no-untyped-def]
     wherever a mask's visible keys lie. Without, `schedule` shares the keys out by the rows' lengths.
     A part's scores leave out the highest entry of its additive mask, its level, which might swallow them.
     """
+    if not SEVERAL:
+        queries = 1  # so that the compiler knows it
     tiles = tl.cdiv(queries * GROUP, SHARED)
     programs = HEADS // GROUP * tiles  # of a lane
     lane, in_lane = tl.program_id(0) // programs, tl.program_id(0) % programs
@@ -92,9 +95,9 @@ def attend(  # type: ignore[no-untyped-def]
     v += key_head * v_head * 8
     reach, results = left + queries, queries * HEADS
     lses, levels, cuts = join.workspace(parts, lanes + tl.minimum(batch, lanes), results, DIM_V)
-    if OVERLAPS:  # this launch began before the last one ended, and the next may begin now
+    unit = 1.0 if CAPPED or LOWEST is not None else scale  # of the scores: where it can, the scale waits
+    if PDL > 0:
         gdc_wait()
-        gdc_launch_dependents()
 
     if turns > 0:
         share, row, row_begins = 1, lane // turns, lane // turns * turns
@@ -107,8 +110,10 @@ def attend(  # type: ignore[no-untyped-def]
     if lists_cuts & ~by_row:
         tl.store(cuts + lane * join.CUT + 2, 0)
 
+    highest_page = tl.zeros((1 if ALIGNED and PAGE >= BLOCK else BLOCK, 1), tl.uint32)
     while (row < batch) & (row_begins < (lane + 1) * share):
         wide_row = row.to(tl.int64)
+        its_q = tl.load(q + wide_row * q_row * 8, is_pair[:, None] & (of_qk < DIM_QK), 0.0)
         length = schedule.live_keys(used, row, True, keys)
         if used is not None:
             tl.device_assert(tl.load(used + row) == length, "attn: seqlens_kv is out of range")
@@ -127,82 +132,105 @@ def attend(  # type: ignore[no-untyped-def]
             its_mask = mask + wide_row * mask_row + (key_head * GROUP + first_pair) * mask_head
             start, stop, level = _visible_span(its_mask, mask_key, start, stop, step, BLOCK, LOWEST)
         position = length - queries + query
-        its_start, its_stop = start, stop
+        its_start, its_stop = start, stop  # for each query
+        common_start, common_stop = start, stop  # for all of them
         if SEVERAL:
             its_start, its_stop = tl.maximum(position - left, start), tl.minimum(position + right + 1, stop)
+            common_start, common_stop = length - 1 - left, tl.minimum(length - queries + right + 1, stop)
 
-        its_q = tl.load(q + wide_row * q_row * 8, is_pair[:, None] & (of_qk < DIM_QK), 0.0)
         peak = tl.full((ROWS,), -float("inf"), tl.float32)
         weight = tl.zeros((ROWS,), tl.float32)
         total = tl.zeros((ROWS, WIDTH_V), tl.float32)
         for block in range(start, stop, step):
             key = block + tl.arange(0, BLOCK)
             seen = _is_seen(its_mask, mask_key, key, stop, LOWEST)
-            page, slot = wide_row, key[:, None]  # without a table, each row is one page
-            if BLOCK_IN_PAGE:
-                page = tl.load(table + wide_row * table_row + block // PAGE)
-                slot = block % PAGE + tl.arange(0, BLOCK)[:, None]
-            elif table is not None:
-                page = tl.load(table + wide_row * table_row + key // PAGE, seen, 0)[:, None]
-                slot %= PAGE
+            page = wide_row  # without a table, each row is one page
             if table is not None:
-                page = tl.minimum(tl.maximum(page, 0), pages - 1)  # until the assertion below is reached
-            at_k, at_v = (page * k_row + slot * k_key) * 8, (page * v_row + slot * v_key) * 8
-            its_k = tl.load(k + at_k + of_qk, seen[:, None] & (of_qk < DIM_QK), 0.0)
-            its_v = tl.load(v + at_v + of_v, seen[:, None] & (of_v < DIM_V), 0.0)
-            scores = tl.dot(its_q, tl.trans(its_k)) * scale
+                named = _pages_of(table + wide_row * table_row, block, seen, PAGE, BLOCK, ALIGNED)
+                highest_page = tl.maximum(highest_page, named)
+                page = tl.minimum(named, (pages - 1).to(tl.uint32)).to(tl.int64)
+            at_k = _addresses(k, page * k_row, k_key, block, of_qk, PAGE, BLOCK, ALIGNED)
+            at_v = _addresses(v, page * v_row, v_key, block, of_v, PAGE, BLOCK, ALIGNED)
+            its_k = tl.load(at_k, seen[:, None] & (of_qk < DIM_QK), 0.0)
+            its_v = tl.load(at_v, seen[:, None] & (of_v < DIM_V), 0.0)
+            late_q = its_q
+            if LATE:
+                late_q = tl.where(block >= 0, its_q, 0.0)
+            scores = tl.dot(late_q, tl.trans(its_k))
             if CAPPED:
-                scores = softcap * softmax.tanh(scores / softcap)
+                scores = softcap * softmax.tanh(scores * (scale / softcap))
+            elif LOWEST is not None:
+                scores *= scale
             if LOWEST is not None:
                 scores += tl.load(its_mask + key * mask_key, seen, 0.0).to(tl.float32)[None, :] - level
-            is_visible = seen[None, :]
             if SEVERAL:
-                is_visible = (key[None, :] >= its_start[:, None]) & (key[None, :] < its_stop[:, None])
-            scores = tl.where(is_visible, scores, -float("inf"))
-            peak, weight, kept, weights = softmax.step(peak, weight, scores)
+                if (block < common_start) | (block + BLOCK > common_stop):
+                    is_visible = (key[None, :] >= its_start[:, None]) & (key[None, :] < its_stop[:, None])
+                    scores = tl.where(is_visible, scores, -float("inf"))
+            else:
+                scores = tl.where(seen[None, :], scores, -float("inf"))
+            peak, weight, kept, weights = softmax.step(peak, weight, scores, unit)
             total = tl.dot(weights.to(its_v.dtype), its_v, total * kept[:, None])
         # Keys were seen and none has weight, so the input is infinite.
         weight = tl.where((weight == 0) & (its_start < its_stop), float("nan"), weight)
-        if table is not None:  # noqa: SIM102  # settled when it is compiled
-            if (row % programs == in_lane) & (start < stop):
-                assert_pages(
-                    table + wide_row * table_row + start // PAGE,
-                    (stop - 1) // PAGE - start // PAGE + 1,
-                    pages,
-                )
 
         first_lane = row_begins // share
         count = (row_begins + cost - 1) // share - first_lane + 1
         place = tl.where(by_row, row, first_lane)
         result = query * HEADS + head
+        total, its_lse = softmax.finish(total, weight, peak * unit)
+        is_element = is_pair[:, None] & (of_v < DIM_V)
         if count == 1:
-            out_rows, lse_rows = wide_row * results + result, (wide_row * HEADS + head) * queries + query
-            softmax.store(out, out_rows, lse, lse_rows, is_pair, total, weight, peak + level, DIM_V, WIDTH_V)
+            tl.store(out + wide_row * results * DIM_V + (result[:, None] * DIM_V + of_v), total, is_element)
+            if lse is not None:
+                tl.store(lse + wide_row * results + (head * queries + query), its_lse + level, is_pair)
         else:
             # From one cut row to the next the lane never falls and the place rises, so no two parts meet.
-            at = (lane + place).to(tl.int64) * results + result
-            softmax.store(parts, at, lses, at, is_pair, total, weight, peak, DIM_V, WIDTH_V)
+            part = (lane + place).to(tl.int64) * results
+            tl.store(parts + part * DIM_V + (result[:, None] * DIM_V + of_v), total, is_element)
+            tl.store(lses + part + result, its_lse, is_pair)
             if LOWEST is not None:
-                tl.store(levels + at, level, is_pair)
+                tl.store(levels + part + result, level, is_pair)
         if lists_cuts & (lane == first_lane) & (by_row | (count > 1)):
             tl.store(cuts + place * join.CUT, row)
             tl.store(cuts + place * join.CUT + 1, lane + place)
             tl.store(cuts + place * join.CUT + 2, count)
         row, row_begins = row + 1, row_begins + cost
+    if table is not None:  # Only now, since an assertion in the loop would stop it from prefetching.
+        tl.device_assert(
+            highest_page < pages.to(tl.uint32), "attn: block_table names a page that k does not have"
+        )
+
+
+@triton.jit
+def _pages_of(table, block, seen, PAGE: tl.constexpr, BLOCK: tl.constexpr, ALIGNED: tl.constexpr):  # type: ignore[no-untyped-def]
+    """A column of one page, or of one for each key. They are unsigned, so a negative one is too high."""
+    if ALIGNED and PAGE >= BLOCK:
+        pages = tl.load(table + block // PAGE).to(tl.uint32) + tl.zeros((1, 1), tl.uint32)
+    else:
+        key = block + tl.arange(0, BLOCK)
+        pages = tl.load(table + key.to(tl.uint32) // PAGE, seen, 0).to(tl.uint32)[:, None]
+    return pages
+
+
+@triton.jit
+def _addresses(  # type: ignore[no-untyped-def]
+    cache, page, stride, block, column, PAGE: tl.constexpr, BLOCK: tl.constexpr, ALIGNED: tl.constexpr
+):
+    """Of a block's elements. Where blocks and pages are aligned, those within a block never change."""
+    key = tl.arange(0, BLOCK)[:, None]
+    if not ALIGNED:
+        at = cache + (page + ((block + key) % PAGE).to(tl.int64) * stride) * 8 + column
+    else:
+        if PAGE > 0:
+            block, key = block % PAGE if PAGE > BLOCK else block * 0, key % PAGE
+        at = cache + (page + tl.cast(block, tl.int64) * stride) * 8 + (key * stride * 8 + column)
+    return at
 
 
 @triton.jit
 def nothing(unused):  # type: ignore[no-untyped-def]
     """Shows whether any kernel can be built."""
-
-
-@triton.jit
-def assert_pages(row, count, pages):  # type: ignore[no-untyped-def]
-    """`count` entries of a table. In a loop of its own: an assertion stops prefetching."""
-    for first in range(0, count, 512):
-        column = first + tl.arange(0, 512)
-        page = tl.load(row + column, column < count, 0)
-        tl.device_assert((page >= 0) & (page < pages), "attn: block_table names a page that k does not have")
 
 
 @triton.jit

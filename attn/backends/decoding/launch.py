@@ -14,7 +14,9 @@ from attn.backends.base import NO_LSE, Forward
 from attn.backends.decoding import join, kernel, tiling
 from attn.spec.call import Call
 
+KNOBS = {"pdl": False, "late": False}
 _VECTOR = 8  # elements in 16 bytes
+_FARTHEST_KEYS = 2**24  # elements apart: the places within a block of 128 have 32 bits
 
 
 def check_toolchain(device: torch.device) -> None:
@@ -32,10 +34,12 @@ def prepare(
     block_table: Tensor | None = None,
     attn_mask: Tensor | None = None,
 ) -> Launch | None:
-    """None unless the strides let the kernel load 16 bytes at a time."""
+    """None unless the strides let the kernel load 16 bytes at a time, and count a block in 32 bits."""
     (q_row, q_query, q_head, q_step), (*of_k, k_step), (*of_v, v_step) = q.stride(), k.stride(), v.stride()
     strides = (q_row, q_query if call.extent.max_q > 1 else 0, q_head, *of_k, *of_v)
     if math.gcd(*strides) % _VECTOR or not q_step == k_step == v_step == 1:
+        return None
+    if max(k.stride(1), v.stride(1)) >= _FARTHEST_KEYS:
         return None
     return Launch(call, strides, k.shape[0], used_kv, block_table, attn_mask)
 
@@ -64,7 +68,7 @@ class Launch:
         # The floats of join.workspace.
         self._parts = places and slots * results * (call.dim_v + 2) + places * join.CUT.value
 
-        overlaps = call.gpu is not None and call.gpu.sm >= 90
+        overlaps = KNOBS["pdl"]
         lowest = None if call.mask_dtype in (None, torch.bool) else torch.finfo(call.mask_dtype).min / 2
         numbers = (
             *[stride // _VECTOR for stride in strides],
@@ -93,11 +97,12 @@ class Launch:
             tiles.width_v,
             tiles.block,
             call.page_size,
-            call.page_size > 0 and call.page_size % tiles.block == 0 and call.left is None,
+            _are_aligned(call, tiles.block),
             lowest,
             call.softcap != 0,
             queries > 1,
             overlaps,
+            KNOBS["late"],
         )
         kinds = (call.device, call.dtype, call.needs_lse, call.mask_dtype, used_kv is None)
         self._attend = _Bound(
@@ -107,8 +112,8 @@ class Launch:
         )
         self._join = None
         if places:
-            joined, warps = tiling.join_tile(call, places)
-            of_join = (call.heads_q, call.dim_v, tiles.width_v, joined, lowest is not None, overlaps)
+            joined, warps, stages = tiling.join_tile(call, places)
+            of_join = (call.heads_q, call.dim_v, tiles.width_v, joined, lowest is not None, overlaps, stages)
             self._join = _Bound(
                 _variant(join.join, warps, 1, None, overlaps, kinds, of_join),
                 places * results,
@@ -193,6 +198,13 @@ class _Bound(NamedTuple):
             self.programs, 1, 1, stream, function, metadata, None, None, None, *addresses, *self.arguments
         )
         return True
+
+
+def _are_aligned(call: Call, block: int) -> bool:
+    """Whether a block of keys is always a part of one page, or a number of whole ones."""
+    if not call.page_size:
+        return True
+    return call.left is None and (call.page_size % block == 0 or block % call.page_size == 0)
 
 
 def _mask_strides(mask: Tensor | None) -> tuple[int, int, int]:

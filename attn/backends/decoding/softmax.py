@@ -5,26 +5,26 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
+_LOG2_E = tl.constexpr(1.4426950408889634)
+
 
 @triton.jit
-def step(before, weight, scores):  # type: ignore[no-untyped-def]
-    """Each row's new peak and sum of weights, the factor for its earlier sums, and the scores' weights."""
+def step(before, weight, scores, unit):  # type: ignore[no-untyped-def]
+    """Each row's new peak and sum of weights, the factor for its earlier sums, and the scores' weights.
+
+    The scores and peaks are multiples of `unit`, which is positive.
+    """
     peak = tl.maximum(before, tl.max(scores, 1))
-    base = tl.where(peak == -float("inf"), 0.0, peak)
-    kept, weights = tl.exp(before - base), tl.exp(scores - base[:, None])
+    base, factor = tl.where(peak == -float("inf"), 0.0, peak), unit * _LOG2_E
+    kept, weights = tl.exp2((before - base) * factor), tl.exp2((scores - base[:, None]) * factor)
     return peak, weight * kept + tl.sum(weights, 1), kept, weights
 
 
 @triton.jit
-def store(  # type: ignore[no-untyped-def]
-    out, out_rows, lse, lse_rows, is_row, total, weight, peak, DIM: tl.constexpr, WIDTH: tl.constexpr
-):
+def finish(total, weight, peak):  # type: ignore[no-untyped-def]
+    """Each row's output and LSE."""
     weight = tl.where(weight == 0, 1.0, weight)  # no key was seen, and the peak is -inf
-    column = tl.arange(0, WIDTH)[None, :]
-    is_element = is_row[:, None] & (column < DIM)
-    tl.store(out + out_rows[:, None] * DIM + column, total * (1 / weight)[:, None], is_element)
-    if lse is not None:
-        tl.store(lse + lse_rows, peak + tl.log(weight), is_row)
+    return total * (1 / weight)[:, None], peak + tl.log(weight)
 
 
 @triton.jit

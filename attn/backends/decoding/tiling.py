@@ -51,7 +51,7 @@ def tiles_for(call: Call, mask_by_head: bool) -> Tiles:
         block=min(128, fitting),
         warps=4,
         stages=5 if call.page_size else 3,  # two more fetch the table ahead of the keys
-        resident=2 if rows == _MOST_ROWS else 3,
+        resident=2,
         least_share=2,
     )
 
@@ -73,7 +73,7 @@ def grid_for(call: Call, tiles: Tiles) -> Grid:
 def join_tile(call: Call, cut_rows: int) -> tuple[int, int]:
     """How many parts a program joins at a time, and its warps. Few rows are cut into many parts each."""
     programs = cut_rows * call.extent.max_q * call.heads_q
-    return (32, 4) if programs <= 8 * multiprocessors(call.device) else (8, 1)
+    return (32, 4, 1) if programs <= 8 * multiprocessors(call.device) else (8, 1, 3)
 
 
 def multiprocessors(device: torch.device) -> int:
