@@ -32,17 +32,20 @@ def of_attn(step: Step) -> list[Layer]:
     return [layer]
 
 
-def of_fa3(step: Step) -> list[Layer]:
-    """With its schedule made in each call, and ahead of them."""
+def of_fa3(step: Step, schedule: Tensor | None = None) -> list[Layer]:
+    fa3 = importlib.import_module("flash_attn_interface")
+    given = {"cache_seqlens": step.lengths, "page_table": step.table, "scheduler_metadata": schedule}
+    return [lambda q, k, v: fa3.flash_attn_with_kvcache(q, k, v, causal=True, **given)]
+
+
+def of_planned_fa3(step: Step) -> list[Layer]:
+    """With its schedule made ahead of the layers, which saves each a launch."""
     fa3, batch = importlib.import_module("flash_attn_interface"), step.batch
     sizes = (len(batch.lengths), batch.queries, batch.room, *MODELS[batch.model])
-    ahead = fa3.get_scheduler_metadata(*sizes, step.lengths, page_size=batch.page_size or None, causal=True)
-
-    def with_schedule(schedule: Tensor | None) -> Layer:
-        given = {"cache_seqlens": step.lengths, "page_table": step.table, "scheduler_metadata": schedule}
-        return lambda q, k, v: fa3.flash_attn_with_kvcache(q, k, v, causal=True, **given)
-
-    return [with_schedule(None), with_schedule(ahead)]
+    schedule = fa3.get_scheduler_metadata(
+        *sizes, step.lengths, page_size=batch.page_size or None, causal=True
+    )
+    return of_fa3(step, schedule)
 
 
 def of_fa4(step: Step) -> list[Layer]:
@@ -91,4 +94,10 @@ def _integers(values: list[int]) -> Tensor:
     return torch.tensor(values, dtype=torch.int32, device="cuda")
 
 
-LIBRARIES = {"attn": of_attn, "fa3": of_fa3, "fa4": of_fa4, "flashinfer": of_flashinfer}
+LIBRARIES: dict[str, Callable[[Step], list[Layer]]] = {
+    "attn": of_attn,
+    "fa3": of_fa3,
+    "fa3, planned": of_planned_fa3,
+    "fa4": of_fa4,
+    "flashinfer": of_flashinfer,
+}

@@ -25,6 +25,7 @@ import attn
 
 Layers = list[tuple[Tensor, Tensor, Tensor]]  # each one's q, k and v
 LARGE_BYTES = 2**28  # of live keys and values
+_OPTIONAL = ("fa4", "flashinfer")
 _MOST_LAYERS = 8
 _READ = 8192  # elements for each program
 _DISAGREEMENT = 0.02  # of the output's norm; rounding gives about a tenth of that
@@ -101,7 +102,7 @@ def measure(batch: Batch, memory: Tensor, libraries: list[str], rounds: int) -> 
             ways.append(LIBRARIES[name](step))
             its_graphs = [graph_of(layer, layers, expected) for layer in ways[-1]]
         except Exception as error:
-            if name in ("attn", "fa3"):
+            if name not in _OPTIONAL:
                 raise
             print(f"{name} is left out of the next batch: {error!r:.200}")
             continue
@@ -131,8 +132,10 @@ def run(seed: int, memory: Tensor, options: argparse.Namespace) -> None:
     for batch in draw(seed, options.repeats):
         if batch.model not in options.models:
             continue
-        backend, times = measure(batch, memory, ["attn", "fa3", *options.others], options.rounds)
-        figures = ", ".join(f"{name} {time:.1f}" for name, time in times.items())
+        backend, times = measure(
+            batch, memory, ["attn", "fa3", "fa3, planned", *options.others], options.rounds
+        )
+        figures = "; ".join(f"{name} {time:.1f}" for name, time in times.items())
         print(f"{batch} ({batch.live_bytes / 2**20:.0f} MiB, on {backend}): {figures} us", flush=True)
         for against, ratio in ratios(batch, times):
             found.setdefault(against, []).append((ratio, str(batch)))
@@ -155,7 +158,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=2, help="batches of each model, spread and layout")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--others", nargs="*", choices=["fa4", "flashinfer"], default=["fa4", "flashinfer"])
+    parser.add_argument("--others", nargs="*", choices=_OPTIONAL, default=_OPTIONAL)
     options = parser.parse_args()
     with torch.cuda.stream(torch.cuda.Stream()):  # The default one cannot be captured.
         memory = random_memory()
