@@ -102,7 +102,7 @@ def measure(batch: Batch, memory: Tensor, libraries: list[str], rounds: int) -> 
             ways.append(LIBRARIES[name](step))
             its_graphs = [graph_of(layer, layers, expected) for layer in ways[-1]]
         except Exception as error:
-            if name not in _OPTIONAL:
+            if name in ("attn", "fa3"):
                 raise
             print(f"{name} is left out of the next batch: {error!r:.200}")
             continue
