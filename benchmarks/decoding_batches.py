@@ -60,11 +60,11 @@ class Batch(NamedTuple):
         return f"{self.model}, {layout}, {rows}, {self.spread} to {max(self.lengths)}"
 
 
-def draw(seed: int, repeats: int) -> Iterator[Batch]:
-    """So many of each model, spread and layout. One in three has four queries a row."""
+def draw(seed: int, repeats: int, queries: int) -> Iterator[Batch]:
+    """So many of each model, spread and layout."""
     chance = random.Random(seed)
     for _, model, spread, is_paged in itertools.product(range(repeats), MODELS, SPREADS, (False, True)):
-        queries, page_size = chance.choice((1, 1, 4)), chance.choice((16, 256)) * is_paged
+        page_size = chance.choice((16, 256)) * is_paged
         while True:
             batch = Batch(model, spread, _lengths(chance, spread), queries, page_size)
             if batch.cache_bytes <= MOST_CACHE_BYTES:

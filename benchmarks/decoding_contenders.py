@@ -71,7 +71,7 @@ def of_flashinfer(step: Step) -> list[Layer]:
     sizes = (heads, key_heads, dim, page_size)
 
     def workspace() -> Tensor:
-        return torch.zeros(2**28, dtype=torch.uint8, device="cuda")
+        return torch.zeros(2**30, dtype=torch.uint8, device="cuda")
 
     def through(wrapper: Any) -> Layer:
         def layer(q: Tensor, k: Tensor, v: Tensor) -> Tensor:

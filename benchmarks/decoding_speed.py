@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import itertools
 import math
 import statistics
 from collections.abc import Callable, Iterator
@@ -127,9 +128,9 @@ def ratios(batch: Batch, times: dict[str, float]) -> Iterator[tuple[str, float]]
         yield "reading once, on large batches", times["attn"] / times["reading"]
 
 
-def run(seed: int, memory: Tensor, options: argparse.Namespace) -> None:
+def run(seed: int, queries: int, memory: Tensor, options: argparse.Namespace) -> None:
     found: dict[str, list[tuple[float, str]]] = {}
-    for batch in draw(seed, options.repeats):
+    for batch in draw(seed, options.repeats, queries):
         if batch.model not in options.models:
             continue
         backend, times = measure(
@@ -140,7 +141,7 @@ def run(seed: int, memory: Tensor, options: argparse.Namespace) -> None:
         for against, ratio in ratios(batch, times):
             found.setdefault(against, []).append((ratio, str(batch)))
         torch.cuda.empty_cache()
-    print(f"\n{torch.cuda.get_device_name()}, seed {seed}\n")
+    print(f"\n{torch.cuda.get_device_name()}, seed {seed}, queries in a row: {queries}\n")
     print("| attn's time over | Batches | Geometric mean | Worst | On |\n| --- | --- | --- | --- | --- |")
     for against, each in found.items():
         mean, (worst, name) = statistics.geometric_mean(ratio for ratio, _ in each), max(each)
@@ -155,6 +156,7 @@ def random_memory() -> Tensor:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--seed", type=int, nargs="+", default=[1])
+    parser.add_argument("--queries", type=int, nargs="+", default=[1], help="in each row")
     parser.add_argument("--repeats", type=int, default=2, help="batches of each model, spread and layout")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
@@ -162,9 +164,9 @@ def main() -> None:
     options = parser.parse_args()
     with torch.cuda.stream(torch.cuda.Stream()):  # The default one cannot be captured.
         memory = random_memory()
-        for seed in options.seed:
+        for queries, seed in itertools.product(options.queries, options.seed):
             torch.manual_seed(seed)
-            run(seed, memory, options)
+            run(seed, queries, memory, options)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from attn.backends.base import Backend
 from attn.backends.cudnn.routes import is_decode_step, may_waste_a_plan
+from attn.backends.decoding.backend import MOST_QUERIES
 from attn.backends.flash.cache import splits_keys
 from attn.errors import BackendError
 from attn.selection import rankings
@@ -20,7 +21,10 @@ _ORDERS: dict[int, tuple[str, ...]] = {
 }
 _OTHER_ORDER = ("fa2", "fa3", "cudnn", "sdpa", "fa4", "triton", "math")
 _SMALL_CACHE_BYTES = 2**28
-_MOST_PAIRS = 64  # of a query and a head, for each key head
+# With more pairs of a query and a head on one key head, products take longer than reading the keys, and FA3's
+# are faster. Over few keys, though, the launches that guard a call of FA3 cost more than that.
+_PAIRS = 64
+_FEW_KEYS, _FEW_PAGED_KEYS = 2**19, 2**17
 
 
 @dataclass(frozen=True)
@@ -98,19 +102,24 @@ def _order(call: Call) -> tuple[tuple[str, ...], str]:
         order, source = tuple(dict.fromkeys(("fa2", "sdpa", *default))), "the order for a small cache"
     else:
         order = default
-    if _prefers_triton(call, is_ranked=ranking is not None):
-        return tuple(dict.fromkeys(("triton", *order))), "the order for decoding"
+    if first := _decoding_order(call, is_ranked=ranking is not None):
+        return tuple(dict.fromkeys((*first, *order))), "the order for decoding"
     return order, source
 
 
-def _prefers_triton(call: Call, is_ranked: bool) -> bool:
-    """No ranking was measured with a mask, which the other kernels take only with several more launches."""
-    extent = call.extent
-    if extent.packed or call.needs_grad or (extent.max_q > 1 and "used_kv" not in call.optional):
-        return False
-    reads_keys_once = extent.max_q * call.heads_q <= _MOST_PAIRS * call.heads_kv
-    on_hopper = call.gpu is not None and call.gpu.sm == 90
-    return "attn_mask" in call.optional or (on_hopper and reads_keys_once and not is_ranked)
+def _decoding_order(call: Call, is_ranked: bool) -> tuple[str, ...]:
+    """The backends that go first for a step of decoding, if this is one."""
+    extent, is_cache = call.extent, "used_kv" in call.optional
+    if extent.packed or call.needs_grad or extent.max_q > (MOST_QUERIES if is_cache else 1):
+        return ()
+    if "attn_mask" in call.optional:  # the others take it with several more launches, and no ranking had one
+        return ("triton",)
+    if is_ranked or call.gpu is None or call.gpu.sm != 90:
+        return ()
+    pairs = extent.max_q * call.heads_q // call.heads_kv
+    keys = extent.batch * extent.max_kv * call.heads_kv
+    is_short = is_cache and pairs <= 3 * _PAIRS and keys <= (_FEW_PAGED_KEYS if call.page_size else _FEW_KEYS)
+    return ("triton",) if pairs <= _PAIRS or is_short else ("fa3", "triton")
 
 
 def _is_small_cache(call: Call) -> bool:

@@ -24,7 +24,7 @@ from attn.spec.call import Call, Offsets
 if TYPE_CHECKING:
     from attn.backends.decoding.launch import Launch
 
-_MOST_QUERIES, _MOST_HEADS = 16, 65535
+MOST_QUERIES, _MOST_HEADS = 16, 65535
 # The kernel counts a row's keys, and the batch's blocks of keys, in 32 bits.
 _MOST_KEYS, _MOST_KEYS_IN_BATCH = 2**29, 2**34
 
@@ -45,8 +45,8 @@ class Triton(Backend):
         yield from tensor_core_limits(call)
         if call.needs_grad:
             yield "has no backward"
-        if call.extent.packed or not 1 <= call.extent.max_q <= _MOST_QUERIES:
-            yield f"takes only a dense batch with 1 to {_MOST_QUERIES} queries in each sequence"
+        if call.extent.packed or not 1 <= call.extent.max_q <= MOST_QUERIES:
+            yield f"takes only a dense batch with 1 to {MOST_QUERIES} queries in each sequence"
         elif call.extent.max_q > 1 and "attn_mask" in call.optional:
             yield "takes attn_mask only with one query in each sequence"
         if max(call.dim_qk, call.dim_v) > 256:

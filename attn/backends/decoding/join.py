@@ -31,14 +31,13 @@ def join(  # type: ignore[no-untyped-def]
     WIDTH: tl.constexpr,
     JOINED: tl.constexpr,
     LEVELED: tl.constexpr,
-    PDL: tl.constexpr,
-    STAGES: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ):
     """A program serves one query and head of one cut row, and takes `JOINED` parts at a time."""
     results = queries * HEADS
     place, result = tl.program_id(0) // results, tl.program_id(0) % results
     lses, levels, cuts = workspace(parts, slots, results, DIM)
-    if PDL:
+    if OVERLAPS:
         gdc_wait()
     row = tl.load(cuts + place * CUT).to(tl.int64)
     first_part = tl.load(cuts + place * CUT + 1).to(tl.int64) * results + result
@@ -54,7 +53,7 @@ def join(  # type: ignore[no-untyped-def]
         peak = tl.full((1,), -float("inf"), tl.float32)
         weight = tl.zeros((1,), tl.float32)
         total = tl.zeros((1, WIDTH), tl.float32)
-        for first in tl.range(0, count, JOINED, num_stages=STAGES):
+        for first in range(0, count, JOINED):
             at, is_part = first_part + first * results, some < count - first
             is_element = is_part[:, None] & (column < DIM)
             values = tl.load(parts + at * DIM + (some[:, None] * results * DIM + column), is_element, 0.0)

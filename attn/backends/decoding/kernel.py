@@ -14,7 +14,7 @@ from attn.backends.decoding import join, schedule, softmax
 
 _STRIDES = ("q_row", "q_query", "q_head", "k_row", "k_key", "k_head", "v_row", "v_key", "v_head")
 _OTHER_STRIDES = ("mask_row", "mask_head", "mask_key", "table_row")
-_SIZES = ("pages", "batch", "queries", "keys", "left", "right", "lanes", "turns", "least_share")
+_SIZES = ("pages", "batch", "queries", "keys", "left", "right", "lanes", "turns")
 # Triton keeps assertions only when debugging, which by default also checks every sum for overflow.
 ASSERTING = {"debug": True, "sanitize_overflow": False}
 
@@ -54,7 +54,6 @@ def attend(  # type: ignore[no-untyped-def]
     right: tl.int32,
     lanes: tl.int32,
     turns: tl.int32,
-    least_share: tl.int32,
     scale: tl.float32,
     softcap: tl.float32,
     HEADS: tl.constexpr,
@@ -71,8 +70,7 @@ def attend(  # type: ignore[no-untyped-def]
     LOWEST: tl.constexpr,
     CAPPED: tl.constexpr,
     SEVERAL: tl.constexpr,
-    PDL: tl.constexpr,
-    LATE: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ):
     """A program serves up to `SHARED` pairs of a query and a head, of one key head, over its lane's keys.
 
@@ -96,15 +94,13 @@ def attend(  # type: ignore[no-untyped-def]
     reach, results = left + queries, queries * HEADS
     lses, levels, cuts = join.workspace(parts, lanes + tl.minimum(batch, lanes), results, DIM_V)
     unit = 1.0 if CAPPED or LOWEST is not None else scale  # of the scores: where it can, the scale waits
-    if PDL > 0:
+    if OVERLAPS:  # this launch may have begun before the last one ended
         gdc_wait()
 
     if turns > 0:
         share, row, row_begins = 1, lane // turns, lane // turns * turns
     else:
-        share, row, row_begins = schedule.find_share(
-            used, batch, keys, reach, lane, lanes, least_share, BLOCK
-        )
+        share, row, row_begins = schedule.find_share(used, batch, keys, reach, lane, lanes, BLOCK)
     lists_cuts = (in_lane == 0) & (turns != 1)
     by_row = batch <= lanes  # the list has a place for each row, or for each lane: whichever are fewer
     if lists_cuts & ~by_row:
@@ -153,10 +149,12 @@ def attend(  # type: ignore[no-untyped-def]
             at_v = _addresses(v, page * v_row, v_key, block, of_v, PAGE, BLOCK, ALIGNED)
             its_k = tl.load(at_k, seen[:, None] & (of_qk < DIM_QK), 0.0)
             its_v = tl.load(at_v, seen[:, None] & (of_v < DIM_V), 0.0)
-            late_q = its_q
-            if LATE:
-                late_q = tl.where(block >= 0, its_q, 0.0)
-            scores = tl.dot(late_q, tl.trans(its_k))
+            tile_q = its_q
+            if (
+                ROWS == 16 and not SEVERAL
+            ):  # Always its_q. So the first keys are asked for before it has come.
+                tile_q = tl.where(block >= 0, its_q, 0.0)
+            scores = tl.dot(tile_q, tl.trans(its_k))
             if CAPPED:
                 scores = softcap * softmax.tanh(scores * (scale / softcap))
             elif LOWEST is not None:

@@ -14,7 +14,6 @@ from attn.backends.base import NO_LSE, Forward
 from attn.backends.decoding import join, kernel, tiling
 from attn.spec.call import Call
 
-KNOBS = {"pdl": False, "late": False}
 _VECTOR = 8  # elements in 16 bytes
 _FARTHEST_KEYS = 2**24  # elements apart: the places within a block of 128 have 32 bits
 
@@ -68,7 +67,7 @@ class Launch:
         # The floats of join.workspace.
         self._parts = places and slots * results * (call.dim_v + 2) + places * join.CUT.value
 
-        overlaps = KNOBS["pdl"]
+        overlaps = call.gpu is not None and call.gpu.sm >= 90  # with the launch before it
         lowest = None if call.mask_dtype in (None, torch.bool) else torch.finfo(call.mask_dtype).min / 2
         numbers = (
             *[stride // _VECTOR for stride in strides],
@@ -82,7 +81,6 @@ class Launch:
             queries if call.right is None else min(call.right, queries),
             grid.lanes,
             grid.turns,
-            tiles.least_share,
             call.scale,
             call.softcap,
         )
@@ -102,7 +100,6 @@ class Launch:
             call.softcap != 0,
             queries > 1,
             overlaps,
-            KNOBS["late"],
         )
         kinds = (call.device, call.dtype, call.needs_lse, call.mask_dtype, used_kv is None)
         self._attend = _Bound(
@@ -112,8 +109,8 @@ class Launch:
         )
         self._join = None
         if places:
-            joined, warps, stages = tiling.join_tile(call, places)
-            of_join = (call.heads_q, call.dim_v, tiles.width_v, joined, lowest is not None, overlaps, stages)
+            joined, warps = tiling.join_tile(call, places)
+            of_join = (call.heads_q, call.dim_v, tiles.width_v, joined, lowest is not None, overlaps)
             self._join = _Bound(
                 _variant(join.join, warps, 1, None, overlaps, kinds, of_join),
                 places * results,

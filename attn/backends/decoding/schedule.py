@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 ROW_COST = tl.constexpr(1)  # loading the queries and storing the result; it also gives an empty row a lane
+LEAST_SHARE = tl.constexpr(2)
 _SCANNED = tl.constexpr(256)  # rows at a time
 
 
@@ -29,12 +30,12 @@ def cost(length, reach, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def find_share(used, batch, keys, reach, lane, lanes, least_share, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+def find_share(used, batch, keys, reach, lane, lanes, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
     """The length of a share, the first row in this lane's, and where that row begins on the line."""
     total = 0
     for first in range(0, batch, _SCANNED):
         total += tl.sum(_costs(used, first, batch, keys, reach, BLOCK))
-    share = tl.maximum(tl.cdiv(total, lanes), least_share)
+    share = tl.maximum(tl.cdiv(total, lanes), LEAST_SHARE)
     row, row_begins, before = 0, 0, 0
     for first in range(0, batch, _SCANNED):
         costs = _costs(used, first, batch, keys, reach, BLOCK)

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import torch
 
-from attn.backends.decoding.schedule import ROW_COST
+from attn.backends.decoding.schedule import LEAST_SHARE, ROW_COST
 from attn.spec.call import Call
 
 _BLOCK_ELEMENTS = 8192  # of k or of v. Two blocks of each must fit SM86's 99 KiB of shared memory.
 _REGISTERS = 65536  # of a multiprocessor
 _LEAST_ROWS, _MOST_ROWS = 16, 64  # of a matrix product
-_UNCUT_BLOCKS = 4  # A row of so few is read before a second launch could join its parts.
+_UNCUT_BLOCKS = 8  # A row of so few is read before a second launch could join its parts.
 
 
 class Tiles(NamedTuple):
@@ -24,7 +24,6 @@ class Tiles(NamedTuple):
     warps: int
     stages: int
     resident: int  # programs on each multiprocessor
-    least_share: int  # blocks
 
     @property
     def registers(self) -> int:
@@ -43,17 +42,14 @@ def tiles_for(call: Call, mask_by_head: bool) -> Tiles:
     fitting = _BLOCK_ELEMENTS // max(width_qk, width_v)
     pairs = 1 if mask_by_head else call.extent.max_q * call.heads_q // call.heads_kv
     rows = max(_LEAST_ROWS, min(_power_of_two(pairs), _MOST_ROWS, fitting))
-    return Tiles(
-        shared=1 if mask_by_head else rows,
-        rows=rows,
-        width_qk=width_qk,
-        width_v=width_v,
-        block=min(128, fitting),
-        warps=4,
-        stages=5 if call.page_size else 3,  # two more fetch the table ahead of the keys
-        resident=2,
-        least_share=2,
-    )
+    block, warps, stages, resident = min(64, fitting), 4, 3, 2
+    if fitting > 64 and rows < _MOST_ROWS:  # narrow heads
+        warps, resident = 2, 4
+    elif fitting == 64 and rows == _MOST_ROWS and pairs <= rows and not call.page_size:
+        block, stages = 32, 4
+    if call.page_size:  # the table is fetched as far ahead of the keys as they are of the products
+        stages = 2 * stages - 1
+    return Tiles(1 if mask_by_head else rows, rows, width_qk, width_v, block, warps, stages, resident)
 
 
 def grid_for(call: Call, tiles: Tiles) -> Grid:
@@ -64,16 +60,16 @@ def grid_for(call: Call, tiles: Tiles) -> Grid:
     if blocks <= _UNCUT_BLOCKS:
         return Grid(batch, programs, turns=1)
     if call.mask_dtype is not None:
-        turns = max(1, min(lanes // batch, blocks // tiles.least_share))
+        turns = max(1, min(lanes // batch, blocks // LEAST_SHARE.value))
         return Grid(batch * turns, programs, turns)
-    useful = _ceil_div(batch * (blocks + ROW_COST.value), tiles.least_share)
+    useful = _ceil_div(batch * (blocks + ROW_COST.value), LEAST_SHARE.value)
     return Grid(min(lanes, useful), programs, turns=0)
 
 
 def join_tile(call: Call, cut_rows: int) -> tuple[int, int]:
     """How many parts a program joins at a time, and its warps. Few rows are cut into many parts each."""
     programs = cut_rows * call.extent.max_q * call.heads_q
-    return (32, 4, 1) if programs <= 8 * multiprocessors(call.device) else (8, 1, 3)
+    return (32, 4) if programs <= 2 * multiprocessors(call.device) else (8, 1)
 
 
 def multiprocessors(device: torch.device) -> int:

@@ -149,7 +149,10 @@ MASKED = {"optional": ("attn_mask",), "mask_dtype": torch.bool}
         (CACHE, "fa2 triton fa4"),
         (MASKED, "triton triton triton"),
         (CACHE | {"heads_q": 64, "heads_kv": 1}, "fa2 triton fa4"),
-        (CACHE | {"heads_q": 128, "heads_kv": 1}, "fa2 fa2 fa4"),
+        (CACHE | {"heads_q": 128, "heads_kv": 1}, "fa2 triton fa4"),
+        (PAGED | {"heads_q": 128, "heads_kv": 1}, "fa2 fa3 fa4"),
+        (CACHE | {"heads_q": 128, "heads_kv": 1, "extent": Extent.of_cache(256, 1, 8192)}, "fa2 fa3 fa4"),
+        (CACHE | {"heads_q": 128, "heads_kv": 1, "extent": Extent.of_cache(2, 4, 700)}, "fa2 fa3 fa4"),
         (PAGED, "fa2 triton fa4"),
         (PAGED | {"heads_q": 32, "heads_kv": 8}, "fa2 triton fa4"),
         (PAGED | {"extent": Extent.of_cache(2, 4, 700)}, "fa2 triton fa4"),
@@ -164,6 +167,11 @@ def test_which_steps_go_to_the_decoding_kernel(changes, expected):
         call_on(sm, "decode", **{"needs_grad": False, "needs_lse": False} | changes) for sm in (80, 90, 100)
     )
     assert [choose(call, stack(WITH_TRITON), {}).backend for call in calls] == expected.split()
+
+
+def test_without_fa3_many_heads_on_one_key_head_go_to_the_decoding_kernel():
+    call = call_on(90, "decode", needs_grad=False, heads_q=128, heads_kv=1, **PAGED)
+    assert choose(call, stack(["triton", "fa4"]), {}).backend == "triton"
 
 
 def test_a_ranking_decides_a_step_unless_it_has_a_mask(monkeypatch):

@@ -120,6 +120,13 @@ def test_a_cache_that_spans_more_than_32_bits(apart):
     problem.check((attn.attention(problem.q, k, v, **problem.arguments), None, None, None, None))
 
 
+def test_keys_too_far_apart_for_32_bits_within_a_block():
+    problem = masked_step(70)
+    memory = torch.empty(2**32, dtype=problem.k.dtype, device=DEVICE)
+    k = memory.as_strided(problem.k.shape, (256, 2**25 + 2**23, 128, 1)).copy_(problem.k)
+    problem.check((attn.attention(problem.q, k, problem.v, **problem.arguments), None, None, None, None))
+
+
 def test_a_models_step_never_waits_for_the_gpu():
     attn.integrations.transformers.register()
     model = build("llama", GROUPED).to(DEVICE, torch.bfloat16)
