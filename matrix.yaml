@@ -147,7 +147,7 @@ suites:
     architectures: [cpu]
     tests: [tests/attention/backends/decoding/kernels]
     paths: *one_gpu
-    min_passed: 94
+    min_passed: 112
     args: [-n, 2]
     variables: {TRITON_INTERPRET: 1, CUDA_VISIBLE_DEVICES: "", OMP_NUM_THREADS: 1}
   l0_decoding:
@@ -160,8 +160,8 @@ suites:
     witness: [decoding]
     verify: true
     variables: {ATTN_TEST_DEVICE: cuda}
-    min_passed: 122
-    min_calling: 118
+    min_passed: 160
+    min_calling: 156
   l0_decoding_assertions: # They give the kernel lengths that do not fit, which the verifier calls wrong.
     level: L0
     environment: cpu
