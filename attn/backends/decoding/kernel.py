@@ -106,23 +106,21 @@ def attend(  # type: ignore[no-untyped-def]
     if lists_cuts & ~by_row:
         tl.store(cuts + lane * join.CUT + 2, 0)
 
-    highest_page = tl.zeros((1 if ALIGNED and PAGE >= BLOCK else BLOCK, 1), tl.uint32)
     while (row < batch) & (row_begins < (lane + 1) * share):
         wide_row = row.to(tl.int64)
         its_q = tl.load(q + wide_row * q_row * 8, is_pair[:, None] & (of_qk < DIM_QK), 0.0)
-        length = schedule.live_keys(used, row, True, keys)
+        length = keys
         if used is not None:
-            tl.device_assert(tl.load(used + row) == length, "attn: seqlens_kv is out of range")
+            given = tl.load(used + row)
+            length = schedule.within(given, keys)
+            tl.device_assert(given == length, "attn: seqlens_kv is out of range")
         earliest = tl.maximum(length - reach, 0)
-        if turns > 0:
-            cost = turns
-            start, stop, step = earliest + lane % turns * BLOCK, length, turns * BLOCK
-        else:
-            cost = schedule.cost(length, reach, BLOCK)
-            first_block = lane * share - row_begins - schedule.ROW_COST
-            start = earliest + tl.maximum(first_block, 0) * BLOCK
-            stop = tl.minimum(earliest + tl.minimum(first_block + share, cost) * BLOCK, length)
-            step = BLOCK
+        # No `if` here: Triton 3.5 cannot compile a loop whose bounds come from one.
+        cost = tl.where(turns > 0, turns, schedule.cost(length, reach, BLOCK))
+        first_block = lane * share - row_begins - tl.where(turns > 0, 0, schedule.ROW_COST)
+        start, step = earliest + tl.maximum(first_block, 0) * BLOCK, tl.maximum(turns, 1) * BLOCK
+        share_ends = earliest + tl.minimum(first_block + share, cost) * BLOCK
+        stop = tl.where(turns > 0, length, tl.minimum(share_ends, length))
         level, its_mask = 0.0, mask
         if mask is not None:
             its_mask = mask + wide_row * mask_row + (key_head * GROUP + first_pair) * mask_head
@@ -137,6 +135,7 @@ def attend(  # type: ignore[no-untyped-def]
         peak = tl.full((ROWS,), -float("inf"), tl.float32)
         weight = tl.zeros((ROWS,), tl.float32)
         total = tl.zeros((ROWS, WIDTH_V), tl.float32)
+        highest_page = tl.zeros((1 if ALIGNED and PAGE >= BLOCK else BLOCK, 1), tl.uint32)
         for block in range(start, stop, step):
             key = block + tl.arange(0, BLOCK)
             seen = _is_seen(its_mask, mask_key, key, stop, LOWEST)
@@ -169,6 +168,9 @@ def attend(  # type: ignore[no-untyped-def]
                 scores = tl.where(seen[None, :], scores, -float("inf"))
             peak, weight, kept, weights = softmax.step(peak, weight, scores, unit)
             total = tl.dot(weights.to(its_v.dtype), its_v, total * kept[:, None])
+        if table is not None:  # Only now, since an assertion in the loop would stop it from prefetching.
+            exist = highest_page < pages.to(tl.uint32)
+            tl.device_assert(exist, "attn: block_table names a page that k does not have")
         # Keys were seen and none has weight, so the input is infinite.
         weight = tl.where((weight == 0) & (its_start < its_stop), float("nan"), weight)
 
@@ -194,10 +196,6 @@ def attend(  # type: ignore[no-untyped-def]
             tl.store(cuts + place * join.CUT + 1, lane + place)
             tl.store(cuts + place * join.CUT + 2, count)
         row, row_begins = row + 1, row_begins + cost
-    if table is not None:  # Only now, since an assertion in the loop would stop it from prefetching.
-        tl.device_assert(
-            highest_page < pages.to(tl.uint32), "attn: block_table names a page that k does not have"
-        )
 
 
 @triton.jit

@@ -16,12 +16,9 @@ _SCANNED = tl.constexpr(256)  # rows at a time
 
 
 @triton.jit
-def live_keys(used, row, is_row, keys):  # type: ignore[no-untyped-def]
-    """Within the cache, whatever `used` holds."""
-    length = tl.where(is_row, keys, 0)
-    if used is not None:
-        length = tl.minimum(tl.maximum(tl.load(used + row, is_row, 0), 0), keys)
-    return length
+def within(length, keys):  # type: ignore[no-untyped-def]
+    """So that a wrong length reads nothing outside the cache before its assertion stops the GPU."""
+    return tl.minimum(tl.maximum(length, 0), keys)
 
 
 @triton.jit
@@ -49,4 +46,7 @@ def find_share(used, batch, keys, reach, lane, lanes, BLOCK: tl.constexpr):  # t
 @triton.jit
 def _costs(used, first, batch, keys, reach, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
     rows = first + tl.arange(0, _SCANNED)
-    return tl.where(rows < batch, cost(live_keys(used, rows, rows < batch, keys), reach, BLOCK), 0)
+    lengths = keys
+    if used is not None:
+        lengths = within(tl.load(used + rows, rows < batch, 0), keys)
+    return tl.where(rows < batch, cost(lengths, reach, BLOCK), 0)
