@@ -39,6 +39,8 @@ def qkv_on_b200(monkeypatch):
     """Fake tensors, on which FA4 compiles its kernel and launches nothing."""
     monkeypatch.setattr("attn.spec.call.gpu_of", lambda device: Gpu("NVIDIA B200", (10, 0)))
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr("attn.torch_private.current_device", lambda: 0)
+    monkeypatch.setattr("attn.torch_private.current_stream", lambda device: 0)
     with FakeTensorMode():
         yield [torch.empty(2, 256, 4, 64, dtype=torch.bfloat16, device="cuda:0") for _ in range(3)]
 
