@@ -130,7 +130,7 @@ suites:
       - tests/qa/witness/replay
       - tests/qa/witness/verify
     min_passed: 1700
-    args: [-n, 2, --dist, loadfile]
+    args: [-n, 2, --dist, loadfile, --no-loadscope-reorder] # Or the files of few, long tests would come last.
     allowed_skips: [expected refusal]
     variables: {ATTN_TEST_BACKENDS: "sdpa,math", CUDA_VISIBLE_DEVICES: "", OMP_NUM_THREADS: 1}
   l0_transformers: # Apart from l0_cpu, since it downloads a model.

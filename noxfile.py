@@ -7,7 +7,10 @@
 # ///
 """One target for each suite of matrix.yaml, and this repository's own. `nox --list` shows them."""
 
+import os
+import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import nox
@@ -42,6 +45,8 @@ FAST_TESTS = {
         "tests/qa/witness/families tests/qa/witness/verify"
     ),
 }
+# `tests` runs the other targets two at a time. These fill two cores, and some of their tests have deadlines.
+RUN_ALONE = ("l0_cpu", "l0_qa")
 
 
 @nox.session(venv_backend="none", default=False)
@@ -80,13 +85,34 @@ def quick(session: nox.Session) -> None:
         session.notify(suite, paths.split())
 
 
-@nox.session(venv_backend="none", default=False, requires=["lint"])
+@nox.session(venv_backend="none", default=False)
 def tests(session: nox.Session) -> None:
-    """Lint, then run every suite that needs no GPU and guards pull requests."""
+    """Lint, and run every suite that needs no GPU and guards pull requests."""
     suites = [suite for suite in MATRIX.suites.values() if not MATRIX.needs_gpu(suite)]
-    sessions.run_suites(
-        session, MATRIX, [each.name for each in suites if "pull_request" in MATRIX.when(each)]
-    )
+    names = ["lint", *(each.name for each in suites if "pull_request" in MATRIX.when(each))]
+    paired = [name for name in names if name not in RUN_ALONE]
+    alone = [name for name in names if name in RUN_ALONE]
+    passed: dict[str, bool] = {}
+    for group, at_once in ((paired, 2), (alone, 1)):
+        with ThreadPoolExecutor(at_once) as pool:
+            passed.update(zip(group, pool.map(lambda name: run_apart(session, name), group), strict=True))
+    if failed := [name for name in names if not passed[name]]:
+        session.error(f"did not pass: {', '.join(failed)}")
+
+
+def run_apart(session: nox.Session, name: str) -> bool:
+    """Run a target in a nox of its own. Its output comes whole at its end, so that two never mix."""
+    options = ["--install-only"] if session._runner.global_config.install_only else []
+    command = [sys.executable, "-m", "nox", "-f", __file__, "-s", name, *options, "--", *session.posargs]
+    variables = os.environ | {
+        "OMP_NUM_THREADS": "1",  # On shared cores, torch's threads spin while they wait for each other.
+        "PYTHONDONTWRITEBYTECODE": "",  # Or each of lint's programs compiles its imports anew.
+    }
+    session.log(f"Starting {name}")
+    done = subprocess.run(command, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    sys.stdout.buffer.write(done.stdout)
+    sys.stdout.buffer.flush()
+    return done.returncode == 0
 
 
 @nox.session(venv_backend="none", default=False)
