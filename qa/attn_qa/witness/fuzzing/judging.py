@@ -125,11 +125,16 @@ def _part(
     """Some sequences and heads, as a call of their own. No large tensor is copied."""
     of_k = slice(key_heads.start, key_heads.stop)
     of_q = slice(key_heads.start * whole.group, key_heads.stop * whole.group)
-    chosen = slice(None) if len(sequences) == len(whole.queries.lengths) else sequences
+    is_whole = len(sequences) == len(whole.queries.lengths)
+    chosen = slice(None) if is_whole else sequences
 
     def layout(all_: Layout) -> Layout:
         return replace(
-            all_, slots=all_.slots[chosen], starts=all_.starts[chosen], lengths=all_.lengths[chosen]
+            all_,
+            slots=all_.slots[chosen],
+            starts=all_.starts[chosen],
+            lengths=all_.lengths[chosen],
+            is_even=all_.is_even and is_whole,
         )
 
     def by_sequence(x: Tensor | None, heads: slice) -> Any:

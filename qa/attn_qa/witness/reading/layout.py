@@ -70,7 +70,7 @@ class Layout:
     page_size: int = 0
     is_packed: bool = False  # it was given offsets
     is_cut: bool = False  # it was given lengths
-    is_even: bool = False  # every sequence fills its slot
+    is_even: bool = False  # sequence n fills slot n
     source: Source | None = None  # None if more than that decides
 
     def find(self, slot: int, row: int) -> tuple[int, int]:
