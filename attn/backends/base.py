@@ -14,12 +14,14 @@ from torch import Tensor
 
 from attn.masking import masked
 from attn.spec.call import Call, Offsets
+from attn.spec.operands import Operands
 
 # out, lse, and what backward needs to repeat the dropout: None, or an int64 seed and an offset
 # below 2**56, as one tensor on the device.
 Forward: TypeAlias = tuple[Tensor, Tensor, Tensor | None]
 Gradients: TypeAlias = tuple[Tensor, Tensor, Tensor]
-Launch: TypeAlias = Callable[[Tensor, Tensor, Tensor, Offsets | None], Forward]
+# It gives None for tensors that do not start where the kernel needs them to.
+Bound: TypeAlias = Callable[[Operands, Offsets | None], Forward | None]
 NOT_IN_BUILD = "not in this build"
 NO_LSE = torch.empty(0, device="cpu")
 # Features are the fields of `Options` and the optional tensors of `Operands`, by name.
@@ -130,9 +132,18 @@ class Backend(ABC):
         """Whether `backward` takes the LSE's gradient as `dlse=`. If not, that costs a second backward."""
         return False
 
-    def bound(self, call: Call) -> Launch:
-        """`forward` for one call with no optional tensor, and whatever can be worked out ahead."""
-        return lambda q, k, v, offsets: self.forward(q, k, v, call, offsets)
+    def checks_cache(self, call: Call) -> bool:
+        """Whether `forward` asserts on the GPU that `used_kv` and `block_table` are in range."""
+        return False
+
+    def bound(self, operands: Operands, call: Call) -> Bound | None:
+        """`forward` for any tensors with these sizes and strides, or None if those do not suit it."""
+        names = [name for name in operands.optional() if name != "sinks"]
+
+        def run(x: Operands, offsets: Offsets | None) -> Forward:
+            return self.forward(x.q, x.k, x.v, call, offsets, **{name: getattr(x, name) for name in names})
+
+        return run
 
     def describe_stack(self, version: str) -> str:
         """The versions that someone repairing a broken installation needs."""

@@ -14,7 +14,6 @@ from typing import NamedTuple, TypeAlias, TypeGuard
 import torch
 from torch import Tensor
 
-from attn.backends.decoding.backend import Triton
 from attn.errors import caller_level
 from attn.execution import unread
 from attn.execution.layer import Layer
@@ -100,7 +99,7 @@ def over_cache(operands: Operands, lengths: CacheLengths, plan: Planner) -> Laye
         return None
     # A kernel that is given pages takes no offsets for the keys, or ignores them.
     offsets = None if cu_q is None else Offsets(cu_q, cu_q, None, None, extent)
-    if isinstance(chosen.backend, Triton) and not (extent.is_empty or used.is_cpu):  # it asserts by itself
+    if chosen.backend.checks_cache(chosen.call) and not extent.is_empty:
         return Layer(chosen, offsets, None, used, table)
     check = partial(unread.check_cache, used, max_kv, table, operands.k.shape)
     return Layer(chosen, offsets, None, used, table, (check,))

@@ -3,20 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
-from attn.backends.base import NO_LSE, Backend, Capacity, Forward, Gradients
-from attn.backends.decoding.backend import Triton
+from attn.backends.base import NO_LSE, Backend, Bound, Capacity, Forward, Gradients
 from attn.execution.splitting import must_split, split
 from attn.spec.call import Call, Offsets, lse_shape
 from attn.spec.operands import Operands
-
-# It gives None for tensors that do not start where the kernel needs them to.
-Bound: TypeAlias = Callable[[Operands, Offsets | None], Forward | None]
 
 
 def bind(backend: Backend, operands: Operands, call: Call) -> Bound | None:
@@ -24,28 +18,19 @@ def bind(backend: Backend, operands: Operands, call: Call) -> Bound | None:
 
     None if there is more to do than one launch on the current GPU.
     """
-    capacity, optional = backend.capacity(call), operands._replace(sinks=None).optional()
+    capacity = backend.capacity(call)
     if call.extent.is_empty or (capacity is not None and must_split(capacity, operands, call)):
         return None
     if call.gpu is not None and call.device.index != torch.cuda.current_device():
         return None
-    if isinstance(backend, Triton):
-        if (prepared := backend.prepare(operands.q, operands.k, operands.v, call, **optional)) is None:
-            return None
-        return lambda x, offsets: prepared.run(x.q, x.k, x.v, x.used_kv, x.block_table, x.attn_mask)
-    aligns = call.gpu is not None and backend.needs_aligned
-    is_laid_out = not aligns or all(_strides_suit(x, capacity) for x in operands[:3])
-    if not is_laid_out or operands.attn_mask is not None:  # a mask may need leveling
+    launch = backend.bound(operands, call)
+    if launch is None or call.gpu is None or not backend.needs_aligned:
+        return launch
+    if not all(_strides_suit(x, capacity) for x in operands[:3]):
         return None
-    launch, names = backend.bound(call), tuple(optional)
 
-    def run(operands: Operands, offsets: Offsets | None) -> Forward | None:
-        q, k, v = operands[:3]
-        if aligns and (q.data_ptr() | k.data_ptr() | v.data_ptr()) & 15:
-            return None
-        if not names:
-            return launch(q, k, v, offsets)
-        return backend.forward(q, k, v, call, offsets, **{name: getattr(operands, name) for name in names})
+    def run(x: Operands, offsets: Offsets | None) -> Forward | None:
+        return None if (x.q.data_ptr() | x.k.data_ptr() | x.v.data_ptr()) & 15 else launch(x, offsets)
 
     return run
 

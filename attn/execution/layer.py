@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from attn import torch_private
-from attn.backends.base import Backend
+from attn.backends.base import Backend, Bound
 from attn.execution import kernels, leveling
 from attn.execution.derivatives import first_order
 from attn.execution.padding import Padding
@@ -17,6 +17,8 @@ from attn.execution.sinks import sinks_gradient
 from attn.selection import dispatch
 from attn.spec.call import Call, Offsets
 from attn.spec.operands import Operands
+
+_MOST_LAYOUTS = 64  # for one plan
 
 
 class Layer(NamedTuple):
@@ -28,7 +30,7 @@ class Layer(NamedTuple):
     checks: tuple[Callable[[], object], ...] = ()  # of lengths where they lie, before each launch
     finish_check: Callable[[], None] | None = None  # on the host, once the kernel is launched
     is_reusable: bool = False  # it holds no copy of values that the caller may change
-    launch: kernels.Bound | None = None
+    launch: Bound | None = None
 
     def bound(self, operands: Operands) -> Layer:
         """With its launch, for tensors of these sizes and strides. That serves later steps too."""
@@ -38,9 +40,11 @@ class Layer(NamedTuple):
         operands = self.for_kernel(operands)
         layouts = [(x.shape, x.stride()) for x in operands if x is not None]
         key = (operands.q.is_cuda and torch_private.current_device(), *layouts)
-        if key not in launches:
-            launches[key] = kernels.bind(backend, operands, self.plan.call)
-        return self._replace(launch=launches[key])
+        if (launch := launches.get(key)) is None:
+            if len(launches) >= _MOST_LAYOUTS:
+                launches.clear()
+            launch = launches[key] = kernels.bind(backend, operands, self.plan.call)
+        return self._replace(launch=launch)
 
     def run(self, operands: Operands, needs_lse: bool) -> tuple[Tensor, Tensor]:
         """The output and the LSE."""

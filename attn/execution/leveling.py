@@ -10,7 +10,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from attn.backends.base import Backend
+from attn.backends.base import Backend, Bound
 from attn.backends.pytorch.sdpa import Sdpa
 from attn.backends.pytorch.unfused import Unfused
 from attn.execution import kernels
@@ -29,11 +29,11 @@ def buffer(backend: Backend, operands: Operands, call: Call) -> Tensor | None:
 
 
 def forward(
-    backend: Backend, operands: Operands, call: Call, offsets: Offsets | None, launch: kernels.Bound | None
+    backend: Backend, operands: Operands, call: Call, offsets: Offsets | None, launch: Bound | None
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
     """The results of `launch` or `kernels.forward`, with sinks, and the LSE that `kernels.backward` needs."""
     levels, sinks = buffer(backend, operands, call), operands.sinks
-    if launch is None or (found := launch(operands, offsets)) is None:
+    if launch is None or levels is not None or (found := launch(operands, offsets)) is None:
         found = kernels.forward(backend, operands._replace(sinks=None), call, offsets, levels)
     out, leveled, seeds = found
     if levels is None or not call.needs_lse:

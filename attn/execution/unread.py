@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from attn import torch_private
-from attn.backends import TRITON
+from attn.backends import toolchain
 from attn.spec.sides import Side
 
 
@@ -114,11 +114,5 @@ def _required(values: Tensor, condition: Tensor, message: str) -> Tensor:
 
 
 def _kernels_for(values: Tensor) -> ModuleType | None:
-    """One launch in place of several. A compiler fuses those by itself."""
-    if torch.compiler.is_compiling() or not values.is_cuda or values.stride() != (1,):
-        return None
-    if TRITON.toolchain_problem(values.device):  # it needs a C compiler, which slim images leave out
-        return None
-    import attn.execution.unread_kernels as kernels
-
-    return kernels
+    guards = toolchain.guards_for(values)
+    return guards if guards and values.stride() == (1,) else None

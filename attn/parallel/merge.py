@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from attn.backends import TRITON
+from attn.backends import toolchain
 from attn.errors import FallbackWarning
 from attn.parallel.blocks import TOKENS, Selection
 from attn.spec.call import lse_shape
@@ -124,8 +124,7 @@ def fused_kernels(dtype: torch.dtype, device: torch.device) -> ModuleType | None
 
 @functools.cache
 def _load_kernels(device: torch.device) -> ModuleType | None:
-    """Triton comes with PyTorch on Linux, but needs a C compiler, which slim images leave out."""
-    if problem := TRITON.toolchain_problem(device):
+    if problem := toolchain.problem(device):
         message = f"Triton cannot run on {device}, so blocks are merged more slowly: {problem}"
         warnings.warn(message, FallbackWarning, stacklevel=2)
         return None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from attn import torch_private
+from attn.backends.launcher import Launcher
 from attn.parallel.merge import DEPTH, Folded, Part
 from attn.spec.call import lse_shape
 
@@ -58,34 +58,30 @@ class Rows:
     def __init__(self, first: int, places: Tensor) -> None:
         self._places, (depth, self._span) = places, places.shape
         self._numbers = first, self._span, depth
-        self._compiled: dict[Hashable, Any] = {}
 
     def add(self, x: Tensor, rows_x: Tensor, y: Tensor | None = None, rows_y: Tensor | None = None) -> None:
         size_x, size_y = math.prod(x.shape[1:]), 0 if y is None else math.prod(y.shape[1:])
         grid = self._span, -(-max(size_x, size_y) // (2 * _ELEMENTS))
-        self._launch(_add_rows, grid, (x, rows_x, y, rows_y), (size_x, size_y, 2 * _ELEMENTS))
+        self._launch(_ADD_ROWS, grid, (x, rows_x, y, rows_y), (), (size_x, size_y, 2 * _ELEMENTS))
 
     def merge(self, out: Tensor, lse: Tensor, rows: Tensor, rows_lse: Tensor) -> None:
         tokens, heads, dim = out.shape
         width = 1 << (dim - 1).bit_length()
         cells = max(1, 2 * _ELEMENTS // width)
-        sizes = tokens, rows.shape[0], heads, dim, width, cells
-        self._launch(_merge_rows, (-(-self._span * heads // cells), 1), (out, lse, rows, rows_lse), sizes)
+        grid, counts = (-(-self._span * heads // cells), 1), (tokens, rows.shape[0], heads)
+        self._launch(_MERGE_ROWS, grid, (out, lse, rows, rows_lse), counts, (dim, width, cells))
 
     def _launch(
-        self, kernel: Any, grid: tuple[int, int], tensors: tuple[Any, ...], sizes: tuple[int, ...]
+        self,
+        launcher: Launcher,
+        grid: tuple[int, int],
+        tensors: tuple[Any, ...],
+        counts: tuple[int, ...],
+        compiled_for: tuple[int, ...],
     ) -> None:
-        """Triton looks at every argument to find the compiled kernel. Here that is done only once."""
-        tensors, device = (*tensors, self._places), self._places.device
-        addresses = [0 if x is None else x.data_ptr() for x in tensors]
-        key = kernel.fn, tensors[0].dtype, sizes, *[address % 16 for address in addresses]
-        compiled = self._compiled.get(key)
-        if compiled is None or device.index != torch_private.current_device():
-            with torch.cuda.device(self._places.get_device()):
-                self._compiled[key] = kernel[grid](*tensors, *self._numbers, *sizes)
-            return
-        how = torch_private.current_stream(device), compiled.function, compiled.packed_metadata
-        compiled.run(*grid, 1, *how, None, None, None, *addresses, *self._numbers, *sizes)
+        kinds = [None if x is None else (x.dtype, x.data_ptr() % 16) for x in tensors]
+        numbers = (*self._numbers, *counts, *compiled_for)
+        launcher.launch(grid, (*tensors, self._places), numbers, (compiled_for, *kinds))
 
 
 def _filled(tensors: list[Tensor]) -> tuple[Tensor, ...]:
@@ -215,3 +211,6 @@ def _merge_rows(  # type: ignore[no-untyped-def]
     tl.debug_barrier()  # several warps may read one of the LSE's values
     tl.store(lse + lse_here, peak + tl.log(weight), inside)
     tl.store(out + here, total.to(out.dtype.element_ty), inside[:, None] & (column < DIM))
+
+
+_ADD_ROWS, _MERGE_ROWS = Launcher(_add_rows), Launcher(_merge_rows)

@@ -4,25 +4,23 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+from attn.backends import toolchain
 from attn.backends.base import (
     BASIC_FEATURES,
     Backend,
+    Bound,
     Capacity,
     Forward,
     Gradients,
-    describe_error,
     distribution_version,
     tensor_core_limits,
 )
 from attn.spec.call import Call, Offsets
-
-if TYPE_CHECKING:
-    from attn.backends.decoding.launch import Launch
+from attn.spec.operands import Operands
 
 MOST_QUERIES, _MOST_HEADS = 16, 65535
 # The kernel counts a row's keys, and the batch's blocks of keys, in 32 bits.
@@ -39,7 +37,6 @@ class Triton(Backend):
 
     def load(self, version: str) -> None:
         self._launch = importlib.import_module("attn.backends.decoding.launch")
-        self._problems: dict[torch.device, str | None] = {}
 
     def limits(self, call: Call) -> Iterator[str]:
         yield from tensor_core_limits(call)
@@ -61,20 +58,11 @@ class Triton(Backend):
 
     def installed_limits(self, call: Call) -> Iterator[str]:
         """Apart from `status`: Triton comes with PyTorch, so an image with no C compiler is not broken."""
-        if problem := self.toolchain_problem(call.device):
+        if problem := toolchain.problem(call.device):
             yield f"cannot build a kernel for this GPU: {problem}"
 
-    def toolchain_problem(self, device: torch.device) -> str | None:
-        """Why Triton can build no kernel for `device`, if it cannot."""
-        if not self.status.usable:
-            return self.status.reason
-        if device not in self._problems:
-            try:
-                self._launch.check_toolchain(device)
-                self._problems[device] = None
-            except Exception as error:
-                self._problems[device] = describe_error(error).splitlines()[0]
-        return self._problems[device]
+    def checks_cache(self, call: Call) -> bool:
+        return call.gpu is not None
 
     def capacity(self, call: Call) -> Capacity | None:
         return None
@@ -90,17 +78,17 @@ class Triton(Backend):
         block_table: Tensor | None = None,
         attn_mask: Tensor | None = None,
     ) -> Forward:
-        launch = self.prepare(q, k, v, call, used_kv=used_kv, block_table=block_table, attn_mask=attn_mask)
+        launch = self._launch.prepare(q, k, v, call, used_kv, block_table, attn_mask)
         if launch is None or (result := launch.run(q, k, v, used_kv, block_table, attn_mask)) is None:
             q, k, v = (x.clone(memory_format=torch.contiguous_format) for x in (q, k, v))
             return self.forward(q, k, v, call, offsets, used_kv, block_table, attn_mask)
-        return result
+        return result  # type: ignore[no-any-return]
 
-    def prepare(
-        self, q: Tensor, k: Tensor, v: Tensor, call: Call, **optional: Tensor | None
-    ) -> Launch | None:
-        """For any tensors with these sizes and strides. None if the strides do not suit."""
-        return self._launch.prepare(q, k, v, call, **optional)  # type: ignore[no-any-return]
+    def bound(self, operands: Operands, call: Call) -> Bound | None:
+        q, k, v, used_kv, block_table, _, _, attn_mask = operands
+        if (launch := self._launch.prepare(q, k, v, call, used_kv, block_table, attn_mask)) is None:
+            return None
+        return lambda x, offsets: launch.run(x.q, x.k, x.v, x.used_kv, x.block_table, x.attn_mask)
 
     def backward(
         self,

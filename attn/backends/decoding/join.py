@@ -1,12 +1,16 @@
-"""Join the parts of the rows that were cut, in their own order, so that a call's bits always repeat."""
+"""Join the parts of the rows that were cut, in their own order, so that a call's bits always repeat.
+
+The same launch asserts that the lengths and pages were in range.
+"""
 
 from __future__ import annotations
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_wait
 
+from attn.backends import guards
 from attn.backends.decoding import softmax
+from attn.backends.launcher import wait_for_last_launch
 
 CUT = tl.constexpr(4)  # int32s for each cut row: the row, its first part, and its number of parts
 
@@ -19,26 +23,39 @@ def workspace(parts, slots, results, DIM: tl.constexpr):  # type: ignore[no-unty
     return lses, lses + count, (lses + 2 * count).to(tl.pointer_type(tl.int32))
 
 
-@triton.jit(do_not_specialize=["slots", "queries"])
+@triton.jit(
+    do_not_specialize=["slots", "queries", "checks", "batch", "keys", "table_row", "pages"],
+    do_not_specialize_on_alignment=["used", "table"],
+)
 def join(  # type: ignore[no-untyped-def]
     out,
     lse,
     parts,
+    used,
+    table,
     slots: tl.int32,
     queries: tl.int32,
+    checks: tl.int32,
+    batch: tl.int32,
+    keys: tl.int32,
+    table_row: tl.int64,
+    pages: tl.int32,
+    PAGE: tl.constexpr,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
     JOINED: tl.constexpr,
     LEVELED: tl.constexpr,
-    OVERLAPS: tl.constexpr,
 ):
-    """A program serves one query and head of one cut row, and takes `JOINED` parts at a time."""
-    results = queries * HEADS
-    place, result = tl.program_id(0) // results, tl.program_id(0) % results
+    """After the `checks`, a program serves one query and head of one cut row, `JOINED` parts at a time."""
+    program, results = tl.program_id(0) - checks, queries * HEADS
+    place, result = program // results, program % results
     lses, levels, cuts = workspace(parts, slots, results, DIM)
-    if OVERLAPS:
-        gdc_wait()
+    wait_for_last_launch()
+    if used is not None:  # noqa: SIM102 - only this is known when compiling
+        if program < 0:
+            guards.assert_row(tl.program_id(0), used, table, batch, keys, table_row, pages, PAGE)
+            return
     row = tl.load(cuts + place * CUT).to(tl.int64)
     first_part = tl.load(cuts + place * CUT + 1).to(tl.int64) * results + result
     count = tl.load(cuts + place * CUT + 2)

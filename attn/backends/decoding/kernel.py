@@ -2,21 +2,22 @@
 
 Every number has a declared type and is not specialized on, so one compiled kernel serves any lengths and
 strides. The strides of q, k and v count vectors of 8 elements, which lets the compiler load 16 bytes at once.
+
+It keeps wrong lengths and pages within the cache, and leaves it to `join` to assert. An assertion is a call
+of a function, and in a kernel that holds one, Hopper's assembler waits for each step of every matrix product.
 """
 
 from __future__ import annotations
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_wait
 
 from attn.backends.decoding import join, schedule, softmax
+from attn.backends.launcher import wait_for_last_launch
 
 _STRIDES = ("q_row", "q_query", "q_head", "k_row", "k_key", "k_head", "v_row", "v_key", "v_head")
 _OTHER_STRIDES = ("mask_row", "mask_head", "mask_key", "table_row")
 _SIZES = ("pages", "batch", "queries", "keys", "left", "right", "lanes", "turns")
-# Triton keeps assertions only when debugging, which by default also checks every sum for overflow.
-ASSERTING = {"debug": True, "sanitize_overflow": False}
 
 
 @triton.jit(
@@ -70,7 +71,6 @@ def attend(  # type: ignore[no-untyped-def]
     LOWEST: tl.constexpr,
     CAPPED: tl.constexpr,
     SEVERAL: tl.constexpr,
-    OVERLAPS: tl.constexpr,
 ):
     """A program serves up to `SHARED` pairs of a query and a head, of one key head, over its lane's keys.
 
@@ -94,8 +94,7 @@ def attend(  # type: ignore[no-untyped-def]
     reach, results = left + queries, queries * HEADS
     lses, levels, cuts = join.workspace(parts, lanes + tl.minimum(batch, lanes), results, DIM_V)
     unit = 1.0 if CAPPED or LOWEST is not None else scale  # of the scores: where it can, the scale waits
-    if OVERLAPS:  # this launch may have begun before the last one ended
-        gdc_wait()
+    wait_for_last_launch()
 
     if turns > 0:
         share, row, row_begins = 1, lane // turns, lane // turns * turns
@@ -111,9 +110,7 @@ def attend(  # type: ignore[no-untyped-def]
         its_q = tl.load(q + wide_row * q_row * 8, is_pair[:, None] & (of_qk < DIM_QK), 0.0)
         length = keys
         if used is not None:
-            given = tl.load(used + row)
-            length = schedule.within(given, keys)
-            tl.device_assert(given == length, "attn: seqlens_kv is out of range")
+            length = schedule.within(tl.load(used + row), keys)
         earliest = tl.maximum(length - reach, 0)
         # No `if` here: Triton 3.5 cannot compile a loop whose bounds come from one.
         cost = tl.where(turns > 0, turns, schedule.cost(length, reach, BLOCK))
@@ -135,23 +132,20 @@ def attend(  # type: ignore[no-untyped-def]
         peak = tl.full((ROWS,), -float("inf"), tl.float32)
         weight = tl.zeros((ROWS,), tl.float32)
         total = tl.zeros((ROWS, WIDTH_V), tl.float32)
-        highest_page = tl.zeros((1 if ALIGNED and PAGE >= BLOCK else BLOCK, 1), tl.uint32)
         for block in range(start, stop, step):
             key = block + tl.arange(0, BLOCK)
             seen = _is_seen(its_mask, mask_key, key, stop, LOWEST)
             page = wide_row  # without a table, each row is one page
             if table is not None:
                 named = _pages_of(table + wide_row * table_row, block, seen, PAGE, BLOCK, ALIGNED)
-                highest_page = tl.maximum(highest_page, named)
                 page = tl.minimum(named, (pages - 1).to(tl.uint32)).to(tl.int64)
             at_k = _addresses(k, page * k_row, k_key, block, of_qk, PAGE, BLOCK, ALIGNED)
             at_v = _addresses(v, page * v_row, v_key, block, of_v, PAGE, BLOCK, ALIGNED)
             its_k = tl.load(at_k, seen[:, None] & (of_qk < DIM_QK), 0.0)
             its_v = tl.load(at_v, seen[:, None] & (of_v < DIM_V), 0.0)
             tile_q = its_q
-            if (
-                ROWS == 16 and not SEVERAL
-            ):  # Always its_q. So the first keys are asked for before it has come.
+            if ROWS == 16 and not SEVERAL:
+                # Always its_q. So the first keys are asked for before it has come.
                 tile_q = tl.where(block >= 0, its_q, 0.0)
             scores = tl.dot(tile_q, tl.trans(its_k))
             if CAPPED:
@@ -168,9 +162,6 @@ def attend(  # type: ignore[no-untyped-def]
                 scores = tl.where(seen[None, :], scores, -float("inf"))
             peak, weight, kept, weights = softmax.step(peak, weight, scores, unit)
             total = tl.dot(weights.to(its_v.dtype), its_v, total * kept[:, None])
-        if table is not None:  # Only now, since an assertion in the loop would stop it from prefetching.
-            exist = highest_page < pages.to(tl.uint32)
-            tl.device_assert(exist, "attn: block_table names a page that k does not have")
         # Keys were seen and none has weight, so the input is infinite.
         weight = tl.where((weight == 0) & (its_start < its_stop), float("nan"), weight)
 
@@ -222,11 +213,6 @@ def _addresses(  # type: ignore[no-untyped-def]
             block, key = block % PAGE if PAGE > BLOCK else block * 0, key % PAGE
         at = cache + (page + tl.cast(block, tl.int64) * stride) * 8 + (key * stride * 8 + column)
     return at
-
-
-@triton.jit
-def nothing(unused):  # type: ignore[no-untyped-def]
-    """Shows whether any kernel can be built."""
 
 
 @triton.jit

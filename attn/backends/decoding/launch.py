@@ -4,24 +4,19 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from attn import torch_private
+from attn.backends import guards
 from attn.backends.base import NO_LSE, Forward
 from attn.backends.decoding import join, kernel, tiling
+from attn.backends.launcher import Launcher
 from attn.spec.call import Call
 
 _VECTOR = 8  # elements in 16 bytes
-_FARTHEST_KEYS = 2**24  # elements apart: the places within a block of 128 have 32 bits
-
-
-def check_toolchain(device: torch.device) -> None:
-    """Triton needs a C compiler, and an assembler that knows this GPU. An empty grid launches nothing."""
-    with torch.cuda.device(device):
-        kernel.nothing[(0,)](0, enable_fp_fusion=True)
+_FARTHEST_KEYS = 2**24  # elements apart: the places within a block of 64 have 32 bits
 
 
 def prepare(
@@ -67,12 +62,12 @@ class Launch:
         # The floats of join.workspace.
         self._parts = places and slots * results * (call.dim_v + 2) + places * join.CUT.value
 
-        overlaps = call.gpu is not None and call.gpu.sm >= 90  # with the launch before it
+        table_row = 0 if block_table is None else block_table.stride(0)
         lowest = None if call.mask_dtype in (None, torch.bool) else torch.finfo(call.mask_dtype).min / 2
         numbers = (
             *[stride // _VECTOR for stride in strides],
             *of_mask,
-            0 if block_table is None else block_table.stride(0),
+            table_row,
             pages,
             batch,
             queries,
@@ -99,22 +94,22 @@ class Launch:
             lowest,
             call.softcap != 0,
             queries > 1,
-            overlaps,
         )
-        kinds = (call.device, call.dtype, call.needs_lse, call.mask_dtype, used_kv is None)
+        kinds = (call.dtype, call.needs_lse, call.mask_dtype, used_kv is None)
         self._attend = _Bound(
-            _variant(kernel.attend, tiles.warps, tiles.stages, tiles.registers, overlaps, kinds, constants),
-            grid.lanes * grid.programs,
+            _attending(tiles.warps, tiles.stages, tiles.registers, kinds, constants),
+            (grid.lanes * grid.programs, 1),
             numbers + constants,
         )
         self._join = None
-        if places:
+        checks = 0 if used_kv is None else guards.row_programs(batch, keys, call.page_size)
+        if places or checks:
             joined, warps = tiling.join_tile(call, places)
-            of_join = (call.heads_q, call.dim_v, tiles.width_v, joined, lowest is not None, overlaps)
+            of_join = (call.page_size, call.heads_q, call.dim_v, tiles.width_v, joined, lowest is not None)
             self._join = _Bound(
-                _variant(join.join, warps, 1, None, overlaps, kinds, of_join),
-                places * results,
-                (slots, queries, *of_join),
+                _joining(warps, kinds, of_join),
+                (checks + places * results, 1),
+                (slots, queries, checks, batch, keys, table_row, pages, *of_join),
             )
 
     def run(
@@ -127,74 +122,37 @@ class Launch:
         attn_mask: Tensor | None,
     ) -> Forward | None:
         """On the current stream. None unless q, k and v start on 16-byte boundaries."""
-        at_q, at_k, at_v = q.data_ptr(), k.data_ptr(), v.data_ptr()
-        if (at_q | at_k | at_v) & 15:
+        if (q.data_ptr() | k.data_ptr() | v.data_ptr()) & 15:
             return None
-        out, lse, at_lse = q.new_empty(self._shape), None, None
+        out, lse = q.new_empty(self._shape), None
         if self.call.needs_lse:
             batch, queries, heads, _ = self._shape
             lse = q.new_empty((batch, heads, queries), dtype=torch.float32)
-            at_lse = lse.data_ptr()
         parts = q.new_empty(self._parts, dtype=torch.float32)
-        at_out, at_parts = out.data_ptr(), parts.data_ptr()
-        at_used = None if used_kv is None else used_kv.data_ptr()
-        at_table = None if block_table is None else block_table.data_ptr()
-        at_mask = None if attn_mask is None else attn_mask.data_ptr()
-        stream = torch_private.current_stream(self.call.device)
-        if not self._attend.repeat(
-            stream, at_q, at_k, at_v, at_out, at_lse, at_used, at_table, at_mask, at_parts
-        ):
-            self._attend.compile_and_run(q, k, v, out, lse, used_kv, block_table, attn_mask, parts)
-        if self._join is not None and not self._join.repeat(stream, at_out, at_lse, at_parts):
-            self._join.compile_and_run(out, lse, parts)
+        launcher, grid, numbers = self._attend
+        launcher.launch(grid, (q, k, v, out, lse, used_kv, block_table, attn_mask, parts), numbers)
+        if self._join is not None:
+            launcher, grid, numbers = self._join
+            launcher.launch(grid, (out, lse, parts, used_kv, block_table), numbers)
         return out, NO_LSE if lse is None else lse, None
-
-
-class _Variant:
-    """One compiled form of a kernel."""
-
-    def __init__(self, function: Any, **options: object) -> None:
-        self.function, self.options = function, options
-        self.compiled: Any = None
-
-
-@functools.cache
-def _variant(
-    function: Any, warps: int, stages: int, registers: int | None, overlaps: bool, *compiled_for: object
-) -> _Variant:
-    return _Variant(
-        function,
-        num_warps=warps,
-        num_stages=stages,
-        maxnreg=registers,
-        launch_pdl=overlaps,
-        enable_fp_fusion=True,
-        **kernel.ASSERTING,
-    )
 
 
 class _Bound(NamedTuple):
     """A kernel with its grid, and with all its arguments but the tensors."""
 
-    variant: _Variant
-    programs: int
-    arguments: tuple[Any, ...]
+    launcher: Launcher
+    grid: tuple[int, int]
+    numbers: tuple[object, ...]
 
-    def compile_and_run(self, *tensors: Tensor | None) -> None:
-        variant = self.variant
-        launch = variant.function[(self.programs,)]
-        variant.compiled = launch(*tensors, *self.arguments, **variant.options)
 
-    def repeat(self, stream: int, *addresses: int | None) -> bool:
-        """As Triton launches it, once it has found it by looking at every argument. False before that."""
-        if (compiled := self.variant.compiled) is None:
-            return False
-        function, metadata = compiled.function, compiled.packed_metadata
-        # The three Nones stand for a profiler's hooks.
-        compiled.run(
-            self.programs, 1, 1, stream, function, metadata, None, None, None, *addresses, *self.arguments
-        )
-        return True
+@functools.cache
+def _attending(warps: int, stages: int, registers: int, *compiled_for: object) -> Launcher:
+    return Launcher(kernel.attend, overlaps=True, num_warps=warps, num_stages=stages, maxnreg=registers)
+
+
+@functools.cache
+def _joining(warps: int, *compiled_for: object) -> Launcher:
+    return guards.asserting(join.join, num_warps=warps, num_stages=1)
 
 
 def _are_aligned(call: Call, block: int) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import torch
+from triton import cdiv, next_power_of_2
 
 from attn.backends.decoding.schedule import LEAST_SHARE, ROW_COST
 from attn.spec.call import Call
@@ -38,10 +39,10 @@ class Grid(NamedTuple):
 
 
 def tiles_for(call: Call, mask_by_head: bool) -> Tiles:
-    width_qk, width_v = (max(16, _power_of_two(dim)) for dim in (call.dim_qk, call.dim_v))
+    width_qk, width_v = (max(16, next_power_of_2(dim)) for dim in (call.dim_qk, call.dim_v))
     fitting = _BLOCK_ELEMENTS // max(width_qk, width_v)
     pairs = 1 if mask_by_head else call.extent.max_q * call.heads_q // call.heads_kv
-    rows = max(_LEAST_ROWS, min(_power_of_two(pairs), _MOST_ROWS, fitting))
+    rows = max(_LEAST_ROWS, min(next_power_of_2(pairs), _MOST_ROWS, fitting))
     block, warps, stages, resident = min(64, fitting), 4, 3, 2
     if fitting > 64 and rows < _MOST_ROWS:  # narrow heads
         warps, resident = 2, 4
@@ -54,31 +55,24 @@ def tiles_for(call: Call, mask_by_head: bool) -> Tiles:
 
 def grid_for(call: Call, tiles: Tiles) -> Grid:
     batch, queries, keys = call.extent.batch, call.extent.max_q, call.extent.max_kv
-    programs = call.heads_kv * _ceil_div(queries * call.heads_q // call.heads_kv, tiles.shared)
+    programs = call.heads_kv * cdiv(queries * call.heads_q // call.heads_kv, tiles.shared)
     lanes = max(1, tiles.resident * multiprocessors(call.device) // programs)
-    blocks = _ceil_div(keys if call.left is None else min(call.left + queries, keys), tiles.block)
+    blocks = cdiv(keys if call.left is None else min(call.left + queries, keys), tiles.block)
     if blocks <= _UNCUT_BLOCKS:
         return Grid(batch, programs, turns=1)
     if call.mask_dtype is not None:
         turns = max(1, min(lanes // batch, blocks // LEAST_SHARE.value))
         return Grid(batch * turns, programs, turns)
-    useful = _ceil_div(batch * (blocks + ROW_COST.value), LEAST_SHARE.value)
+    useful = cdiv(batch * (blocks + ROW_COST.value), LEAST_SHARE.value)
     return Grid(min(lanes, useful), programs, turns=0)
 
 
 def join_tile(call: Call, cut_rows: int) -> tuple[int, int]:
     """How many parts a program joins at a time, and its warps. Few rows are cut into many parts each."""
     programs = cut_rows * call.extent.max_q * call.heads_q
-    return (32, 4) if programs <= 2 * multiprocessors(call.device) else (8, 1)
+    each = programs / multiprocessors(call.device)
+    return (32, 4) if each <= 2 else (16, 1) if each <= 10 else (8, 1)
 
 
 def multiprocessors(device: torch.device) -> int:
     return int(torch.cuda.get_device_properties(device).multi_processor_count)
-
-
-def _ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()

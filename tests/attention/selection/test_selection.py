@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import attn
-from attn.backends import BACKENDS
+from attn.backends import BACKENDS, toolchain
 from attn.selection import dispatch, rankings
 from attn.selection.choice import choose
 from attn.spec.call import Extent, Gpu
@@ -184,9 +184,8 @@ def test_a_ranking_decides_a_step_unless_it_has_a_mask(monkeypatch):
 def test_with_no_c_compiler_a_step_runs_elsewhere_and_nothing_warns(monkeypatch):
     backends = stack() | {"triton": type(BACKENDS["triton"])()}
     monkeypatch.setattr(dispatch, "BACKENDS", backends)
-    monkeypatch.setattr(
-        "attn.backends.decoding.launch.check_toolchain", Mock(side_effect=RuntimeError("no cc"))
-    )
+    monkeypatch.setattr("attn.backends.guards.build_nothing", Mock(side_effect=RuntimeError("no cc")))
+    monkeypatch.setattr(toolchain, "problem", toolchain.problem.__wrapped__)
     step = call_on(90, "decode", needs_grad=False)
     with warnings.catch_warnings(action="error"):
         assert dispatch.backend_for(step).name == "fa3"

@@ -5,7 +5,8 @@ from unittest import mock
 import pytest
 import triton
 
-from attn.backends.decoding import backend, launch, schedule, tiling
+from attn.backends import toolchain
+from attn.backends.decoding import backend, schedule, tiling
 from support.target import DEVICE
 
 
@@ -26,7 +27,7 @@ def _interpreted():
     with (
         mock.patch.object(interpreter, "_patch_lang_tensor", with_ranges),
         mock.patch.object(backend, "tensor_core_limits", return_value=()),
-        mock.patch.object(launch, "check_toolchain"),
+        mock.patch.object(toolchain, "problem", return_value=None),
         mock.patch.object(tiling, "multiprocessors", return_value=16),
         mock.patch.object(schedule, "_SCANNED", 4),  # so that a small batch takes several passes
     ):

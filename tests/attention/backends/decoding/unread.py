@@ -7,7 +7,7 @@ import torch
 
 import attn
 import attn.compat
-from attn.execution import unread_kernels
+from attn.backends import guards
 
 FOLLOWED = "The good values were followed.\n"
 
@@ -32,7 +32,7 @@ class Calls:
 
     def pages_for_flash(self, x):
         """The check that comes before any other kernel that reads pages in place."""
-        unread_kernels.check_rows(self.lengths, 32, x, 4, 16)
+        guards.check_rows(self.lengths, 32, x, 4, 16)
         return self.lengths
 
     def offsets(self, x):

@@ -8,9 +8,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from attn.backends import guards, toolchain
 from attn.backends.decoding import launch, tiling
 from attn.backends.decoding.backend import Triton
-from attn.execution import unread_kernels
 from attn.spec.call import Call, Extent, Gpu
 
 SHARED_MEMORY = 99 * 1024  # the least that any of them has
@@ -26,6 +26,8 @@ def compiled(sm, monkeypatch):
         kernels.append(run(*arguments, **options | {"warmup": True}))
 
     monkeypatch.setattr("triton.runtime.jit.driver", mock.Mock(active=driver))
+    monkeypatch.setattr("triton.language.target_info.driver", mock.Mock(active=driver))
+    monkeypatch.setattr(toolchain, "problem", toolchain.problem.__wrapped__)
     monkeypatch.setattr(triton.JITFunction, "run", compile_only)
     monkeypatch.setattr(tiling, "multiprocessors", lambda device: 132)
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
@@ -69,7 +71,7 @@ def test_it_compiles_and_fits(sm, queries, dim, mask_dtype, compiled):
             q, k, k, None, None, mask
         )
     attend, join = compiled
-    assert ("__assertfail" in attend.asm["ptx"]) == (mask is None)
+    assert ("__assertfail" in join.asm["ptx"]) == (mask is None)
     for kernel in (attend, join):
         assert kernel.asm["cubin"]
         assert kernel.metadata.shared <= SHARED_MEMORY, triton.__version__
@@ -78,9 +80,19 @@ def test_it_compiles_and_fits(sm, queries, dim, mask_dtype, compiled):
 
 
 @pytest.mark.parametrize("sm", [90])
+def test_hopper_does_not_wait_for_each_step_of_a_product(sm, compiled):
+    q, k = torch.empty(2, 4, 48, 128, dtype=torch.bfloat16), torch.empty(9, 16, 1, 128, dtype=torch.bfloat16)
+    call = Call(q.device, Gpu("", (9, 0)), q.dtype, Extent.of_cache(2, 4, 704), 48, 1, 128, 128, 0.1)
+    used, table = torch.empty(2, dtype=torch.int32), torch.empty(2, 44, dtype=torch.int32)
+    launch.prepare(q, k, k, call._replace(page_size=16), used, table).run(q, k, k, used, table, None)
+    instructions = compiled[0].asm["sass"]
+    assert 0 < instructions.count("WARPGROUP.DEPBAR") < instructions.count("HGMMA") / 2
+
+
+@pytest.mark.parametrize("sm", [80, 90])
 def test_the_checks_of_lengths_compile_with_their_assertions(sm, compiled):
     lengths, table = torch.empty(3, dtype=torch.int32), torch.empty(3, 2, dtype=torch.int32)
-    unread_kernels.check_offsets(lengths, 5, 8, 8)
-    unread_kernels.check_rows(lengths.long(), 5, None, 0, 0)
-    unread_kernels.check_rows(lengths, 5, table, 4, 16)
+    guards.check_offsets(lengths, 5, 8, 8)
+    guards.check_rows(lengths.long(), 5, None, 0, 0)
+    guards.check_rows(lengths, 5, table, 4, 16)
     assert ["__assertfail" in kernel.asm["ptx"] for kernel in compiled] == [True] * 3
