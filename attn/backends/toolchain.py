@@ -23,8 +23,8 @@ def problem(device: torch.device) -> str | None:
 
 
 def guards_for(x: Tensor) -> ModuleType | None:
-    """`attn.backends.guards`, for one launch in place of several. A compiler fuses those by itself."""
-    if torch.compiler.is_compiling() or not x.is_cuda or problem(x.device):
+    """`attn.backends.guards`, for one launch in place of several."""
+    if not x.is_cuda or problem(x.device):
         return None
     import attn.backends.guards as guards
 

@@ -114,5 +114,6 @@ def _required(values: Tensor, condition: Tensor, message: str) -> Tensor:
 
 
 def _kernels_for(values: Tensor) -> ModuleType | None:
-    guards = toolchain.guards_for(values)
-    return guards if guards and values.stride() == (1,) else None
+    if torch.compiler.is_compiling() or values.stride() != (1,):  # a compiler fuses the checks by itself
+        return None
+    return toolchain.guards_for(values)

@@ -100,19 +100,12 @@ class Problem:
     def inputs(self):
         return self.q, self.k, self.v
 
-    def as_cache(self, finite_values=False):
-        """Inference with only the keys padded.
-
-        FA3 lets NaN among the unused values through, which attn then mends. A suite that verifies each
-        kernel's own answer must give it `finite_values`.
-        """
+    def as_cache(self):
+        """Inference with only the keys padded."""
         self.q, self.dout = (
             x[:, : self.case.lengths_q[0]].detach().contiguous() for x in (self.q, self.dout)
         )
-        self.k, self.v = (
-            self.k.detach(),
-            self.v.detach().nan_to_num(1e30) if finite_values else self.v.detach(),
-        )
+        self.k, self.v = self.k.detach(), self.v.detach()
         self.spans_q = reference.dense_spans(self.q)
         del self.arguments["seqlens_q"]
         return self.for_inference()

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from attn import torch_private
+from attn.backends import toolchain
 from attn.backends.base import NO_LSE, Backend, Status, Unusable, describe_error
 from attn.errors import BackendError
 from attn.spec.call import Call, Offsets
@@ -113,6 +114,9 @@ def declare_lengths(arguments: dict[str, Any], least_q: int, least_kv: int = 0) 
 def with_nan_queries_(out: Tensor, arguments: dict[str, Any]) -> Tensor:
     """FA3 and FA4 leave out a split of the keys whose scores are NaN, so a NaN query would get zeros."""
     if arguments.get("num_splits", 1) == 1:
+        return out
+    if guards := toolchain.guards_for(out):
+        guards.mark_nan_queries_(out, arguments["q"])
         return out
     return out.add_(arguments["q"].sum(-1, keepdim=True, dtype=torch.float32), alpha=0)
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attn.backends import toolchain
 from attn.backends.base import (
     BASIC_FEATURES,
     NOT_IN_BUILD,
@@ -20,7 +21,6 @@ from attn.backends.base import (
     distribution_version,
     tensor_core_limits,
 )
-from attn.backends.flash import cache, pages
 from attn.backends.flash.binding import (
     PACKED_PARAMETERS,
     Entry,
@@ -99,8 +99,8 @@ class FlashAttention3(Backend):
             yield "has no deterministic backward above head dimension 192"
         if call.num_splits is not None and call.num_splits > 256:
             yield f"takes num_splits up to 256, got {call.num_splits}"
-        if call.page_size and call.num_splits == 1:
-            yield "picks its tiles by the whole batch when it reads pages in place, even with num_splits=1"
+        if "used_kv" in call.optional and call.num_splits == 1:
+            yield "picks its tiles by the whole batch when it reads a cache in place, even with num_splits=1"
 
     def installed_limits(self, call: Call) -> Iterator[str]:
         # A head dimension runs on the next larger kernel that was built.
@@ -115,7 +115,7 @@ class FlashAttention3(Backend):
             ("LOCAL", "windows", call.windowed),
             ("SOFTCAP", "softcap", call.softcap),
             ("VARLEN", "packed input", call.extent.packed or "used_kv" in call.optional),
-            ("PAGEDKV", "pages read in place", call.page_size),
+            ("PAGEDKV", "a cache or pages read in place", "used_kv" in call.optional),
             ("SPLIT", "num_splits above 1", (call.num_splits or 1) > 1),
             ("SM8x", "kernels for SM8x", call.gpu is not None and call.gpu.sm < 90),
             (f"HDIMDIFF{family}", "unequal key and value dimensions", unequal),
@@ -127,8 +127,9 @@ class FlashAttention3(Backend):
             yield "this release is too old for a backward with unequal key and value dimensions"
         if call.num_splits is not None and "num_splits" not in self._forward.parameters:
             yield "this release takes no num_splits"
-        if "used_kv" in call.optional and not (call.page_size or cache.can_mend(call)):
-            yield cache.CANNOT_MEND
+
+    def checks_cache(self, call: Call) -> bool:
+        return call.device.type == "cuda" and not toolchain.problem(call.device)
 
     def prefers_live_offsets(self, call: Call) -> bool:
         return True
@@ -145,18 +146,13 @@ class FlashAttention3(Backend):
     ) -> Forward:
         arguments = dict(_arguments(self._forward, call, offsets), q=q, k=k, v=v)
         if used_kv is not None:
-            arguments.update(seqused_k=used_kv, num_splits=0)  # it splits long rows itself
-        if block_table is not None:
-            many_queries = call.extent.max_q * call.heads_q > pages.SMALLEST_TILE * call.heads_kv
-            arguments.update(pages.arguments(k, v, block_table, many_queries), max_seqlen_k=None)
+            arguments.update(_cache_arguments(k, call, used_kv, block_table))
         if call.num_splits is not None:
             arguments["num_splits"] = call.num_splits
         if call.num_splits == 1:  # it drops a side of the mask that hides nothing, and then takes other tiles
             declare_lengths(arguments, *(0 if side is None else side + 2 for side in (call.right, call.left)))
         out, lse, *_ = self._forward.items(launch(self, self._forward, arguments), call)
         out = with_nan_queries_(out, arguments)
-        if used_kv is not None and block_table is None:
-            out = cache.mend(out, q, k, v, call, used_kv)
         return *shaped_like(q, out, lse, call), None
 
     def backward(
@@ -182,6 +178,28 @@ def _arguments(entry: Entry, call: Call, offsets: Offsets | None) -> dict[str, A
     if call.sm_margin and "sm_margin" in entry.parameters:
         arguments["sm_margin"] = call.sm_margin
     return arguments
+
+
+def _cache_arguments(k: Tensor, call: Call, used_kv: Tensor, table: Tensor | None) -> dict[str, Any]:
+    """FA3 would load whole tiles, and pass on any NaN in the slots after a row's last key.
+
+    Pages with left padding it loads key by key. So it is given a padding of 0, and a dense row as one page.
+    """
+    batch, used_kv = len(used_kv), used_kv.contiguous()
+    if guards := toolchain.guards_for(used_kv):
+        filled = used_kv.new_empty(2, batch)
+        guards.check_rows(used_kv, call.extent.max_kv, table, k.shape[0], k.shape[1], filled)
+        rows, zeros = filled
+    else:
+        rows, zeros = torch.arange(batch, dtype=torch.int32, device=k.device), used_kv.new_zeros(batch)
+    return {
+        "seqused_k": used_kv,
+        "page_table": rows[:, None] if table is None else table,
+        "leftpad_k": zeros,
+        "cu_seqlens_k": None,
+        "max_seqlen_k": None,
+        "num_splits": 0,  # it splits long rows itself
+    }
 
 
 def _import_either_layout(name: str) -> ModuleType | None:

@@ -1,4 +1,4 @@
-"""Give a paged cache to FA3 and FA4, which name its parts alike."""
+"""Give a paged cache to FA4."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 _SMALL_PAGE = 16  # every tile of keys is a multiple of it, and none is as small
-SMALLEST_TILE, LARGEST_TILE = 64, 192
+_SMALLEST_TILE, LARGEST_TILE = 64, 192
 
 
 def arguments(k: Tensor, v: Tensor, table: Tensor, loads_whole_tiles: bool) -> dict[str, Any]:
@@ -16,7 +16,7 @@ def arguments(k: Tensor, v: Tensor, table: Tensor, loads_whole_tiles: bool) -> d
 
     With smaller pages it loads key by key and stops in time, so it is then shown each page as several.
     """
-    if loads_whole_tiles and k.shape[1] >= SMALLEST_TILE and k.shape[1] % _SMALL_PAGE == 0:
+    if loads_whole_tiles and k.shape[1] >= _SMALLEST_TILE and k.shape[1] % _SMALL_PAGE == 0:
         k, v, table = _in_small_pages(k, v, table)
     return {"k": k, "v": v, "page_table": table, "cu_seqlens_k": None}
 

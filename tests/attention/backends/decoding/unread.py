@@ -27,6 +27,12 @@ class Calls:
         q, k = self.keys[:, :1], self.keys.view(4, 16, 2, 64)
         return attn.attention(q, k, k, block_table=x, seqlens_kv=self.lengths, backend=backend)
 
+    def late_page(self, x):
+        """The last of more pages than one program checks, in a call whose rows are cut."""
+        q, k = self.keys[:, :1], self.keys.view(64, 1, 2, 64)
+        table = torch.cat([x.new_zeros(2, 2999), x[:, None]], 1)
+        return attn.attention(q, k, k, block_table=table, seqlens_kv=x.new_full((2,), 3000), backend="triton")
+
     def gathered_pages(self, x):
         return self.pages(x, "sdpa")
 
@@ -55,6 +61,7 @@ VALUES = {
     "cache": ([7, 9], [32, 0], [40, 0]),
     "cache_on_sdpa": ([7, 9], [32, 0], [33, 0]),
     "pages": ([[0, 1], [2, 3]], [[3, 2], [1, -1]], [[0, 4], [2, 3]]),
+    "late_page": ([7, 9], [63, 0], [0, 64]),
     "gathered_pages": TABLES,
     "pages_for_flash": TABLES,
     "offsets": ([0, 3, 8], [0, 5, 8], [0, 3, 7]),

@@ -121,7 +121,7 @@ def test_a_cache_is_read_in_place_and_a_graph_follows_its_lengths(backend, build
     if backend in ("cudnn", "math"):
         pytest.skip(f"expected refusal: {backend} does not take a cache in place")
     case = Case("cache", (1, 1), (4000, 2500), "padded", heads=(8, 2), dims=(128, 128))
-    problem = build(case, training=False).as_cache(finite_values=backend == "fa3")
+    problem = build(case, training=False).as_cache()
     inputs = problem.inputs
     lengths = torch.tensor([7, 9], dtype=torch.int32, device=DEVICE)
     attn.attention(*inputs, seqlens_kv=lengths, backend=backend)
@@ -145,7 +145,7 @@ def test_compiled_with_cuda_graphs(backend, build, training):
         problem = build(Case("graphs", (150,) * 3, (290,) * 3, causal=True))
     else:
         case = Case("graphs", (1, 1, 1), (900, 50, 400), "padded", heads=(8, 2), dims=(128, 128))
-        problem = build(case, training=False).as_cache(finite_values=backend == "fa3")
+        problem = build(case, training=False).as_cache()
     torch.compiler.reset()
     compiled = torch.compile(attn.attention, fullgraph=True, mode="reduce-overhead")
     for _ in ("warm up", "capture", "replay"):

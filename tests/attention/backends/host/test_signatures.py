@@ -164,7 +164,7 @@ PAGE_LAYOUTS = {
 @pytest.mark.parametrize("layout", PAGE_LAYOUTS)
 @pytest.mark.parametrize(
     ("backend", "queries", "size", "shown"),
-    [("fa2", 2, 256, 256), ("fa3", 2, 128, 128), ("fa3", 70, 128, 16), ("fa4", 2, 128, 16), ("fa4", 2, 7, 7)],
+    [("fa2", 2, 256, 256), ("fa3", 70, 128, 128), ("fa4", 2, 128, 16), ("fa4", 2, 7, 7)],
 )
 def test_pages_are_read_in_place_and_never_in_whole_tiles(cpu_site, backend, queries, size, shown, layout):
     getattr(cpu_site, backend)()
@@ -175,6 +175,30 @@ def test_pages_are_read_in_place_and_never_in_whole_tiles(cpu_site, backend, que
     arguments = {**problem.arguments, "block_table": table, "return_lse": True, "backend": backend}
     problem.check((*attn.attention(problem.q, k, v, **arguments), None, None, None))
     assert (CALLS[0][1]["v"].data_ptr(), CALLS[0][1]["v"].shape[1]) == (v.data_ptr(), shown)
+    if backend == "fa3":  # with any padding, it loads key by key
+        assert CALLS[0][1]["leftpad_k"].tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("release", ["3.0.0b1+g7ae5f8c8", "3.0.0+g0251105a"])
+def test_fa3_is_given_each_row_of_a_cache_as_a_page(cpu_site, release):
+    cpu_site.fa3(release)
+    q, (k, v) = torch.randn(2, 2, 2, 8), torch.randn(2, 128, 2, 2, 8).transpose(1, 2)
+    arguments = {"seqlens_kv": [4, 9], "causal": True, "softcap": 2.0, "return_lse": True}
+    actual = attn.attention(q, k, v, **arguments, backend="fa3")
+    torch.testing.assert_close(actual, attn.attention(q, k, v, **arguments, backend="math"))
+    [(_, given)] = CALLS
+    assert given["k"].data_ptr() == k.data_ptr()
+    assert (given["page_table"].tolist(), given["leftpad_k"].tolist()) == ([[0], [1]], [0, 0])
+
+
+@pytest.mark.parametrize(("disabled", "options"), [(["PAGEDKV"], {}), ([], {"num_splits": 1})])
+def test_a_cache_that_fa3_cannot_read_as_pages_is_copied(cpu_site, disabled, options):
+    cpu_site.fa3(disabled=disabled)
+    problem = dataclasses.replace(SMALL, lengths_q=(2, 2), lengths_kv=(30, 5), layout="padded").build("cpu")
+    problem = problem.as_cache()
+    out = attn.attention(*problem.inputs, **problem.arguments | options, backend="fa3")
+    problem.check((out, None, None, None, None))
+    assert CALLS[0][1]["k"].isfinite().all()
 
 
 @pytest.mark.parametrize("causal", [False, True])

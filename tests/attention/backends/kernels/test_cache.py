@@ -12,6 +12,7 @@ STEP = Case("step", (1, 1, 1, 1), (700, 0, 129, 1), "padded", heads=(8, 2), dims
 CASES = (
     STEP,
     dataclasses.replace(STEP, name="several-queries", lengths_q=(3, 3, 3, 3)),
+    dataclasses.replace(STEP, name="many-queries", lengths_q=(70,) * 4, lengths_kv=(766, 0, 129, 1)),
     dataclasses.replace(STEP, name="window", window_size=(200, 0)),
     dataclasses.replace(STEP, name="ungrouped", heads=(2, 2)),
 )
@@ -23,8 +24,8 @@ LAYOUTS = {
 
 
 @pytest.fixture
-def cache(backend, build):
-    return lambda case: build(case, training=False).as_cache(finite_values=backend == "fa3")
+def cache(build):
+    return lambda case: build(case, training=False).as_cache()
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)

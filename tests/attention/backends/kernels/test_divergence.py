@@ -58,7 +58,7 @@ def test_nan_or_infinity_in_any_tensor(backend, build, case):
 
 def test_a_nan_query_over_a_cache(backend, build):
     case = Case("cache", (2, 2), (3000, 4), "padded", heads=(8, 2), dims=(128, 128))
-    problem = build(case, training=False).as_cache(finite_values=True)
+    problem = build(case, training=False).as_cache()
     problem.q[:, 0, 0, 0] = torch.nan
     assert_shows(problem, attn.attention(*problem.inputs, **problem.arguments, backend=backend))
 
