@@ -137,7 +137,7 @@ def attend(  # type: ignore[no-untyped-def]
             seen = _is_seen(its_mask, mask_key, key, stop, LOWEST)
             page = wide_row  # without a table, each row is one page
             if table is not None:
-                named = _pages_of(table + wide_row * table_row, block, seen, PAGE, BLOCK, ALIGNED)
+                named = _pages_of(table + wide_row * table_row, block, stop, PAGE, BLOCK, ALIGNED)
                 page = tl.minimum(named, (pages - 1).to(tl.uint32)).to(tl.int64)
             at_k = _addresses(k, page * k_row, k_key, block, of_qk, PAGE, BLOCK, ALIGNED)
             at_v = _addresses(v, page * v_row, v_key, block, of_v, PAGE, BLOCK, ALIGNED)
@@ -190,14 +190,18 @@ def attend(  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def _pages_of(table, block, seen, PAGE: tl.constexpr, BLOCK: tl.constexpr, ALIGNED: tl.constexpr):  # type: ignore[no-untyped-def]
+def _pages_of(table, block, stop, PAGE: tl.constexpr, BLOCK: tl.constexpr, ALIGNED: tl.constexpr):  # type: ignore[no-untyped-def]
     """A column of one page, or of one for each key. They are unsigned, so a negative one is too high."""
-    if ALIGNED and PAGE >= BLOCK:
-        pages = tl.load(table + block // PAGE).to(tl.uint32) + tl.zeros((1, 1), tl.uint32)
+    if not ALIGNED:
+        key = block + tl.arange(0, BLOCK)[:, None]
+        pages = tl.load(table + key.to(tl.uint32) // PAGE, key < stop, 0)
+    elif PAGE >= BLOCK:
+        pages = tl.load(table + block // PAGE) + tl.zeros((1, 1), tl.int32)
     else:
-        key = block + tl.arange(0, BLOCK)
-        pages = tl.load(table + key.to(tl.uint32) // PAGE, seen, 0).to(tl.uint32)[:, None]
-    return pages
+        entry = block // PAGE + tl.arange(0, BLOCK // PAGE)
+        named = tl.load(table + entry, entry * PAGE < stop, 0)
+        pages = tl.reshape(tl.broadcast_to(named[:, None], (BLOCK // PAGE, PAGE)), (BLOCK, 1))
+    return pages.to(tl.uint32)
 
 
 @triton.jit

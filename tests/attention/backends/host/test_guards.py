@@ -142,6 +142,12 @@ def test_fa3_declines_what_its_build_left_out(site, flags, case, lacks):
     assert BACKENDS["fa3"].refusals(BY_NAME[case].call("cuda:0", HOPPER)) == expected
 
 
+def test_with_one_split_fa3_declines_a_cache_in_place():
+    call = BY_NAME["one-split"].call("cuda:0", HOPPER)._replace(optional=("used_kv",), needs_grad=False)
+    [reason] = BACKENDS["fa3"].general_refusals(call)
+    assert "picks its tiles by the whole batch" in reason
+
+
 @pytest.mark.parametrize("name", ["fa2", "fa3"])
 def test_a_build_for_another_gpu_says_so_once_and_is_then_passed_over(cpu_site, monkeypatch, name):
     def launch(*_):

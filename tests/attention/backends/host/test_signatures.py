@@ -191,12 +191,11 @@ def test_fa3_is_given_each_row_of_a_cache_as_a_page(cpu_site, release):
     assert (given["page_table"].tolist(), given["leftpad_k"].tolist()) == ([[0], [1]], [0, 0])
 
 
-@pytest.mark.parametrize(("disabled", "options"), [(["PAGEDKV"], {}), ([], {"num_splits": 1})])
-def test_a_cache_that_fa3_cannot_read_as_pages_is_copied(cpu_site, disabled, options):
-    cpu_site.fa3(disabled=disabled)
+def test_a_cache_is_copied_for_an_fa3_that_was_built_without_pages(cpu_site):
+    cpu_site.fa3(disabled=["PAGEDKV"])
     problem = dataclasses.replace(SMALL, lengths_q=(2, 2), lengths_kv=(30, 5), layout="padded").build("cpu")
     problem = problem.as_cache()
-    out = attn.attention(*problem.inputs, **problem.arguments | options, backend="fa3")
+    out = attn.attention(*problem.inputs, **problem.arguments, backend="fa3")
     problem.check((out, None, None, None, None))
     assert CALLS[0][1]["k"].isfinite().all()
 
