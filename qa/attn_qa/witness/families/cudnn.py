@@ -130,6 +130,8 @@ def _gather(name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, A
         name = _SPELLINGS.get(key, str(key))
         if key in _WITHOUT_EFFECT.split() or (name == "lse" and value.get_is_virtual()):
             continue
+        if name == "dropout_p" and isinstance(value, tuple) and isinstance(value[0], int | float):
+            value = value[0]  # A seed and an offset follow it. The other form gives a mask.
         if hasattr(value, "get_uid"):
             if "use_padding_mask" in given and not hasattr(value, "ragged_offset"):
                 raise Unverifiable("a cuDNN frontend graph whose release hides its ragged offsets")

@@ -76,9 +76,13 @@ def test_an_answer_to_another_graph_is_wrong(change):
     assert forward(**change).status == "wrong"
 
 
+def test_dropout_is_read_from_its_tuple():
+    assert forward(dropout=(0.01, "a seed", "an offset")) == ("in part", "")
+
+
 def test_what_cannot_be_read_is_named():
     assert forward(score_mod=print) == ("unverified", "the argument score_mod")
-    assert forward(dropout=(0.1, None, None)) == (
+    assert forward(dropout=("a mask", "a scale")) == (
         "unverified",
         "dropout that is not given as a probability below 1",
     )
