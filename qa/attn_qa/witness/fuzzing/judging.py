@@ -44,7 +44,10 @@ def wrong_answer(
             problem = _for_backward(problem, own["out"], t, heads)
             if case.lse_grad and subject.adds_a_backward_for_dlse:
                 problem = replace(
-                    problem, dq_roundings=2 * problem.dq_roundings, dkv_roundings=2 * problem.dkv_roundings
+                    problem,
+                    dlse_apart=True,
+                    dq_roundings=2 * problem.dq_roundings,
+                    dkv_roundings=2 * problem.dkv_roundings,
                 )
             judged = judge(problem, {name: own[name] for name in _GRADIENTS}, case.seed, Depth.FIRST)
         if judged.is_wrong:

@@ -70,6 +70,7 @@ class Problem:
     out: Tensor | None = None
     lse: Tensor | None = None  # if backward has none, it is taken to be that of this whole attention
     dlse: Tensor | None = None
+    dlse_apart: bool = False  # it has a backward of its own, whose results are added
     dq_roundings: int = 1  # how often the kernel rounds a gradient's running sum to the dtype
     dkv_roundings: int = 1
 

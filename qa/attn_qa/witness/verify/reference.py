@@ -105,15 +105,20 @@ def _backward(block: Block, queries: Queries, keys: Keys, given: Given) -> tuple
     error = (weights.error + weights.exact.clamp(max=precision.underflow)) * centred.abs()
     relative = precision.accumulator_error + 2 * problem.operand_error
     error += weights.exact * (terms * relative + given.delta_error[..., None])
+    apart = None
+    if problem.dlse is not None and problem.dlse_apart:
+        apart = weights.exact * block.of_queries("dlse", problem.dlse, queries)
     if scores.tanh is not None:
         square = scores.tanh.square()
+        apart = None if apart is None else apart * (1 - square)
         error += 2 * TANH_ERROR * square * exact.abs()
         exact, plain = exact * (1 - square), precision.round(plain * (1 - square))
     if (slope := scores.derivative) is not None:
         error = error * slope.abs() + precision.accumulator_error * exact.abs()
         exact, plain, centred = exact * slope, precision.round(plain * slope), centred * slope
     # Some kernels apply the scale before they round, and underflow that much sooner.
-    error += precision.rounding_error(exact.abs(), max(1.0, 1 / (abs(problem.scale) or 1.0)))
+    for share in (exact,) if apart is None else (exact - apart, apart):  # two may all but cancel
+        error += precision.rounding_error(share.abs(), max(1.0, 1 / (abs(problem.scale) or 1.0)))
     rounded = weights._replace(error=weights.error + precision.rounding_error(weights.exact))
     return rounded, Weights(exact, plain, error, weights.plain_error * centred.abs())
 
