@@ -15,6 +15,8 @@ _QUERY_ELEMENTS = 4096  # for each program
 
 def build_nothing(device: torch.device) -> None:
     """Triton needs a C compiler, and an assembler that knows this GPU. An empty grid launches nothing."""
+    if triton.knobs.runtime.interpret:
+        raise RuntimeError("TRITON_INTERPRET is set, and the interpreter cannot run attn's kernels")
     with torch.cuda.device(device):
         _nothing[(0,)](0, enable_fp_fusion=True)
 

@@ -101,11 +101,11 @@ def attend(  # type: ignore[no-untyped-def]
     else:
         share, row, row_begins = schedule.find_share(used, batch, keys, reach, lane, lanes, BLOCK)
     lists_cuts = (in_lane == 0) & (turns != 1)
-    by_row = batch <= lanes  # the list has a place for each row, or for each lane: whichever are fewer
-    if lists_cuts & ~by_row:
+    if lists_cuts & ((row >= batch) | (row_begins == lane * share)):
         tl.store(cuts + lane * join.CUT + 2, 0)
 
-    while (row < batch) & (row_begins < (lane + 1) * share):
+    # Few lanes have many rows, and what the compiler would work out ahead for all of them spills.
+    while tl.condition((row < batch) & (row_begins < (lane + 1) * share), disable_licm=True):
         wide_row = row.to(tl.int64)
         its_q = tl.load(q + wide_row * q_row * 8, is_pair[:, None] & (of_qk < DIM_QK), 0.0)
         length = keys
@@ -167,7 +167,7 @@ def attend(  # type: ignore[no-untyped-def]
 
         first_lane = row_begins // share
         count = (row_begins + cost - 1) // share - first_lane + 1
-        place = tl.where(by_row, row, first_lane)
+        place = tl.where(batch <= lanes, row, first_lane)
         result = query * HEADS + head
         total, its_lse = softmax.finish(total, weight, peak * unit)
         is_element = is_pair[:, None] & (of_v < DIM_V)
@@ -182,10 +182,11 @@ def attend(  # type: ignore[no-untyped-def]
             tl.store(lses + part + result, its_lse, is_pair)
             if LOWEST is not None:
                 tl.store(levels + part + result, level, is_pair)
-        if lists_cuts & (lane == first_lane) & (by_row | (count > 1)):
-            tl.store(cuts + place * join.CUT, row)
-            tl.store(cuts + place * join.CUT + 1, lane + place)
-            tl.store(cuts + place * join.CUT + 2, count)
+        if lists_cuts & (lane > first_lane):
+            tl.store(cuts + lane * join.CUT, row)
+            tl.store(cuts + lane * join.CUT + 1, first_lane + place)
+            tl.store(cuts + lane * join.CUT + 2, count)
+            tl.store(cuts + lane * join.CUT + 3, first_lane)
         row, row_begins = row + 1, row_begins + cost
 
 

@@ -60,7 +60,7 @@ class Launch:
         places = 0 if grid.turns == 1 else min(batch, grid.lanes)  # rows that may be cut
         slots, results = grid.lanes + places, queries * call.heads_q
         # The floats of join.workspace.
-        self._parts = places and slots * results * (call.dim_v + 2) + places * join.CUT.value
+        self._parts = places and slots * results * (call.dim_v + 2) + grid.lanes * join.CUT.value
 
         table_row = 0 if block_table is None else block_table.stride(0)
         lowest = None if call.mask_dtype in (None, torch.bool) else torch.finfo(call.mask_dtype).min / 2
@@ -104,12 +104,12 @@ class Launch:
         self._join = None
         checks = 0 if used_kv is None else guards.row_programs(batch, keys, call.page_size)
         if places or checks:
-            joined, warps = tiling.join_tile(call, places)
-            of_join = (call.page_size, call.heads_q, call.dim_v, tiles.width_v, joined, lowest is not None)
+            tile, programs = tiling.join_tile(call, tiles)
+            of_join = (call.page_size, call.heads_q, call.dim_v, tiles.width_v, tile, lowest is not None)
             self._join = _Bound(
-                _joining(warps, kinds, of_join),
-                (checks + places * results, 1),
-                (slots, queries, checks, batch, keys, table_row, pages, *of_join),
+                _joining(kinds, of_join),
+                (checks + (grid.lanes * programs if places else 0), 1),
+                (slots, queries, programs, checks, batch, keys, table_row, pages, *of_join),
             )
 
     def run(
@@ -151,8 +151,8 @@ def _attending(warps: int, stages: int, registers: int, *compiled_for: object) -
 
 
 @functools.cache
-def _joining(warps: int, *compiled_for: object) -> Launcher:
-    return guards.asserting(join.join, num_warps=warps, num_stages=1)
+def _joining(*compiled_for: object) -> Launcher:
+    return guards.asserting(join.join, num_warps=1, num_stages=1)
 
 
 def _are_aligned(call: Call, block: int) -> bool:

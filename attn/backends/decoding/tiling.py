@@ -13,6 +13,7 @@ from attn.spec.call import Call
 _BLOCK_ELEMENTS = 8192  # of k or of v. Two blocks of each must fit SM86's 99 KiB of shared memory.
 _REGISTERS = 65536  # of a multiprocessor
 _LEAST_ROWS, _MOST_ROWS = 16, 64  # of a matrix product
+_JOINED = 1024
 _UNCUT_BLOCKS = 8  # A row of so few is read before a second launch could join its parts.
 
 
@@ -67,11 +68,9 @@ def grid_for(call: Call, tiles: Tiles) -> Grid:
     return Grid(min(lanes, useful), programs, turns=0)
 
 
-def join_tile(call: Call, cut_rows: int) -> tuple[int, int]:
-    """How many parts a program joins at a time, and its warps. Few rows are cut into many parts each."""
-    programs = cut_rows * call.extent.max_q * call.heads_q
-    each = programs / multiprocessors(call.device)
-    return (32, 4) if each <= 2 else (16, 1) if each <= 10 else (8, 1)
+def join_tile(call: Call, tiles: Tiles) -> tuple[int, int]:
+    """The floats that a program joins at a time, and a lane's programs: enough for a row in two parts."""
+    return _JOINED, cdiv(2 * call.extent.max_q * call.heads_q * tiles.width_v, _JOINED)
 
 
 def multiprocessors(device: torch.device) -> int:

@@ -26,6 +26,7 @@ def _interpreted():
 
     with (
         mock.patch.object(interpreter, "_patch_lang_tensor", with_ranges),
+        mock.patch.object(triton.language, "condition", lambda value, **_: value),  # it knows no such hint
         mock.patch.object(backend, "tensor_core_limits", return_value=()),
         mock.patch.object(toolchain, "problem", return_value=None),
         mock.patch.object(tiling, "multiprocessors", return_value=16),

@@ -45,6 +45,12 @@ def test_a_gpu_that_the_assembler_does_not_know_is_declined(sm, is_known, compil
     )
 
 
+@pytest.mark.parametrize("sm", [90])
+def test_a_gpu_is_declined_while_triton_interprets(sm, compiled, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    assert "TRITON_INTERPRET is set" in toolchain.problem(torch.device("cuda:0"))
+
+
 @pytest.mark.parametrize(
     ("sm", "queries", "dim", "mask_dtype"),
     [

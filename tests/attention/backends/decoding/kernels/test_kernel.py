@@ -144,6 +144,23 @@ def test_any_batch_is_shared_among_any_number_of_programs(seed, monkeypatch):
     check(problem, problem.q, k, v)
 
 
+@pytest.mark.parametrize(
+    ("multiprocessors", "mask"), [(1, None), (3, None), (5, None), (17, "float32"), (33, None)]
+)
+def test_a_row_is_joined_from_any_number_of_parts(multiprocessors, mask, monkeypatch):
+    """Each has four programs, and so gives four parts. The parts are joined in tiles of four shapes."""
+    monkeypatch.setattr(tiling, "multiprocessors", lambda device: multiprocessors)
+    dispatch.forget()
+    keys = (max(600, multiprocessors * 512 - 64),)
+    check(
+        build(
+            changed(
+                "", lengths_q=(1,), lengths_kv=keys, heads=(3, 1), dims=(40, 40), mask=mask, mask_axes="k"
+            )
+        )
+    )
+
+
 def test_rows_that_share_one_cache():
     problem = build(STEP)
     problem.k, problem.v = (x[:1].expand_as(x) for x in (problem.k, problem.v))
