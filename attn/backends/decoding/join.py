@@ -80,9 +80,9 @@ def join(  # type: ignore[no-untyped-def]
                 queries,
                 HEADS,
                 DIM,
+                WIDTH,
+                TILE,
                 2 * 4**size,
-                min(WIDTH, TILE // (2 * 4**size)),
-                max(1, TILE // (2 * 4**size) // WIDTH),
                 LEVELED,
             )
 
@@ -100,12 +100,14 @@ def _join_tiles(  # type: ignore[no-untyped-def]
     queries,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
     PARTS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    RESULTS: tl.constexpr,
     LEVELED: tl.constexpr,
 ):
     """Of one row. A result is the output of one query and head."""
+    COLUMNS: tl.constexpr = WIDTH if WIDTH * PARTS < TILE else TILE // PARTS
+    RESULTS: tl.constexpr = TILE // PARTS // COLUMNS
     results, across = queries * HEADS, tl.cdiv(DIM, COLUMNS)
     for tile in range(first_tile, tl.cdiv(results, RESULTS) * across, tile_step):
         result = tile // across * RESULTS + tl.arange(0, RESULTS)
@@ -114,11 +116,11 @@ def _join_tiles(  # type: ignore[no-untyped-def]
         at = result[:, None] + part * results
         level = tl.zeros((RESULTS,), tl.float32)
         if LEVELED:
-            level -= float("inf")
+            highest = tl.full((RESULTS, PARTS), -float("inf"), tl.float32)
             for first in range(0, count, PARTS):
                 is_part = is_result[:, None] & (first + part < count)
-                its_levels = tl.load(levels + first * results + at, is_part, -float("inf"))
-                level = tl.maximum(level, tl.max(its_levels, 1))
+                highest = tl.maximum(highest, tl.load(levels + first * results + at, is_part, -float("inf")))
+            level = tl.max(highest, 1)
         peak = tl.full((RESULTS,), -float("inf"), tl.float32)
         weight = tl.zeros((RESULTS,), tl.float32)
         total = tl.zeros((RESULTS, COLUMNS), tl.float32)
