@@ -156,7 +156,7 @@ def random_memory() -> Tensor:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--seed", type=int, nargs="+", default=[1])
-    parser.add_argument("--queries", type=int, nargs="+", default=[1], help="in each row")
+    parser.add_argument("--queries", type=int, nargs="+", default=[1, 4], help="in each row")
     parser.add_argument("--repeats", type=int, default=2, help="batches of each model, spread and layout")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))

@@ -23,8 +23,7 @@ _OTHER_ORDER = ("fa2", "fa3", "cudnn", "sdpa", "fa4", "triton", "math")
 _SMALL_CACHE_BYTES = 2**28
 # With more pairs of a query and a head on one key head, products take longer than reading the keys, and FA3's
 # are faster. Over few keys, though, the launches that guard a call of FA3 cost more than that.
-_PAIRS = 64
-_FEW_KEYS, _FEW_PAGED_KEYS = 2**19, 2**17
+_PAIRS, _FEW_KEYS = 64, 2**19
 
 
 @dataclass(frozen=True)
@@ -118,7 +117,7 @@ def _decoding_order(call: Call, is_ranked: bool) -> tuple[str, ...]:
         return ()
     pairs = extent.max_q * call.heads_q // call.heads_kv
     keys = extent.batch * extent.max_kv * call.heads_kv
-    is_short = is_cache and pairs <= 3 * _PAIRS and keys <= (_FEW_PAGED_KEYS if call.page_size else _FEW_KEYS)
+    is_short = is_cache and pairs <= 3 * _PAIRS and keys <= _FEW_KEYS
     return ("triton",) if pairs <= _PAIRS or is_short else ("fa3", "triton")
 
 

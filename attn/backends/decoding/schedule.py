@@ -10,7 +10,7 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-ROW_COST = tl.constexpr(1)  # loading the queries and storing the result; it also gives an empty row a lane
+ROW_COST = tl.constexpr(2)  # loading the queries and storing the result; it also gives an empty row a lane
 LEAST_SHARE = tl.constexpr(2)
 _SCANNED = tl.constexpr(256)  # rows at a time
 

@@ -47,8 +47,6 @@ def tiles_for(call: Call, mask_by_head: bool) -> Tiles:
     block, warps, stages, resident = min(64, fitting), 4, 3, 2
     if fitting > 64 and rows < _MOST_ROWS:  # narrow heads
         warps, resident = 2, 4
-    elif fitting == 64 and rows == _MOST_ROWS and pairs <= rows and not call.page_size:
-        block, stages = 32, 4
     if call.page_size:  # the table is fetched as far ahead of the keys as they are of the products
         stages = 2 * stages - 1
     return Tiles(1 if mask_by_head else rows, rows, width_qk, width_v, block, warps, stages, resident)

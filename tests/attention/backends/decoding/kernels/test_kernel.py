@@ -151,7 +151,7 @@ def test_a_row_is_joined_from_any_number_of_parts(multiprocessors, mask, monkeyp
     """Each has four programs, and so gives four parts. The parts are joined in tiles of four shapes."""
     monkeypatch.setattr(tiling, "multiprocessors", lambda device: multiprocessors)
     dispatch.forget()
-    keys = (max(600, multiprocessors * 512 - 64),)
+    keys = (max(600, multiprocessors * 512 - 128),)
     check(
         build(
             changed(
