@@ -74,7 +74,7 @@ ci:
 # What a suite's tests reach. Its own tests, record, environment and kernel pins always count: docs/guides/ci.md.
 x-paths:
   - &one_gpu [attn, "!attn/bench", "!attn/doctor", "!attn/integrations", "!attn/parallel", qa/attn_qa/witness]
-  - &fa3_adapter [attn/backends/flash, "!attn/backends/flash/fa[24]*", qa/attn_qa/witness/families/fa3.py]
+  - &fa3_adapter [attn/backends/flash, "!attn/backends/flash/fa[24]*", attn/backends/guards.py, qa/attn_qa/witness/families/fa3.py]
   - &fa4_adapter [attn/backends/flash, "!attn/backends/flash/fa[23]*", qa/attn_qa/witness/families/fa4.py]
 
 # A GPU suite's floors are what its least capable GPU and a cut-down build reach. l3_rehearsal checks them.
@@ -147,7 +147,7 @@ suites:
     architectures: [cpu]
     tests: [tests/attention/backends/decoding/kernels]
     paths: *one_gpu
-    min_passed: 112
+    min_passed: 127
     args: [-n, 2]
     variables: {TRITON_INTERPRET: 1, CUDA_VISIBLE_DEVICES: "", OMP_NUM_THREADS: 1}
   l0_decoding:
@@ -160,8 +160,8 @@ suites:
     witness: [decoding]
     verify: true
     variables: {ATTN_TEST_DEVICE: cuda}
-    min_passed: 160
-    min_calling: 156
+    min_passed: 175
+    min_calling: 161
   l0_decoding_assertions: # They give the kernel lengths that do not fit, which the verifier calls wrong.
     level: L0
     environment: cpu
@@ -171,8 +171,8 @@ suites:
     args: [-n, 8]
     witness: [decoding]
     variables: {ATTN_TEST_DEVICE: cuda}
-    min_passed: 17
-    min_calling: 7
+    min_passed: 18
+    min_calling: 8
   l0_flex: # The verifier against real compiled kernels.
     level: L0
     environment: cpu

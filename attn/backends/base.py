@@ -20,6 +20,7 @@ from attn.spec.operands import Operands
 # below 2**56, as one tensor on the device.
 Forward: TypeAlias = tuple[Tensor, Tensor, Tensor | None]
 Gradients: TypeAlias = tuple[Tensor, Tensor, Tensor]
+Launch: TypeAlias = Callable[[Tensor, Tensor, Tensor, Offsets | None], Forward]
 # It gives None for tensors that do not start where the kernel needs them to.
 Bound: TypeAlias = Callable[[Operands, Offsets | None], Forward | None]
 NOT_IN_BUILD = "not in this build"
@@ -136,9 +137,16 @@ class Backend(ABC):
         """Whether `forward` asserts on the GPU that `used_kv` and `block_table` are in range."""
         return False
 
-    def bound(self, operands: Operands, call: Call) -> Bound | None:
+    def bound(self, call: Call) -> Launch:
+        """`forward` for one call with no optional tensor, and whatever can be worked out ahead."""
+        return lambda q, k, v, offsets: self.forward(q, k, v, call, offsets)
+
+    def bound_to_layout(self, operands: Operands, call: Call) -> Bound | None:
         """`forward` for any tensors with these sizes and strides, or None if those do not suit it."""
         names = [name for name in operands.optional() if name != "sinks"]
+        if not names:
+            launch = self.bound(call)
+            return lambda x, offsets: launch(x.q, x.k, x.v, offsets)
 
         def run(x: Operands, offsets: Offsets | None) -> Forward:
             return self.forward(x.q, x.k, x.v, call, offsets, **{name: getattr(x, name) for name in names})

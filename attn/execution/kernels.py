@@ -23,7 +23,7 @@ def bind(backend: Backend, operands: Operands, call: Call) -> Bound | None:
         return None
     if call.gpu is not None and call.device.index != torch.cuda.current_device():
         return None
-    launch = backend.bound(operands, call)
+    launch = backend.bound_to_layout(operands, call)
     if launch is None or call.gpu is None or not backend.needs_aligned:
         return launch
     if not all(_strides_suit(x, capacity) for x in operands[:3]):

@@ -84,7 +84,7 @@ class Triton(Backend):
             return self.forward(q, k, v, call, offsets, used_kv, block_table, attn_mask)
         return result  # type: ignore[no-any-return]
 
-    def bound(self, operands: Operands, call: Call) -> Bound | None:
+    def bound_to_layout(self, operands: Operands, call: Call) -> Bound | None:
         q, k, v, used_kv, block_table, _, _, attn_mask = operands
         if (launch := self._launch.prepare(q, k, v, call, used_kv, block_table, attn_mask)) is None:
             return None

@@ -12,14 +12,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from attn import torch_private
-from attn.backends.base import BASIC_FEATURES, Backend, Bound, Capacity, Forward, Gradients
+from attn.backends.base import BASIC_FEATURES, Backend, Capacity, Forward, Gradients, Launch
 from attn.backends.flash import cache, fa2_kernel
 from attn.backends.flash.binding import signed_window
 from attn.backends.pytorch import cpu_flash
 from attn.backends.pytorch.bias import Bias, blind_rows
 from attn.backends.pytorch.tiles import ROWS, Tile, TiledKernel
 from attn.spec.call import Call, Offsets
-from attn.spec.operands import Operands
 
 _MASK_ENTRIES = 2**24
 
@@ -46,14 +45,13 @@ class Sdpa(Backend):
         copies = 1 if call.needs_grad else call.heads_q // call.heads_kv
         return Capacity(elements=(2**31 - 1) // copies, span=2**31 - 1)
 
-    def bound(self, operands: Operands, call: Call) -> Bound | None:
+    def bound(self, call: Call) -> Launch:
         has_own_mask = call.windowed or (call.causal and call.extent.surplus_q)
-        if call.gpu is not None or call.extent.packed or call.optional or has_own_mask:
-            return super().bound(operands, call)
+        if call.gpu is not None or call.extent.packed or has_own_mask:
+            return super().bound(call)
         causal, scale, dim = call.causal, call.scale, call.dim_qk
 
-        def launch(x: Operands, offsets: Offsets | None) -> Forward:
-            q, k, v = x[:3]
+        def launch(q: Tensor, k: Tensor, v: Tensor, offsets: Offsets | None) -> Forward:
             of_q, of_k, of_v = q.stride(), k.stride(), v.stride()
             if not (of_q[3] == of_k[3] == of_v[3] == 1 and min(of_q[1], of_k[1], of_v[1]) >= dim):
                 return self.forward(q, k, v, call, offsets)
