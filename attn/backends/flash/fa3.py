@@ -21,6 +21,7 @@ from attn.backends.base import (
     distribution_version,
     tensor_core_limits,
 )
+from attn.backends.flash import cache
 from attn.backends.flash.binding import (
     PACKED_PARAMETERS,
     Entry,
@@ -54,6 +55,7 @@ _UNUSED = dict.fromkeys(
 )
 _DENSE = dict.fromkeys(PACKED_PARAMETERS)
 _KERNEL_DIMS = (64, 96, 128, 192, 256)
+_FEW_QUERIES = 1024  # With more, loading key by key can cost more than mending.
 
 
 class FlashAttention3(Backend):
@@ -79,6 +81,7 @@ class FlashAttention3(Backend):
         config = _import_either_layout("flash_attn_config")
         flags = {} if config is None else config.CONFIG["build_flags"]
         self._lacks = {flag.partition("_DISABLE_")[2] for flag, value in flags.items() if value}
+        self._surely_has_pages = bool(flags) and "PAGEDKV" not in self._lacks
 
     def limits(self, call: Call) -> Iterator[str]:
         yield from tensor_core_limits(call)
@@ -99,8 +102,8 @@ class FlashAttention3(Backend):
             yield "has no deterministic backward above head dimension 192"
         if call.num_splits is not None and call.num_splits > 256:
             yield f"takes num_splits up to 256, got {call.num_splits}"
-        if "used_kv" in call.optional and call.num_splits == 1:
-            yield "picks its tiles by the whole batch when it reads a cache in place, even with num_splits=1"
+        if call.page_size and call.num_splits == 1:
+            yield "picks its tiles by the whole batch when it reads pages in place, even with num_splits=1"
 
     def installed_limits(self, call: Call) -> Iterator[str]:
         # A head dimension runs on the next larger kernel that was built.
@@ -115,7 +118,7 @@ class FlashAttention3(Backend):
             ("LOCAL", "windows", call.windowed),
             ("SOFTCAP", "softcap", call.softcap),
             ("VARLEN", "packed input", call.extent.packed or "used_kv" in call.optional),
-            ("PAGEDKV", "a cache or pages read in place", "used_kv" in call.optional),
+            ("PAGEDKV", "pages read in place", call.page_size),
             ("SPLIT", "num_splits above 1", (call.num_splits or 1) > 1),
             ("SM8x", "kernels for SM8x", call.gpu is not None and call.gpu.sm < 90),
             (f"HDIMDIFF{family}", "unequal key and value dimensions", unequal),
@@ -127,9 +130,18 @@ class FlashAttention3(Backend):
             yield "this release is too old for a backward with unequal key and value dimensions"
         if call.num_splits is not None and "num_splits" not in self._forward.parameters:
             yield "this release takes no num_splits"
+        if "used_kv" in call.optional and not (self._reads_as_pages(call) or cache.can_mend(call)):
+            yield cache.CANNOT_MEND
+
+    def _reads_as_pages(self, call: Call) -> bool:
+        """A dense cache that it does not read so needs mending."""
+        suits = call.extent.max_q <= _FEW_QUERIES and call.num_splits != 1
+        return bool(call.page_size) or (suits and self._surely_has_pages)
 
     def checks_cache(self, call: Call) -> bool:
-        return call.device.type == "cuda" and not toolchain.problem(call.device)
+        return (
+            self._reads_as_pages(call) and call.device.type == "cuda" and not toolchain.problem(call.device)
+        )
 
     def prefers_live_offsets(self, call: Call) -> bool:
         return True
@@ -146,13 +158,17 @@ class FlashAttention3(Backend):
     ) -> Forward:
         arguments = dict(_arguments(self._forward, call, offsets), q=q, k=k, v=v)
         if used_kv is not None:
-            arguments.update(_cache_arguments(k, call, used_kv, block_table))
+            arguments.update(seqused_k=used_kv, num_splits=0)  # it splits long rows itself
+            if self._reads_as_pages(call):
+                arguments.update(_page_arguments(k, call, used_kv, block_table))
         if call.num_splits is not None:
             arguments["num_splits"] = call.num_splits
         if call.num_splits == 1:  # it drops a side of the mask that hides nothing, and then takes other tiles
             declare_lengths(arguments, *(0 if side is None else side + 2 for side in (call.right, call.left)))
         out, lse, *_ = self._forward.items(launch(self, self._forward, arguments), call)
         out = with_nan_queries_(out, arguments)
+        if used_kv is not None and not self._reads_as_pages(call):
+            out = cache.mend(out, q, k, v, call, used_kv)
         return *shaped_like(q, out, lse, call), None
 
     def backward(
@@ -180,7 +196,7 @@ def _arguments(entry: Entry, call: Call, offsets: Offsets | None) -> dict[str, A
     return arguments
 
 
-def _cache_arguments(k: Tensor, call: Call, used_kv: Tensor, table: Tensor | None) -> dict[str, Any]:
+def _page_arguments(k: Tensor, call: Call, used_kv: Tensor, table: Tensor | None) -> dict[str, Any]:
     """FA3 would load whole tiles, and pass on any NaN in the slots after a row's last key.
 
     Pages with left padding it loads key by key. So it is given a padding of 0, and a dense row as one page.
@@ -193,12 +209,10 @@ def _cache_arguments(k: Tensor, call: Call, used_kv: Tensor, table: Tensor | Non
     else:
         rows, zeros = torch.arange(batch, dtype=torch.int32, device=k.device), used_kv.new_zeros(batch)
     return {
-        "seqused_k": used_kv,
         "page_table": rows[:, None] if table is None else table,
         "leftpad_k": zeros,
         "cu_seqlens_k": None,
         "max_seqlen_k": None,
-        "num_splits": 0,  # it splits long rows itself
     }
 
 

@@ -96,9 +96,12 @@ def test_hopper_does_not_wait_for_each_step_of_a_product(sm, compiled):
 
 
 @pytest.mark.parametrize("sm", [80, 90])
-def test_the_checks_of_lengths_compile_with_their_assertions(sm, compiled):
+def test_the_guards_compile_and_keep_their_assertions(sm, compiled):
     lengths, table = torch.empty(3, dtype=torch.int32), torch.empty(3, 2, dtype=torch.int32)
     guards.check_offsets(lengths, 5, 8, 8)
     guards.check_rows(lengths.long(), 5, None, 0, 0)
-    guards.check_rows(lengths, 5, table, 4, 16)
-    assert ["__assertfail" in kernel.asm["ptx"] for kernel in compiled] == [True] * 3
+    guards.check_rows(lengths, 5, table, 4, 16, table.view(2, 3))
+    guards.mark_nan_queries_(*torch.empty(2, 5, 3, 96, dtype=torch.bfloat16))
+    assert ["__assertfail" in kernel.asm["ptx"] for kernel in compiled] == [True, True, True, False]
+    for kernel in compiled:
+        assert ("griddepcontrol.wait" in kernel.asm["ptx"]) == kernel.metadata.launch_pdl == (sm >= 90)

@@ -10,6 +10,7 @@ import torch
 
 import attn
 from attn.backends import BACKENDS
+from attn.backends.flash.cache import CANNOT_MEND
 from attn.selection import dispatch
 from attn.spec.call import Gpu
 from support import stand_ins
@@ -142,10 +143,10 @@ def test_fa3_declines_what_its_build_left_out(site, flags, case, lacks):
     assert BACKENDS["fa3"].refusals(BY_NAME[case].call("cuda:0", HOPPER)) == expected
 
 
-def test_with_one_split_fa3_declines_a_cache_in_place():
+def test_with_one_split_fa3_declines_a_cache_in_place(site):
+    site.fa3(disabled=[])
     call = BY_NAME["one-split"].call("cuda:0", HOPPER)._replace(optional=("used_kv",), needs_grad=False)
-    [reason] = BACKENDS["fa3"].general_refusals(call)
-    assert "picks its tiles by the whole batch" in reason
+    assert BACKENDS["fa3"].refusals(call) == [CANNOT_MEND]
 
 
 @pytest.mark.parametrize("name", ["fa2", "fa3"])

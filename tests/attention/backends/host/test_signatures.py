@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import attn
+from attn.backends.flash import cache
 from support import stand_ins
 from support.cases import Case
 from support.stand_ins import CALLS, SIGNATURES
@@ -181,7 +182,7 @@ def test_pages_are_read_in_place_and_never_in_whole_tiles(cpu_site, backend, que
 
 @pytest.mark.parametrize("release", ["3.0.0b1+g7ae5f8c8", "3.0.0+g0251105a"])
 def test_fa3_is_given_each_row_of_a_cache_as_a_page(cpu_site, release):
-    cpu_site.fa3(release)
+    cpu_site.fa3(release, disabled=[])
     q, (k, v) = torch.randn(2, 2, 2, 8), torch.randn(2, 128, 2, 2, 8).transpose(1, 2)
     arguments = {"seqlens_kv": [4, 9], "causal": True, "softcap": 2.0, "return_lse": True}
     actual = attn.attention(q, k, v, **arguments, backend="fa3")
@@ -191,13 +192,19 @@ def test_fa3_is_given_each_row_of_a_cache_as_a_page(cpu_site, release):
     assert (given["page_table"].tolist(), given["leftpad_k"].tolist()) == ([[0], [1]], [0, 0])
 
 
-def test_a_cache_is_copied_for_an_fa3_that_was_built_without_pages(cpu_site):
-    cpu_site.fa3(disabled=["PAGEDKV"])
-    problem = dataclasses.replace(SMALL, lengths_q=(2, 2), lengths_kv=(30, 5), layout="padded").build("cpu")
-    problem = problem.as_cache()
-    out = attn.attention(*problem.inputs, **problem.arguments, backend="fa3")
-    problem.check((out, None, None, None, None))
-    assert CALLS[0][1]["k"].isfinite().all()
+@pytest.mark.parametrize(
+    ("disabled", "queries"),
+    [(["PAGEDKV"], 2), (None, 2), ([], 1025)],
+    ids=["no pages", "not told", "prefill"],
+)
+def test_where_fa3_does_not_read_a_cache_as_pages_it_is_mended(cpu_site, disabled, queries, monkeypatch):
+    cpu_site.fa3(disabled=disabled)
+    q, k, mended = torch.randn(1, queries, 1, 8), torch.randn(1, 1100, 1, 8), torch.randn(1, queries, 1, 8)
+    monkeypatch.setattr(cache, "can_mend", lambda call: True)
+    monkeypatch.setattr(cache, "mend", lambda *_: mended)
+    assert attn.attention(q, k, k, seqlens_kv=[9], backend="fa3") is mended
+    [(_, given)] = CALLS
+    assert (given["k"].data_ptr(), given.get("page_table")) == (k.data_ptr(), None)
 
 
 @pytest.mark.parametrize("causal", [False, True])

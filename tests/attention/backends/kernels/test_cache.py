@@ -39,6 +39,13 @@ def test_matches_reference(backend, cache, case):
         problem.check((out, None, None, None, None))
 
 
+def test_a_long_prefill(backend, cache):
+    """FA3 then loads whole tiles. The suites verify its own answer, before attn would mend any NaN."""
+    problem = cache(dataclasses.replace(STEP, lengths_q=(1030, 1030), lengths_kv=(1300, 1031), heads=(2, 1)))
+    problem.v = problem.v.nan_to_num(1e30)
+    problem.check((attn.attention(*problem.inputs, **problem.arguments, backend=backend), *[None] * 4))
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_any_layout(backend, cache, layout):
     problem = cache(STEP)
