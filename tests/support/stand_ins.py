@@ -147,7 +147,7 @@ def kernel(distribution, release, name, arguments):
     if given.get("alibi_slopes") is not None:
         assert window[0] >= 0 or not (causal or window[1] == 0), "causal ALiBi has another LSE"
         options["alibi_slopes"] = given["alibi_slopes"]
-    with torch.enable_grad():
+    with torch.inference_mode(False), torch.enable_grad():
         exact = reference.attend(
             q, k, v, dout, torch.float64, *spans, causal=causal, window_size=window, **options
         )

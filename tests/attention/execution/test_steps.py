@@ -20,7 +20,7 @@ PAGES = K.view(4, 4, 2, 8)
 @pytest.fixture(autouse=True)
 def _as_if_on_a_gpu(cpu_site, monkeypatch):
     """Tensors keep their values, so results can be judged. A device-side assertion is a RuntimeError."""
-    cpu_site.fa3()
+    cpu_site.fa3(disabled=())
     monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
     monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
     monkeypatch.setattr(torch.cuda, "current_stream", Mock())
@@ -262,4 +262,5 @@ def test_a_capture_shares_no_tensor_with_other_calls(monkeypatch):
     cache(made_in_capture)
     alive = weakref.ref(made_in_capture)
     del made_in_capture
+    stand_ins.CALLS.clear()
     assert alive() is None
