@@ -119,7 +119,7 @@ class Checker:
         if call.configuration.plan is None:
             call.configuration.plan = Plan(problem, answers, reading.arguments.names(), call.values, result)
         if problem.out is None:
-            session.note_forward(problem.q.data_ptr(), answers["out"].data_ptr())
+            session.note_forward(problem.q.data_ptr(), answers["out"])
         follows = problem.out is not None and session.follows_forward(
             problem.q.data_ptr(), problem.out.data_ptr()
         )
@@ -186,7 +186,7 @@ class Checker:
             plan, tensors = planned
         if self._is_forward and plan.query_and_output:
             q, after_q, out, after_out = plan.query_and_output
-            session.note_forward(tensors[q].data_ptr() + after_q, tensors[out].data_ptr() + after_out)
+            session.note_forward(tensors[q].data_ptr() + after_q, tensors[out], after_out)
         verdict, series, occasion = configuration.verdict, configuration.series, call.occasion
         if not plan.answers:
             return configuration.kind, verdict

@@ -7,6 +7,7 @@ import itertools
 import math
 import random
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from time import perf_counter
 
@@ -36,7 +37,8 @@ class Session:
         self.budget, self.save_to, self.current_test = budget, save_to, current_test
         self._record_time, self._before_scanning = record_time, before_scanning
         self._seeds = itertools.count(seed << 24)
-        self._outputs: dict[int, int] = {}  # By the address of a forward call's q, that of its output.
+        # By the address of a forward call's q: that of its output, and the memory that holds it.
+        self._outputs: dict[int, tuple[int, weakref.ref[torch.UntypedStorage]]] = {}
         self.scanners: dict[int, Scanner] = {}
         self._starting = threading.Lock()
         self._seconds_on_gpus = 0.0
@@ -76,13 +78,15 @@ class Session:
         finally:
             self.scanner(device.index)
 
-    def note_forward(self, query: int, output: int) -> None:
+    def note_forward(self, query: int, output: torch.Tensor, offset: int = 0) -> None:
         if len(self._outputs) >= _MOST_OUTPUTS:
             self._outputs.clear()
-        self._outputs[query] = output
+        self._outputs[query] = output.data_ptr() + offset, weakref.ref(output.untyped_storage())
 
     def follows_forward(self, query: int, output: int) -> bool:
-        return self._outputs.get(query) == output
+        """Once an output is freed, its address may go to any tensor, such as a rounded copy of it."""
+        noted = self._outputs.get(query)
+        return noted is not None and noted[0] == output and noted[1]() is not None
 
     @contextlib.contextmanager
     def timed(self, work: Work, after: torch.device) -> Iterator[None]:
