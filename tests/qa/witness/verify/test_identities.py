@@ -93,6 +93,25 @@ def test_an_output_that_the_caller_made_itself_is_taken_as_it_is(identities_alon
     assert backward.verdict.status != "wrong"
 
 
+@pytest.mark.parametrize("is_freed", [False, True])
+def test_an_output_is_known_by_its_address_only_until_it_is_freed(identities_alone, is_freed):
+    """A GPU's allocator may put the caller's own copy, which it has rounded, where the output was."""
+    q, k, v, dout = tensors(dtype=torch.float32)
+    memory, session = bytearray(q.nbytes), job()
+
+    def placed(x):
+        return torch.frombuffer(memory, dtype=x.dtype).view(x.shape).copy_(x)
+
+    forward = Watched("fa4", "m:fwd", flash_like.fa4_forward, session=session)
+    backward = Watched("fa4", "m:bwd", flash_like.fa4_backward, session=session)
+    exact, lse, *_ = flash_like.fa4_forward(q, k, v)
+    forward.function = lambda *_: (placed(exact), lse)
+    out = forward(q, k, v)[0]
+    out = placed(exact.bfloat16().float()) if is_freed else out.copy_(exact.bfloat16())
+    backward(q, k, v, out, dout, lse)
+    assert (backward.verdict.status == "wrong") != is_freed
+
+
 def test_an_output_that_was_moved_still_shows_a_wrong_dv(identities_alone):
     def spoil(result):
         result[2][1, 128:160, 1] = 0
