@@ -293,8 +293,8 @@ suites:
     level: L1
     environment: fa2
     variables: {ATTN_TEST_BACKENDS: "fa2,cudnn,sdpa", ATTN_TEST_DEVICE: cuda}
-    min_passed: 40
-    min_calling: 13
+    min_passed: 43
+    min_calling: 14
   l1_fuzz: # attn with no FlashAttention.
     <<: *fuzz
     level: L1
@@ -339,8 +339,8 @@ suites:
     level: L3
     environment: fa3
     variables: {ATTN_TEST_BACKENDS: fa3, ATTN_TEST_DEVICE: cuda}
-    min_passed: 14
-    min_calling: 13
+    min_passed: 15
+    min_calling: 14
     concessions: [unhashed_wheel]
   l3_fa3_fuzz:
     <<: *fuzz
@@ -379,8 +379,8 @@ suites:
     environment: fa4
     architectures: [h100, b200]
     variables: {ATTN_TEST_BACKENDS: fa4, ATTN_TEST_DEVICE: cuda}
-    min_passed: 14
-    min_calling: 13
+    min_passed: 15
+    min_calling: 14
   l3_fa4_fuzz:
     <<: *fuzz
     level: L3

@@ -12,6 +12,8 @@ from attn.execution.splitting import must_split, split
 from attn.spec.call import Call, Offsets, lse_shape
 from attn.spec.operands import Operands
 
+_LONGEST_TILE = 256  # rows
+
 
 def bind(backend: Backend, operands: Operands, call: Call) -> Bound | None:
     """`forward` for any tensors with these sizes and strides. It holds none of them.
@@ -185,6 +187,9 @@ def _strides_suit(x: Tensor, capacity: Capacity | None) -> bool:
     """Kernels load 16 bytes at a time, and the bulk copy engine takes no stride of zero."""
     strides = x.stride()
     if strides[-1] != 1 or 0 in strides or math.gcd(*strides[:-1]) % 8:
+        return False
+    # FA2 and PyTorch's flash kernel step from one tile of rows to the next in 32 bits.
+    if strides[-3] * min(x.shape[-3] - 1, _LONGEST_TILE) >= 2**31:
         return False
     if capacity is None or capacity.span is None or x.is_contiguous():
         return True

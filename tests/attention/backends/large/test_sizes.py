@@ -82,6 +82,12 @@ def test_a_small_view_whose_strides_reach_past_2_to_the_31(backend):
     reference.assert_matches(train(*tensors, backend=backend), *tensors)
 
 
+def test_a_small_view_whose_tiles_of_rows_lie_2_to_the_31_apart(backend):
+    buffer = torch.empty(1, 129, 2**18, DIM, dtype=torch.bfloat16, device=DEVICE)
+    tensors = [buffer[:, :, start : start + 2].normal_() for start in range(0, 8, 2)]
+    reference.assert_matches(train(*tensors, backend=backend), *tensors)
+
+
 def test_millions_of_keys(backend):
     """All but the last few score so low that they count for nothing."""
     q, k, v, dout = (randn(1, length, 1) for length in (128, 2**22 + 1024, 2**22 + 1024, 128))
