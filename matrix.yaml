@@ -75,7 +75,7 @@ ci:
 x-paths:
   - &one_gpu [attn, "!attn/bench", "!attn/doctor", "!attn/integrations", "!attn/parallel", qa/attn_qa/witness]
   - &fa3_adapter [attn/backends/flash, "!attn/backends/flash/fa[24]*", attn/backends/guards.py, qa/attn_qa/witness/families/fa3.py]
-  - &fa4_adapter [attn/backends/flash, "!attn/backends/flash/fa[23]*", qa/attn_qa/witness/families/fa4.py]
+  - &fa4_adapter [attn/backends/flash, "!attn/backends/flash/fa[23]*", attn/backends/guards.py, qa/attn_qa/witness/families/fa4.py]
 
 # A GPU suite's floors are what its least capable GPU and a cut-down build reach. l3_rehearsal checks them.
 x-kernels: &kernels
