@@ -31,7 +31,7 @@ PACKED = ("_kvpacked_func", "_qkvpacked_func")
 # The rest of the package calls these, and users do not.
 INTERNAL = {"ContextParallel.attend", "ContextParallel.explain", "Packing.packed_sides", "Packing.check_rows"}
 INTERNAL |= {"Explanation.require", "DotProductAttention.extra_repr", "Capacity.holds"}
-INTERNAL |= {"ContextParallel.plan"}
+INTERNAL |= {"ContextParallel.plan", "Backend.bound_to_layout", "Backend.checks_cache"}
 # Their guides explain these modules in full, so the page gives only each docstring's first paragraph.
 IN_A_GUIDE = {"attn", "attn.integrations.transformers", "attn_qa.matrix"}
 WIDTH = 100
