@@ -25,7 +25,7 @@ from attn.backends.base import (
     distribution_version,
     tensor_core_limits,
 )
-from attn.backends.flash import cache, fa4_cache, fa4_rules, pages
+from attn.backends.flash import cache, fa4_cache, fa4_pages, fa4_rules
 from attn.backends.flash.binding import (
     PACKED_PARAMETERS,
     Entry,
@@ -135,7 +135,7 @@ class FlashAttention4(Backend):
             arguments["num_splits"] = call.num_splits
         arguments.update(q=q, k=k, v=v, return_lse=call.needs_lse)
         if block_table is not None:
-            arguments.update(pages.arguments(k, v, block_table, _may_load_whole_tiles(call)))
+            arguments.update(fa4_pages.arguments(k, v, block_table, _is_blackwell(call)))
         if call.num_splits == 1 and _is_blackwell(call):
             # Few queries get other kernels, and so does dense input: always show it long packed sequences.
             declare_lengths(arguments, max(call.extent.max_q, _BLACKWELL_QUERY_TILES) + 1)
@@ -201,13 +201,6 @@ def _backward_limits(call: Call, major: int) -> Iterator[str]:
 
 def _is_blackwell(call: Call) -> bool:
     return call.gpu is not None and call.gpu.capability[0] in (10, 11)
-
-
-def _may_load_whole_tiles(call: Call) -> bool:
-    """Of a paged cache: when a page is one tile, and in Blackwell's decoding kernel when it is several."""
-    if _is_blackwell(call) and call.page_size % 128 == 0:
-        return True
-    return call.page_size <= pages.LARGEST_TILE
 
 
 def _blackwell_faults(call: Call) -> Iterator[tuple[int, str]]:

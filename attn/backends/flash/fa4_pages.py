@@ -8,17 +8,25 @@ import torch
 from torch import Tensor
 
 _SMALL_PAGE = 16  # every tile of keys is a multiple of it, and none is as small
-_SMALLEST_TILE, LARGEST_TILE = 64, 192
+_SMALLEST_TILE, _LARGEST_TILE = 64, 192
+_BLACKWELL_DECODING_TILE = 128
 
 
-def arguments(k: Tensor, v: Tensor, table: Tensor, loads_whole_tiles: bool) -> dict[str, Any]:
+def arguments(k: Tensor, v: Tensor, table: Tensor, is_blackwell: bool) -> dict[str, Any]:
     """Where a page holds whole tiles, a kernel may load the slots after the last key, and pass their NaN on.
 
     With smaller pages it loads key by key and stops in time, so it is then shown each page as several.
     """
-    if loads_whole_tiles and k.shape[1] >= _SMALLEST_TILE and k.shape[1] % _SMALL_PAGE == 0:
+    if _may_load_whole_tiles(k.shape[1], is_blackwell):
         k, v, table = _in_small_pages(k, v, table)
     return {"k": k, "v": v, "page_table": table, "cu_seqlens_k": None}
+
+
+def _may_load_whole_tiles(page_size: int, is_blackwell: bool) -> bool:
+    """When a page is one tile, and in Blackwell's decoding kernel when it is several."""
+    if is_blackwell and page_size % _BLACKWELL_DECODING_TILE == 0:
+        return True
+    return _SMALLEST_TILE <= page_size <= _LARGEST_TILE and page_size % _SMALL_PAGE == 0
 
 
 def _in_small_pages(k: Tensor, v: Tensor, table: Tensor) -> tuple[Tensor, Tensor, Tensor]:
