@@ -22,9 +22,13 @@ def problem(device: torch.device) -> str | None:
     return None
 
 
+def has_guards(device: torch.device) -> bool:
+    return device.type == "cuda" and not problem(device)
+
+
 def guards_for(x: Tensor) -> ModuleType | None:
     """`attn.backends.guards`, for one launch in place of several."""
-    if not x.is_cuda or problem(x.device):
+    if not has_guards(x.device):
         return None
     import attn.backends.guards as guards
 

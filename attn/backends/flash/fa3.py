@@ -139,9 +139,7 @@ class FlashAttention3(Backend):
         return bool(call.page_size) or (suits and self._surely_has_pages)
 
     def checks_cache(self, call: Call) -> bool:
-        return (
-            self._reads_as_pages(call) and call.device.type == "cuda" and not toolchain.problem(call.device)
-        )
+        return self._reads_as_pages(call) and toolchain.has_guards(call.device)
 
     def prefers_live_offsets(self, call: Call) -> bool:
         return True
