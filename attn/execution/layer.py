@@ -40,7 +40,9 @@ class Layer(NamedTuple):
         operands = self.for_kernel(operands)
         layouts = [(x.shape, x.stride()) for x in operands if x is not None]
         key = (operands.q.is_cuda and torch_private.current_device(), *layouts)
-        if (launch := launches.get(key)) is None:
+        try:
+            launch = launches[key]  # None if these tensors have no single launch
+        except KeyError:
             if len(launches) >= _MOST_LAYOUTS:
                 launches.clear()
             launch = launches[key] = kernels.bind(backend, operands, self.plan.call)

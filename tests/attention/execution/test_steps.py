@@ -244,6 +244,13 @@ def test_a_launch_serves_later_steps(monkeypatch):
     after_some_layers(cache, [4, 6])
 
 
+def test_a_layout_without_a_launch_is_tried_once(monkeypatch):
+    monkeypatch.setattr(kernels, "bind", bindings := Mock(return_value=None))
+    for lengths in map(integers, ([3, 5], [4, 6])):
+        torch.testing.assert_close(cache(lengths), cache(lengths, backend="math"))
+    assert bindings.call_count == 2  # one for each backend
+
+
 def test_padding_is_laid_out_once_for_each_stream(monkeypatch):
     placings, packing = counted(monkeypatch, arrangement, "place"), attn.Packing(seqlens_q=[1, 0])
     for stream in (0, 0, 1, 1, 0):
