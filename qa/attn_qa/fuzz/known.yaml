@@ -164,6 +164,15 @@ flash-large-backward:
   needs: [[over 2^31 elements in q, backward]]
   case: {batch: 1065, heads: 8, kv_heads: 8, dim: 128, value_dim: 128, queries: [2047], keys: [7], backward: true}
 
+flash-far-rows:
+  kernels: [flash, fa2]
+  what: When rows lie so far apart that a tile of them spans over 2^31 elements, backward ruins the CUDA context. A small view is enough.
+  way_around: Make the view contiguous.
+  seen: ["torch 2.11.0 and FA2 2.8.3.post2, on an H200"]
+  symptoms: [crash]
+  needs: [[strides past 2^31, backward]]
+  case: {dim: 128, value_dim: 128, queries: [128], keys: [44], backward: true, strides: {q: very far}}
+
 flash-wide-window:
   kernels: [flash]
   what: With more queries than keys, a window whose right side is open or reaches past the keys hides the wrong keys.
