@@ -217,7 +217,8 @@ def test_dropout_is_verified_in_part(values, probability):
 )
 def test_faults_under_dropout_are_found(fault, direction, said):
     verdict = with_dropout(*tensors(), **fault)[direction]
-    assert (verdict.status, said in verdict.detail) == ("wrong", True), verdict
+    detail = verdict.detail.replace("-0.00 ", "0.00 ")  # The sign of a rounding error differs by processor.
+    assert (verdict.status, said in detail) == ("wrong", True), verdict
 
 
 @pytest.mark.parametrize(("seed", "status"), [(0, "in part"), (1, "unverified")])
